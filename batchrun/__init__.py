@@ -1,0 +1,45 @@
+"""Run a prompt, a function or a command over every row of a file, and never pay for a row twice."""
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    Failure,
+    FatalError,
+    Interrupted,
+    JobLocked,
+    PermanentError,
+    Skip,
+    TransientError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from .api import Batch, Context, load, resolve, resume, retry, run
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Context",
+    "Failure",
+    "FatalError",
+    "Interrupted",
+    "JobLocked",
+    "PermanentError",
+    "Skip",
+    "TransientError",
+    "UsageError",
+    "load",
+    "resolve",
+    "resume",
+    "retry",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `--help` and worker processes start quickly.
+    if name in __all__:
+        from . import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'batchrun' has no attribute {name!r}")

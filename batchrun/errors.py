@@ -1,0 +1,87 @@
+"""The error types that every layer shares."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+OUTAGE_TYPES = frozenset({"Timeout", "Connection", "Server"})
+TRANSIENT_TYPES = OUTAGE_TYPES | {"Transient", "RateLimit"}
+REJECTED_TYPES = frozenset({"Empty", "Invalid"})
+UNREPEATABLE_TYPES = frozenset({"Truncated", "TooLong", "Refused", "Limit"})
+SETUP_TYPES = frozenset({"Auth", "Quota", "ModelNotFound", "Fatal"})
+ROW_TYPES = frozenset({"BadRequest", "Permanent", "BadRow", "CommandFailed", "InDoubt", "Crash"})
+ERROR_TYPES = TRANSIENT_TYPES | REJECTED_TYPES | UNREPEATABLE_TYPES | SETUP_TYPES | ROW_TYPES
+
+
+class Skip(Exception):
+    """Raise in a task to leave this row undone on purpose; the message is the reason."""
+
+
+class TransientError(Exception):
+    """Raise in a task when another attempt may work."""
+
+
+class PermanentError(Exception):
+    """Raise in a task when this row can never work."""
+
+
+class FatalError(Exception):
+    """Raise in a task when no row can work: the batch stops and this row stays pending."""
+
+
+class UsageError(Exception):
+    """Bad usage, job or input. Nothing was run."""
+
+
+class JobLocked(Exception):
+    """Another run holds this job."""
+
+
+class WriteError(Exception):
+    """The checkpoint or a result file could not be written."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run. `batch` holds what was finished, if a batch had been started."""
+
+    def __init__(self, signal: int, batch: Any = None) -> None:
+        super().__init__()
+        self.signal = signal
+        self.batch = batch
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """A classified error: what rules match, and what a fallback finds in `ctx.error`."""
+
+    type: str
+    message: str
+    status: int | None = None
+    retry_after: float | None = None
+    # Every class name of the exception behind it, for `when`.
+    classes: tuple[str, ...] = ()
+    traceback: str | None = None
+    exception: BaseException | None = field(default=None, repr=False)
+    # No connection was made, so nothing can have happened.
+    unsent: bool = False
+    # It was cut off, so its side effect may or may not have happened.
+    uncertain: bool = False
+    # A rate limit on how many calls run at once.
+    crowded: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The exception stays behind: many, such as the SDKs' own, do not survive pickling.
+        return Failure, (self.type, self.message), {**self.__dict__, "exception": None}
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message: the likely intended choice, or all of them."""
+    known = {choice.casefold(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.casefold(), known, n=1):
+        return f"Did you mean {known[close[0]]!r}?"
+    names = list(known.values())
+    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."

@@ -1,0 +1,1 @@
+"""The job file: parse, validate, fingerprint."""

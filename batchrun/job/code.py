@@ -1,0 +1,103 @@
+"""Load the functions that a job names."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, nearest
+from .settings import Code
+
+
+def load_function(code: Code, folder: Path, where: str) -> Callable[..., Any]:
+    if not isinstance(code, str):
+        return code
+    target, _, name = code.rpartition(":")
+    found: Any = load_module(target, folder, where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [key for key, value in vars(found).items() if callable(value)]
+            hint = nearest(part, known) if known else "It defines no function."
+            raise UsageError(f"{where}: {target} has no {part!r}. {hint}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise UsageError(f"{where}: {code} is a {type(found).__name__}, not a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def load_module(target: str, folder: Path, where: str) -> types.ModuleType:
+    path = (folder / Path(target).expanduser()).resolve() if target.endswith(".py") else None
+    if path and not path.is_file():
+        raise UsageError(f"{where}: there is no file {path}. Paths start from the job file's folder.")
+    # Last on the path: a neighbour called email.py or csv.py must not replace the real one.
+    if (home := str(path.parent if path else folder)) not in sys.path:
+        sys.path.append(home)
+    try:
+        return _run_file(path) if path else importlib.import_module(target)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(home)]
+        frames = [frame for frame in frames if frame.filename != __file__]
+        place = f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
+        raise UsageError(f"{where}: {target} cannot be loaded{place}: {type(error).__name__}: {error}") from None
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    """Named after its content, so one job's functions share a module and a notebook sees edits."""
+    source = path.read_bytes()
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def takes_extra(function: Callable[..., Any], names: str, where: str) -> bool:
+    """Whether a function wants the last of these arguments, as in `row, ctx`."""
+    *required, extra = names.split(", ")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a built-in
+        return False
+
+    def accepts(count: int) -> bool:
+        try:
+            signature.bind(*[None] * count)
+        except TypeError:
+            return False
+        return True
+
+    if accepts(len(required) + 1):
+        # An optional parameter is the function's own, as in `fn(row, model="small")`, unless its name says so.
+        return not accepts(len(required)) or list(signature.parameters)[len(required) :][:1] == [extra]
+    if accepts(len(required)):
+        return False
+    raise UsageError(f"{where}: the function takes {signature}; it must take ({', '.join(required)}) or ({names}).")
+
+
+def label(code: Code) -> str:
+    """A function's short name."""
+    if isinstance(code, str):
+        return code.rpartition(":")[2]
+    return getattr(getattr(code, "func", code), "__name__", type(code).__name__).strip("<>")
+
+
+def source_text(code: Code, folder: Path) -> str:
+    """The file behind a reference, or the function's own source; empty where there is none."""
+    subject = load_module(code.rpartition(":")[0], folder, code) if isinstance(code, str) else code
+    try:
+        if isinstance(subject, types.ModuleType):
+            return importlib.util.decode_source(Path(subject.__file__ or "").read_bytes())
+        return inspect.getsource(subject)
+    except (OSError, TypeError, AttributeError, SyntaxError, ValueError):
+        return ""

@@ -1,0 +1,206 @@
+"""From a job file, or the same settings as flags, to a validated Job."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .. import jsontext
+from ..errors import UsageError
+from . import values as v
+from .code import label
+from .fingerprint import fingerprint_parts
+from .settings import FallbackSettings, Settings, TaskSettings
+
+_MODEL_KEYS = ("prompt", "system", "model", "base_url", "api_key_env", "params")
+_FALLBACK_KEYS = (*_MODEL_KEYS, "name", "python", "command", "cached", "value", "timeout", "idempotent", "confirm")
+# `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
+_TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name"}
+
+
+@dataclass(frozen=True)
+class JobSource:
+    """Where a job's settings come from. A batch keeps this, so `resume` reads the job as it is then."""
+
+    folder: Path
+    name: str
+    file: Path | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    # The settings of a job with no file, or the last ones seen in a file that may be gone.
+    written: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "JobSource":
+        if not path.is_file():
+            raise UsageError(f"There is no job file {path}. `batchrun init` writes one.")
+        return cls(path.absolute().parent.resolve(), job_name(path.stem), path.absolute())
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "JobSource":
+        earlier = {key: value for key, value in self.overrides.items() if key not in overrides}
+        return dataclasses.replace(self, overrides={**earlier, **overrides})
+
+    def to_json(self) -> str | None:
+        """None where the job holds Python objects, which only the program that made them has."""
+        try:
+            return jsontext.dumps(vars(self))
+        except (TypeError, ValueError):
+            return None
+
+    @classmethod
+    def from_json(cls, text: str) -> "JobSource":
+        saved = jsontext.loads(text)
+        return cls(**{**saved, "folder": Path(saved["folder"]), "file": saved["file"] and Path(saved["file"])})
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    source: JobSource
+    settings: Settings
+    fallbacks: tuple[FallbackSettings, ...]
+
+    @cached_property
+    def parts(self) -> dict[str, str]:
+        return fingerprint_parts(self.settings.task, self.source.folder)
+
+    @cached_property
+    def version(self) -> str:
+        """The task's fingerprint."""
+        return jsontext.digest(self.parts)[:12]
+
+    @cached_property
+    def signature(self) -> str:
+        """Changes with any setting at all."""
+        return jsontext.digest([self.version, re.sub(r" at 0x\w+", "", ascii(self.settings))])
+
+
+def job_name(stem: str) -> str:
+    return re.sub(r"[^\w .()+@=-]", "_", stem).lstrip(" .()+@=-")[:80] or "job"
+
+
+def load_job(source: JobSource) -> Job:
+    if source.file and source.file.is_file():
+        source = dataclasses.replace(source, written=_read_file(source.file))
+    try:
+        raw: Any = source.written
+        for path, value in source.overrides.items():
+            raw = _with_value(raw, path.split("."), value, path)
+        settings = v.build(Settings, raw, "")
+        _check_task(settings.task, raw.get("task") or {}, "task")
+        if settings.limits.tpm and settings.task.kind != "prompt":
+            raise UsageError("limits.tpm needs a prompt task: only there are tokens known. Use limits.rpm.")
+        fallbacks = _fallbacks(settings)
+    except UsageError as error:
+        raise UsageError(f"{source.file.name}: {error}" if source.file else str(error)) from None
+    return Job(settings.name or source.name, source, settings, fallbacks)
+
+
+def parse_override(assignment: str) -> tuple[str, Any]:
+    path, equals, text = assignment.partition("=")
+    if not equals or not path:
+        raise UsageError(f"--set {assignment} has no value. Write KEY=VALUE, as in --set limits.rpm=500.")
+    parent, _, key = path.rpartition(".")
+    if (key in _TEXT_KEYS and not parent.endswith("params")) or (key == "command" and text[:1] != "["):
+        return path, text
+    return path, _parse_yaml(text, f"--set {path}")
+
+
+def _with_value(node: Any, keys: list[str], value: Any, path: str) -> Any:
+    if not keys:
+        return value
+    key, *rest = keys
+    if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+        return [_with_value(e, rest, value, path) if i == int(key) else e for i, e in enumerate(node)]
+    if node is not None and not isinstance(node, Mapping):
+        raise UsageError(f"{path} cannot be set: {node!r} has no {key!r}.")
+    merged = {**(node or {}), key: _with_value((node or {}).get(key), rest, value, path)}
+    if value is None and not rest:  # `--set limits.rpm=null` brings the default back
+        del merged[key]
+    return merged
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        written = _parse_yaml(path.read_text("utf-8-sig"), path.name)
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} cannot be read as a UTF-8 job file: {error}") from None
+    if not isinstance(written, dict):
+        raise UsageError(f"{path} is not a job file: it needs a `task:` section. `batchrun init` writes one.")
+    return written
+
+
+def _parse_yaml(text: str, where: str) -> Any:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.constructor import SafeConstructor
+    from ruamel.yaml.error import YAMLError
+
+    class DatesAsText(SafeConstructor):
+        pass
+
+    DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = DatesAsText
+    try:
+        return yaml.load(text)
+    except (YAMLError, TypeError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = text.split("\n")[mark.line] if mark and mark.line <= text.count("\n") else ""
+        place = f" at line {mark.line + 1} ({line.strip()[:60]!r})" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        hint = "Indent with spaces, and put text that holds `: ` or `{{` in quotes."
+        raise UsageError(f"{where} is not valid YAML{place}: {problem}. {hint}") from None
+
+
+def _check_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> None:
+    kinds = [kind for kind in ("prompt", "python", "command") if getattr(task, kind)]
+    if len(kinds) != 1:
+        raise UsageError(f"{where} needs one of prompt, python or command; it has {' and '.join(kinds) or 'none'}.")
+    if task.prompt and not task.model:
+        raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
+    for key in _MODEL_KEYS:
+        if key in given and not task.prompt:
+            raise UsageError(f"{where}.{key} is only for prompts, and this is a {kinds[0]} task. Remove it.")
+    if task.confirm and task.idempotent:
+        raise UsageError(f"{where}.confirm is only asked with `idempotent: false`. Add that, or remove confirm.")
+
+
+def _fallbacks(settings: Settings) -> tuple[FallbackSettings, ...]:
+    made: dict[str, FallbackSettings] = {}
+    for index, raw in enumerate(settings.fallback):
+        fallback = _fallback(dict(raw), settings.task, f"fallback.{index}")
+        name = fallback.name
+        if name in made or name == "task":
+            if "name" in raw:
+                raise UsageError(f"fallback.{index}.name {name!r} is taken. Give each fallback its own.")
+            name = f"{name}-{index + 1}"
+        made[name] = dataclasses.replace(fallback, name=name)
+    return tuple(made.values())
+
+
+def _fallback(raw: dict[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
+    v.reject_unknown(raw, _FALLBACK_KEYS, where)
+    name = v.text(raw.pop("name"), f"{where}.name") if "name" in raw else None
+    if raw.keys() == {"value"}:
+        return FallbackSettings(name or "value", value=raw["value"])
+    if raw.keys() == {"cached"}:
+        return FallbackSettings(name or "cached", cached=v.duration(raw["cached"], f"{where}.cached"))
+    if not raw or raw.keys() & {"value", "cached"}:
+        raise UsageError(f"{where} needs exactly one of model, python, command, cached or value.")
+    own = v.build(TaskSettings, raw, where)
+    inherited = ["timeout", "output", "check", "empty"]
+    if own.kind != "prompt":
+        inherited.append("idempotent")
+    else:
+        inherited += ["prompt", "system", "model", "params"]
+        # Another provider's model must not get this one's address, nor its key.
+        provider, slash, _ = (own.model or "").partition("/")
+        if not own.base_url and (not slash or (task.model or "").startswith(f"{provider}/")):
+            inherited += ["base_url", "api_key_env"]
+        if not own.prompt and not task.prompt:
+            raise UsageError(f"{where}.prompt is missing: the task has none for the model to inherit.")
+    merged = dataclasses.replace(own, **{key: getattr(task, key) for key in inherited if key not in raw})
+    _check_task(merged, raw, where)
+    return FallbackSettings(name or (label(merged.python) if merged.python else merged.model or "command"), merged)

@@ -1,0 +1,236 @@
+"""Every key of the job file, with its check and its default."""
+
+import codecs
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from .. import jsontext
+from ..errors import ERROR_TYPES, UsageError
+from . import values as v
+from .output import output_schema
+from .values import setting
+
+Code = str | Callable[..., Any]
+MAX_CONCURRENCY = 10_000
+
+
+def code(value: Any, where: str) -> Code:
+    if callable(value) or (isinstance(value, str) and re.fullmatch(r".+:[\w.]+", value)):
+        return value  # type: ignore[no-any-return]
+    raise v.bad(where, value, "file.py:function or module:function")
+
+
+def folder_name(value: Any, where: str) -> str:
+    name = v.text(value, where)
+    if not re.fullmatch(r"\w[\w .()+@=-]{0,79}", name):
+        raise v.bad(where, value, "usable as a folder name: up to 80 letters, digits, spaces, '.', '_' and '-'")
+    return name
+
+
+def _encoding(value: Any, where: str) -> str:
+    try:
+        "".encode(v.text(value, where))
+        return codecs.lookup(value).name
+    except (LookupError, TypeError):
+        raise v.bad(where, value, "an encoding such as utf-8, utf-16, cp1252 or cp850") from None
+
+
+def _delimiter(value: Any, where: str) -> str:
+    character = "\t" if value in ("tab", r"\t") else v.text(value, where)
+    if len(character) != 1 or character in '"\r\n':
+        raise v.bad(where, value, "one character, or `tab`")
+    return character
+
+
+def _url(value: Any, where: str) -> str:
+    url = v.text(value, where)
+    if "@" in url.partition("//")[2].partition("/")[0]:
+        raise UsageError(f"{where} holds a user name or password. Take it out, and name a key with api_key_env.")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise v.bad(where, value, "a URL such as http://localhost:8080/v1")
+
+
+def _variable(value: Any, where: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_]\w*", value):
+        # The value is left out of the message: it is most likely the key itself.
+        raise UsageError(f"{where} must be the name of an environment variable, such as MY_API_KEY, not a key.")
+    return value
+
+
+def _json(value: Any, where: str) -> Any:
+    try:
+        return jsontext.loads(jsontext.dumps(value))
+    except (TypeError, ValueError):
+        raise v.bad(where, value, "something that JSON can hold") from None
+
+
+def _params(value: Any, where: str) -> dict[str, Any]:
+    params = v.mapping(_json(value, where), where)
+    for name in sorted(params.keys() & {"model", "messages", "stream", "tools"}):
+        raise UsageError(f"{where}.{name} is not a parameter that a job can set. Remove it.")
+    for name in params.keys() & {"max_tokens", "max_completion_tokens"}:
+        v.count(params[name], f"{where}.{name}")
+    return params
+
+
+def _command(value: Any, where: str) -> str | tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not value:
+        return v.text(value, where)
+    for index, argument in enumerate(value):
+        if not isinstance(argument, str | int | float):
+            raise v.bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
+    return tuple(jsontext.as_text(argument) for argument in value)
+
+
+def _concurrency(value: Any, where: str) -> int | None:
+    if value == "auto":
+        return None
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= MAX_CONCURRENCY:
+        raise v.bad(where, value, f"`auto` or a whole number from 1 to {MAX_CONCURRENCY:,}")
+    return value
+
+
+def _when(value: Any, where: str) -> Code:
+    if callable(value) or ":" in str(value):
+        return code(value, where)
+    name = v.text(value, where)
+    if name in ERROR_TYPES or re.fullmatch(r"[1-5](\d\d|xx)", name):
+        return name
+    if not name.isidentifier():
+        raise v.bad(where, value, "an error type, an exception class, an HTTP status or file.py:predicate")
+    # Any class name is allowed, so only a near miss of an error type can be caught.
+    types = {known.casefold(): known for known in ERROR_TYPES}
+    close = difflib.get_close_matches(name.casefold(), types, n=1, cutoff=0.85)
+    if close and not name.endswith(("Error", "Exception")):
+        raise UsageError(f"{where} cannot be {name!r}. Did you mean {types[close[0]]!r}?")
+    return name
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    path: str | None = setting(v.text)
+    key: str | None = setting(v.text)
+    skip_if: str | None = setting(v.text)
+    ignore: tuple[str, ...] = setting(v.list_of(v.text), ())
+    encoding: str = setting(_encoding, "utf-8")
+    delimiter: str | None = setting(_delimiter)
+    columns: tuple[str, ...] = setting(v.list_of(v.text), ())
+    header_line: int | None = setting(v.count)
+
+
+@dataclass(frozen=True)
+class TaskSettings:
+    prompt: str | None = setting(v.text)
+    system: str | None = setting(v.text)
+    model: str | None = setting(v.text)
+    base_url: str | None = setting(_url)
+    api_key_env: str | None = setting(_variable)
+    params: dict[str, Any] | None = setting(_params)
+    python: Code | None = setting(code)
+    command: str | tuple[str, ...] | None = setting(_command)
+    timeout: float = setting(v.time_limit, 600.0)
+    idempotent: bool = setting(v.boolean, True)
+    confirm: Code | None = setting(code)
+    output: dict[str, Any] | None = setting(output_schema)
+    check: Code | None = setting(code)
+    empty: tuple[Any, ...] = setting(v.list_of(_json), (None, "", {}))
+
+    @property
+    def kind(self) -> str:
+        return "python" if self.python else "command" if self.command else "prompt"
+
+
+@dataclass(frozen=True)
+class FallbackSettings:
+    """One of `task`, `cached` or `value`."""
+
+    name: str
+    task: TaskSettings | None = None
+    cached: float | None = None
+    value: Any = None
+
+    @property
+    def kind(self) -> str:
+        return self.task.kind if self.task else "value" if self.cached is None else "cached"
+
+
+@dataclass(frozen=True)
+class RetrySettings:
+    attempts: int = setting(v.count, 3)
+    backoff: str = setting(v.one_of("exponential", "fixed"), "exponential")
+    wait: float = setting(v.duration, 0.5)
+    max_wait: float = setting(v.duration, 60.0)
+    deadline: float = setting(v.duration, 1800.0)
+    jitter: float = setting(v.fraction, 0.25)
+
+
+@dataclass(frozen=True)
+class RuleSettings:
+    when: tuple[Code, ...] = setting(v.list_of(_when), ())
+    then: str | None = setting(v.one_of("fail", "fallback", "skip", "stop"))
+    # Only the retry keys that the rule itself sets.
+    retry: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+RETRY_KEYS = tuple(field.name for field in dataclasses.fields(RetrySettings))
+
+
+def _rule(value: Any, where: str) -> RuleSettings:
+    raw = v.mapping(value, where)
+    v.reject_unknown(raw, ("when", "then", *RETRY_KEYS), where)
+    given = {key: raw.pop(key) for key in RETRY_KEYS if key in raw}
+    rule, retry = v.build(RuleSettings, raw, where), v.build(RetrySettings, given, where)
+    if not rule.when:
+        raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
+    if "InDoubt" in rule.when and (given or rule.then not in ("fail", "stop")):
+        raise UsageError(f"{where}: InDoubt takes only `then: fail` or `then: stop`, as the row may have acted.")
+    return dataclasses.replace(rule, retry={key: getattr(retry, key) for key in given})
+
+
+@dataclass(frozen=True)
+class StopSettings:
+    failure_rate: float = setting(v.fraction, 0.5)
+    window: int = setting(v.count, 200)
+    min_items: int = setting(v.count, 20)
+    max_failures: int | None = setting(v.count)
+
+
+@dataclass(frozen=True)
+class BreakerSettings:
+    failure_rate: float = setting(v.fraction, 0.8)
+    min_calls: int = setting(v.count, 20)
+    cooldown: float = setting(v.time_limit, 1.0)
+    give_up: float = setting(v.duration, 300.0)
+
+
+@dataclass(frozen=True)
+class LimitSettings:
+    concurrency: int | None = setting(_concurrency)
+    rpm: float | None = setting(v.positive)
+    tpm: float | None = setting(v.positive)
+    max_runtime: float | None = setting(v.time_limit)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str = setting(folder_name, "")
+    input: InputSettings = setting(v.section_of(InputSettings), InputSettings())
+    task: TaskSettings = setting(v.section_of(TaskSettings), TaskSettings())
+    retry: RetrySettings = setting(v.section_of(RetrySettings), RetrySettings())
+    errors: tuple[RuleSettings, ...] = setting(v.list_of(_rule), ())
+    # As written; each becomes FallbackSettings once the task that it inherits from is known.
+    fallback: tuple[dict[str, Any], ...] = setting(v.list_of(v.mapping), ())
+    stop: StopSettings = setting(v.section_of(StopSettings), StopSettings())
+    breaker: BreakerSettings = setting(v.section_of(BreakerSettings), BreakerSettings())
+    limits: LimitSettings = setting(v.section_of(LimitSettings), LimitSettings())
+    executor: str = setting(v.one_of("thread", "process"), "thread")

@@ -1,0 +1,56 @@
+"""JSON as batchrun stores it."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import hashlib
+import json
+import os
+import uuid
+from typing import Any
+
+import msgspec
+
+loads = msgspec.json.Decoder().decode
+encode = msgspec.json.Encoder().encode
+canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if hasattr(value, "model_dump"):  # pydantic
+        return value.model_dump(mode="json")
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if hasattr(value, "tolist"):  # numpy
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not JSON")
+
+
+# The standard encoder, because msgspec would turn NaN into null without a word.
+_strict = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain).encode
+
+
+def dumps(value: Any) -> str:
+    """Raises TypeError, ValueError or RecursionError for a value that would not read back."""
+    text = _strict(value)
+    if not text.isascii():
+        text.encode()  # SQLite cannot hold a lone surrogate
+    return text
+
+
+def as_text(value: Any) -> str:
+    """A value as a cell, a key or a piece of a prompt."""
+    if isinstance(value, str):
+        return value
+    return "" if value is None else encode(value).decode()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()[:16]

@@ -1,0 +1,130 @@
+"""Turn an HTTP reply into a Failure. Exceptions that carry a reply come here too."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .. import jsontext
+from ..errors import OUTAGE_TYPES, TRANSIENT_TYPES, Failure
+from .headers import retry_after, seconds_until
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_BILLING = _any_of(
+    "insufficient_quota|credit_balance_exhausted|spend_limit|usage_limit_exceeded|organization_on_hold",
+    "billing_not_active|billing_error|credit balance is too low|reached your specified",
+)
+_DAILY_QUOTA = _any_of(r'"quotaId":"[^"]*(PerDay|Daily)', r"\blimit: 0(?![\d.])")
+_TOO_LONG = _any_of(
+    "context_length_exceeded|exceed_context_size|exceeds the available context|maximum context length",
+    "prompt is too long|input is too long|exceeds the maximum number of tokens|longer than the context length",
+    "request too large|request_too_large|weight_exceeds_budget",
+)
+_REFUSED = _any_of("content_filter|content_policy_violation|ResponsibleAIPolicyViolation", '"refusal"')
+_MODERATED = _any_of('"(reasons|flagged_input|patterns)":')
+_BAD_KEY = _any_of("API_KEY_INVALID|valid API key|invalid_api_key")
+_NO_MODEL = _any_of("model_not_found|model not exist|is not a valid model")
+_BAD_SETUP = _any_of(
+    "unsupported_parameter|unsupported_value|unknown_parameter|invalid_json_schema",
+    '"param":"response_format"|Unrecognized request argument|Unknown name',
+)
+_CROWDED = _any_of("concurren|in_flight|simultaneous|parallel requests")
+# For errors inside a 200, which have a name but may have no status.
+_STATUS_BY_NAME = [
+    (_any_of("rate_limit|RESOURCE_EXHAUSTED"), 429),
+    (_any_of("authentication_error|permission_error"), 401),
+    (_any_of("not_found_error"), 404),
+    (_any_of("invalid_request"), 400),
+]
+
+
+def classify_reply(
+    status: int, headers: Mapping[str, str], body: Any, wall_time: float, *, model_api: bool = True
+) -> Failure:
+    """`model_api` is false for some URL that a task fetched: its 401 or 404 says nothing of an account."""
+    if isinstance(body, bytes | str):
+        with contextlib.suppress(ValueError, RecursionError):
+            body = jsontext.loads(body)
+    error = _inner_error(body)
+    message = _message(error)
+    evidence = jsontext.as_text(error) if isinstance(error, dict) else message
+    shown = f"HTTP {status}"
+    if status == 200:
+        status, shown = _inner_status(error, evidence), "error inside an HTTP 200"
+    kind = _kind(status, evidence, model_api)
+    should_retry = headers.get("x-should-retry")
+    if should_retry == "false" and kind in TRANSIENT_TYPES:
+        kind = "Permanent"
+    elif should_retry == "true" and kind == "BadRequest":
+        kind = "Transient"
+    wait = retry_after(headers, wall_time)
+    if wait is None and (delay := re.search(r'"retryDelay":"([\d.]+s)"', evidence)):
+        wait = seconds_until(delay[1], wall_time)
+    if 300 <= status < 400 and model_api:
+        message = f"redirected to {headers.get('location', 'another address')}, which model calls never follow"
+    return Failure(
+        kind,
+        f"{shown}: {message}" if message else shown,
+        status=status,
+        retry_after=wait,
+        uncertain=status >= 500 or kind in OUTAGE_TYPES,
+        crowded=kind == "RateLimit" and bool(_CROWDED.search(evidence)),
+    )
+
+
+def _kind(status: int, evidence: str, model_api: bool) -> str:
+    # Wording outranks the status: providers send hopeless errors as 429, and account errors as 400.
+    if "in_flight_budget" in evidence:
+        return "RateLimit"
+    if status < 500 and _BILLING.search(evidence):
+        return "Quota"
+    if status == 413 or _TOO_LONG.search(evidence):
+        return "TooLong"
+    if status == 429:
+        return "Quota" if _DAILY_QUOTA.search(evidence) else "RateLimit"
+    if status >= 500:
+        return "Fatal" if status == 501 and model_api else "Server"
+    if status in (408, 409):
+        return "Timeout" if status == 408 else "Transient"
+    if not model_api or "image_not_found" in evidence:
+        return "BadRequest"
+    if _REFUSED.search(evidence) or (status == 403 and _MODERATED.search(evidence)):
+        return "Refused"
+    if status == 402 or (status == 403 and "limit_source" in evidence):
+        return "Quota"
+    if status == 404 or _NO_MODEL.search(evidence):
+        return "ModelNotFound"
+    if status in (401, 403, 407) or _BAD_KEY.search(evidence):
+        return "Auth"
+    return "Fatal" if status < 400 or status == 405 or _BAD_SETUP.search(evidence) else "BadRequest"
+
+
+def _inner_error(body: Any) -> Any:
+    if isinstance(body, list) and body:  # Gemini wraps it in an array
+        body = body[0]
+    if isinstance(body, dict) and isinstance(body.get("error"), dict):
+        return body["error"]
+    return body
+
+
+def _inner_status(error: Any, evidence: str) -> int:
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    if re.fullmatch(r"[45]\d\d", code):
+        return int(code)
+    if any(words.search(evidence) for words in (_BILLING, _TOO_LONG, _REFUSED, _BAD_KEY, _NO_MODEL)):
+        return 400
+    return next((status for words, status in _STATUS_BY_NAME if words.search(evidence)), 502)
+
+
+def _message(error: Any) -> str:
+    if isinstance(error, dict):
+        return jsontext.as_text(error.get("message") or error.get("error") or error.get("detail") or error)
+    text = (error.decode(errors="replace") if isinstance(error, bytes) else jsontext.as_text(error))[:20_000]
+    if text.lstrip().startswith("<"):
+        title = re.search(r"<title>([^<]*)", text, re.IGNORECASE)
+        text = title[1] if title else re.sub(r"<[^<>]*>", " ", text)
+    return " ".join(text.split())

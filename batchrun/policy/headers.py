@@ -1,0 +1,67 @@
+"""What response headers say about waiting."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
+_FAMILIES = [
+    ("requests", "x-ratelimit-{}-requests"),
+    ("tokens", "x-ratelimit-{}-tokens"),
+    ("requests", "anthropic-ratelimit-requests-{}"),
+    ("tokens", "anthropic-ratelimit-tokens-{}"),
+    ("requests", "x-ratelimit-{}"),
+]
+_NAMES = [(unit, [name.format(part) for part in ("remaining", "limit", "reset")]) for unit, name in _FAMILIES]
+
+
+class Allowance(NamedTuple):
+    unit: str
+    remaining: float
+    limit: float
+    full_in: float
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        number = float(text or "")
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and number >= 0 else None
+
+
+def seconds_until(text: str | None, wall_time: float) -> float | None:
+    """Seconds, a duration such as 6m0s, an epoch time, an HTTP date or an RFC 3339 time."""
+    if not text:
+        return None
+    if (number := _number(text)) is not None:
+        moment = number / 1000 if number > 1e12 else number
+        return max(0.0, moment - wall_time) if number > 1e9 else number
+    if not _DURATION.sub("", text):
+        return float(sum(float(amount) * _UNITS[unit] for amount, unit in _DURATION.findall(text)))
+    try:
+        date = datetime.fromisoformat(text) if text[:4].isdigit() else parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - wall_time)
+
+
+def retry_after(headers: Mapping[str, str], wall_time: float) -> float | None:
+    if (milliseconds := _number(headers.get("retry-after-ms"))) is not None:
+        return milliseconds / 1000
+    return seconds_until(headers.get("retry-after"), wall_time)
+
+
+def allowances(headers: Mapping[str, str], wall_time: float) -> list[Allowance]:
+    found = []
+    for unit, (remaining_name, limit_name, reset_name) in _NAMES:
+        if remaining_name in headers:
+            remaining, limit = _number(headers[remaining_name]), _number(headers.get(limit_name))
+            full_in = seconds_until(headers.get(reset_name), wall_time)
+            if remaining is not None and limit and full_in is not None:
+                found.append(Allowance(unit, remaining, limit, full_in))
+    return found

@@ -1,0 +1,46 @@
+"""Even spacing of calls under a known rate."""
+
+import math
+
+from .headers import Allowance
+
+# Timers fire late; this much of the lost time may be made up.
+CATCH_UP = 0.01
+
+
+class Spacing:
+    def __init__(self, per_second: float = math.inf) -> None:
+        self.per_second = per_second
+        self.free_at = -math.inf
+
+    def take(self, cost: float, now: float) -> None:
+        self.free_at = max(self.free_at, now - CATCH_UP) + cost / self.per_second
+
+    def correct(self, extra_cost: float) -> None:
+        self.free_at += extra_cost / self.per_second
+
+
+class Budget:
+    """A limit that response headers report: spend freely while plenty is left, then as it refills."""
+
+    def __init__(self) -> None:
+        self._level = self._refill = self._limit = math.inf
+        self._as_of = self._full_at = self._report_started = -math.inf
+
+    def report(self, allowance: Allowance, spent_since: float, started: float, now: float) -> None:
+        if started < self._report_started:  # a slow call brings old news
+            return
+        self._report_started = started
+        used = max(allowance.limit - allowance.remaining, 1)
+        self._refill = used / max(allowance.full_in, 0.001)
+        self._limit, self._full_at = allowance.limit, now + allowance.full_in
+        # The server counted when the call arrived, not when its answer did.
+        self._level, self._as_of = allowance.remaining - spent_since, started
+
+    def take(self, cost: float, now: float) -> None:
+        self._level = min(self._limit, self._level + (now - self._as_of) * self._refill) - cost
+        self._as_of = now
+
+    def free_at(self, cost: float) -> float:
+        short = min(cost, self._limit) - self._level
+        return self._as_of + short / self._refill if short > 0 else -math.inf

@@ -1,0 +1,75 @@
+"""Failure rates, judged in starting order.
+
+Failures return faster than successes, so the order of finishing would make a healthy batch look sick.
+"""
+
+from array import array
+from bisect import bisect_left, bisect_right, insort
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    first: int
+    last: int
+    size: int
+
+
+class StartOrder:
+    """Numbers things as they start. What has not finished counts as not failed."""
+
+    def __init__(self, window: int, minimum: int) -> None:
+        self.started = 0
+        self._window = max(window, minimum)
+        self._minimum = minimum
+        self._failed = array("q")
+        self._dropped = array("q")
+
+    def start(self) -> int:
+        self.started += 1
+        return self.started
+
+    def drop(self, number: int) -> None:
+        """Leave one out, as if it had never started."""
+        insort(self._dropped, number)
+
+    def fail(self, number: int) -> None:
+        insort(self._failed, number)
+
+    def span(self, number: int) -> Span | None:
+        """The window that ends at this one; None until the minimum have started."""
+        last = max(self._rank(number), self._minimum)
+        if last > self._rank(self.started):
+            return None
+        size = min(last, self._window)
+        numbers = range(self.started + 1)
+        return Span(*(bisect_left(numbers, rank, key=self._rank) for rank in (last - size + 1, last)), size)
+
+    def failures(self, span: Span) -> int:
+        return bisect_right(self._failed, span.last) - bisect_left(self._failed, span.first)
+
+    def _rank(self, number: int) -> int:
+        return number - bisect_right(self._dropped, number)
+
+
+class FailureRate(StartOrder):
+    def __init__(self, threshold: float, window: int, minimum: int) -> None:
+        super().__init__(window, minimum)
+        self._threshold = threshold
+        self._unjudged = 0
+        self.passed: Span | None = None
+
+    def start(self) -> int:
+        self.started += 1
+        if self._unjudged:  # a failure came before the minimum had started
+            self._judge(self._unjudged)
+        return self.started
+
+    def fail(self, number: int) -> None:
+        super().fail(number)
+        self._judge(number)
+
+    def _judge(self, number: int) -> None:
+        span = self.span(number)
+        self._unjudged = 0 if span else number
+        if span and not self.passed and self.failures(span) / span.size > self._threshold:
+            self.passed = span
