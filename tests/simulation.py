@@ -132,7 +132,9 @@ def simulate(
         return seconds, None, cost
 
     while done < rows:
-        opens = gate.opens_at() if due or (started < rows and started - done < 4 * gate.concurrency) else math.inf
+        opens = (
+            gate.opens_at() if due or (started < rows and started - done < 4 * gate.concurrency) else math.inf
+        )
         if opens <= now:
             if not due:
                 due.append((started, Tries(now, chance=chance.random)))

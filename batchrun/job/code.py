@@ -41,10 +41,14 @@ def load_module(target: str, folder: Path, where: str) -> types.ModuleType:
     try:
         return _run_file(path) if path else importlib.import_module(target)
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(home)]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(home)
+        ]
         frames = [frame for frame in frames if frame.filename != __file__]
         place = f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
-        raise UsageError(f"{where}: {target} cannot be loaded{place}: {type(error).__name__}: {error}") from None
+        raise UsageError(
+            f"{where}: {target} cannot be loaded{place}: {type(error).__name__}: {error}"
+        ) from None
 
 
 def _run_file(path: Path) -> types.ModuleType:
@@ -82,7 +86,9 @@ def takes_extra(function: Callable[..., Any], names: str, where: str) -> bool:
         return not accepts(len(required)) or list(signature.parameters)[len(required) :][:1] == [extra]
     if accepts(len(required)):
         return False
-    raise UsageError(f"{where}: the function takes {signature}; it must take ({', '.join(required)}) or ({names}).")
+    raise UsageError(
+        f"{where}: the function takes {signature}; it must take ({', '.join(required)}) or ({names})."
+    )
 
 
 def label(code: Code) -> str:

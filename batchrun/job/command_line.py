@@ -47,14 +47,18 @@ class CommandLine:
         if self._script is not None:
             arguments[self._script] = _by_reference(arguments[self._script], variables)
         if any("\0" in text for text in (*arguments, *variables.values())):
-            raise Failure("BadRow", "a value holds a NUL character, which no argument can; read it from stdin")
+            raise Failure(
+                "BadRow", "a value holds a NUL character, which no argument can; read it from stdin"
+            )
         return arguments, variables
 
 
 def _script_position(words: tuple[str, ...]) -> int | None:
     """Where the script is in `sh -c SCRIPT`."""
     shell = next((index for index, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
-    flags = (index for index in range(shell + 1, len(words) - 1) if re.fullmatch(r"-[a-z]*c[a-z]*", words[index]))
+    flags = (
+        index for index in range(shell + 1, len(words) - 1) if re.fullmatch(r"-[a-z]*c[a-z]*", words[index])
+    )
     return next((index + 1 for index in flags), None)
 
 

@@ -15,12 +15,29 @@ from .code import label, source_text
 from .settings import Code, TaskSettings
 
 # Only scripts count: a command also names logs and databases, which change as it runs.
-_SCRIPTS = {".awk", ".bash", ".jq", ".js", ".lua", ".mjs", ".php", ".pl", ".py", ".r", ".rb", ".sh", ".sql", ".ts"}
+_SCRIPTS = {
+    ".awk",
+    ".bash",
+    ".jq",
+    ".js",
+    ".lua",
+    ".mjs",
+    ".php",
+    ".pl",
+    ".py",
+    ".r",
+    ".rb",
+    ".sh",
+    ".sql",
+    ".ts",
+}
 
 
 def fingerprint_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     """A digest for each part, under the name that a person knows it by."""
-    parts: dict[str, Any] = {key: getattr(task, key) for key in ("prompt", "system", "model", "params", "output")}
+    parts: dict[str, Any] = {
+        key: getattr(task, key) for key in ("prompt", "system", "model", "params", "output")
+    }
     for key in ("python", "check"):
         code: Code | None = getattr(task, key)
         if isinstance(code, str):
@@ -33,7 +50,9 @@ def fingerprint_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
         for index, word in enumerate(words):
             is_script = Path(word).suffix.lower() in _SCRIPTS or (index == 0 and word.startswith("."))
             if is_script and len(word) < 255 and (folder / word).is_file():
-                parts[f"command ({Path(word).name})"] = hashlib.sha256((folder / word).read_bytes()).hexdigest()
+                parts[f"command ({Path(word).name})"] = hashlib.sha256(
+                    (folder / word).read_bytes()
+                ).hexdigest()
     return {f"task.{key}": digest(value) for key, value in parts.items() if value is not None}
 
 
@@ -51,7 +70,9 @@ def _describe(function: Callable[..., Any], folder: Path) -> Any:
     read = {step.argval: plain.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"}
     read |= inspect.getclosurevars(plain).nonlocals
     read |= {name: parameter.default for name, parameter in inspect.signature(plain).parameters.items()}
-    source = source_text(plain, folder) or [[s.opname, s.argrepr if _is_constant(s.argval) else ""] for s in steps]
+    source = source_text(plain, folder) or [
+        [s.opname, s.argrepr if _is_constant(s.argval) else ""] for s in steps
+    ]
     return [source, _constants({name: value for name, value in read.items() if name not in assigned})]
 
 

@@ -16,7 +16,17 @@ from .fingerprint import fingerprint_parts
 from .settings import FallbackSettings, Settings, TaskSettings
 
 _MODEL_KEYS = ("prompt", "system", "model", "base_url", "api_key_env", "params")
-_FALLBACK_KEYS = (*_MODEL_KEYS, "name", "python", "command", "cached", "value", "timeout", "idempotent", "confirm")
+_FALLBACK_KEYS = (
+    *_MODEL_KEYS,
+    "name",
+    "python",
+    "command",
+    "cached",
+    "value",
+    "timeout",
+    "idempotent",
+    "confirm",
+)
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name"}
 
@@ -52,7 +62,9 @@ class JobSource:
     @classmethod
     def from_json(cls, text: str) -> "JobSource":
         saved = jsontext.loads(text)
-        return cls(**{**saved, "folder": Path(saved["folder"]), "file": saved["file"] and Path(saved["file"])})
+        return cls(
+            **{**saved, "folder": Path(saved["folder"]), "file": saved["file"] and Path(saved["file"])}
+        )
 
 
 @dataclass(frozen=True)
@@ -157,14 +169,18 @@ def _parse_yaml(text: str, where: str) -> Any:
 def _check_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> None:
     kinds = [kind for kind in ("prompt", "python", "command") if getattr(task, kind)]
     if len(kinds) != 1:
-        raise UsageError(f"{where} needs one of prompt, python or command; it has {' and '.join(kinds) or 'none'}.")
+        raise UsageError(
+            f"{where} needs one of prompt, python or command; it has {' and '.join(kinds) or 'none'}."
+        )
     if task.prompt and not task.model:
         raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
     for key in _MODEL_KEYS:
         if key in given and not task.prompt:
             raise UsageError(f"{where}.{key} is only for prompts, and this is a {kinds[0]} task. Remove it.")
     if task.confirm and task.idempotent:
-        raise UsageError(f"{where}.confirm is only asked with `idempotent: false`. Add that, or remove confirm.")
+        raise UsageError(
+            f"{where}.confirm is only asked with `idempotent: false`. Add that, or remove confirm."
+        )
 
 
 def _fallbacks(settings: Settings) -> tuple[FallbackSettings, ...]:
@@ -203,4 +219,6 @@ def _fallback(raw: dict[str, Any], task: TaskSettings, where: str) -> FallbackSe
             raise UsageError(f"{where}.prompt is missing: the task has none for the model to inherit.")
     merged = dataclasses.replace(own, **{key: getattr(task, key) for key in inherited if key not in raw})
     _check_task(merged, raw, where)
-    return FallbackSettings(name or (label(merged.python) if merged.python else merged.model or "command"), merged)
+    return FallbackSettings(
+        name or (label(merged.python) if merged.python else merged.model or "command"), merged
+    )

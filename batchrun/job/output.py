@@ -30,7 +30,9 @@ def _is_schema(value: dict[str, Any]) -> bool:
     if isinstance(value.get("properties"), dict) or value.get("type") in ("object", "array"):
         return True
     others = {key: entry for key, entry in value.items() if key != "type"}
-    names_a_field = any(key != "enum" and (e in _SCALARS or isinstance(e, list | dict)) for key, e in others.items())
+    names_a_field = any(
+        key != "enum" and (e in _SCALARS or isinstance(e, list | dict)) for key, e in others.items()
+    )
     return value.get("type") in _JSON_TYPES and not names_a_field
 
 
@@ -43,7 +45,9 @@ def _check_references(node: Any, root: dict[str, Any], where: str) -> None:
         try:
             Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference)
         except Unresolvable:
-            raise UsageError(f"{where} refers to {reference!r}, which is not in it. Put it under $defs.") from None
+            raise UsageError(
+                f"{where} refers to {reference!r}, which is not in it. Put it under $defs."
+            ) from None
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         _check_references(child, root, where)
 
@@ -55,7 +59,12 @@ def _expand(value: Any, where: str) -> dict[str, Any]:
         return {"type": value}
     if isinstance(value, dict) and value:
         fields = {str(name): _expand(entry, f"{where}.{name}") for name, entry in value.items()}
-        return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        return {
+            "type": "object",
+            "properties": fields,
+            "required": list(fields),
+            "additionalProperties": False,
+        }
     if isinstance(value, list) and value:
         if len(value) == 1 and (value[0] in _SCALARS or isinstance(value[0], list | dict)):
             return {"type": "array", "items": _expand(value[0], f"{where}.0")}

@@ -28,7 +28,9 @@ def code(value: Any, where: str) -> Code:
 def folder_name(value: Any, where: str) -> str:
     name = v.text(value, where)
     if not re.fullmatch(r"\w[\w .()+@=-]{0,79}", name):
-        raise v.bad(where, value, "usable as a folder name: up to 80 letters, digits, spaces, '.', '_' and '-'")
+        raise v.bad(
+            where, value, "usable as a folder name: up to 80 letters, digits, spaces, '.', '_' and '-'"
+        )
     return name
 
 
@@ -50,7 +52,9 @@ def _delimiter(value: Any, where: str) -> str:
 def _url(value: Any, where: str) -> str:
     url = v.text(value, where)
     if "@" in url.partition("//")[2].partition("/")[0]:
-        raise UsageError(f"{where} holds a user name or password. Take it out, and name a key with api_key_env.")
+        raise UsageError(
+            f"{where} holds a user name or password. Take it out, and name a key with api_key_env."
+        )
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
@@ -63,7 +67,9 @@ def _url(value: Any, where: str) -> str:
 def _variable(value: Any, where: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_]\w*", value):
         # The value is left out of the message: it is most likely the key itself.
-        raise UsageError(f"{where} must be the name of an environment variable, such as MY_API_KEY, not a key.")
+        raise UsageError(
+            f"{where} must be the name of an environment variable, such as MY_API_KEY, not a key."
+        )
     return value
 
 
@@ -193,7 +199,9 @@ def _rule(value: Any, where: str) -> RuleSettings:
     if not rule.when:
         raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
     if "InDoubt" in rule.when and (given or rule.then not in ("fail", "stop")):
-        raise UsageError(f"{where}: InDoubt takes only `then: fail` or `then: stop`, as the row may have acted.")
+        raise UsageError(
+            f"{where}: InDoubt takes only `then: fail` or `then: stop`, as the row may have acted."
+        )
     return dataclasses.replace(rule, retry={key: getattr(retry, key) for key in given})
 
 

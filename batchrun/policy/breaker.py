@@ -33,7 +33,9 @@ class Breaker:
 
     @property
     def patience(self) -> float:
-        return self._settings.give_up if self.ever_reached else min(self._settings.give_up, UNREACHABLE_PATIENCE)
+        return (
+            self._settings.give_up if self.ever_reached else min(self._settings.give_up, UNREACHABLE_PATIENCE)
+        )
 
     def start(self, now: float, counted: bool) -> int:
         """`counted` is false for an item that has failed here before, so a poison row counts once."""

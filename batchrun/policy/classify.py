@@ -65,7 +65,9 @@ def classify_reply(
     if wait is None and (delay := re.search(r'"retryDelay":"([\d.]+s)"', evidence)):
         wait = seconds_until(delay[1], wall_time)
     if 300 <= status < 400 and model_api:
-        message = f"redirected to {headers.get('location', 'another address')}, which model calls never follow"
+        message = (
+            f"redirected to {headers.get('location', 'another address')}, which model calls never follow"
+        )
     return Failure(
         kind,
         f"{shown}: {message}" if message else shown,

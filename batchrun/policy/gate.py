@@ -86,7 +86,10 @@ class Gate:
 
     def _holds(self) -> list[tuple[float, str]]:
         throttle = self.throttle
-        holds = [(max(throttle.paused_until, throttle.spacing.free_at), "rate limit"), (self._ramp.free_at, "")]
+        holds = [
+            (max(throttle.paused_until, throttle.spacing.free_at), "rate limit"),
+            (self._ramp.free_at, ""),
+        ]
         if self.busy:
             holds.append((self._lone_until, "first call"))
         if self.breaker.cause:
@@ -106,7 +109,9 @@ class Gate:
         """Why calls are being held back, for the progress line."""
         until, reason = max(self._holds())
         if cause := self.breaker.cause:
-            return f"outage ({cause.type}), next probe in {show_duration(max(self.breaker.probe_at - now, 0))}"
+            return (
+                f"outage ({cause.type}), next probe in {show_duration(max(self.breaker.probe_at - now, 0))}"
+            )
         if until > now + 1 and reason:
             return f"{reason}, {show_duration(until - now)} to go"
         if reason == "rate limit" and until > now - 0.1 and self.throttle.rate < math.inf:
@@ -183,7 +188,9 @@ class Gate:
         elif self.throttle.refused(ticket.call, ticket.started, now, failure.retry_after):
             pause = self.throttle.paused_until - now
             then = f"pause for {show_duration(pause)}, then " if pause > 0.1 else ""
-            rate = f"{self.throttle.rate:.3g} calls a second" if self.throttle.rate < math.inf else "full speed"
+            rate = (
+                f"{self.throttle.rate:.3g} calls a second" if self.throttle.rate < math.inf else "full speed"
+            )
             self.notes.append(Note("pace", then + rate, failure))
 
     def observe(self, ticket: Ticket, now: float, tokens: float, allowances: Sequence[Allowance]) -> None:

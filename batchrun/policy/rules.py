@@ -60,7 +60,9 @@ class Rules:
         status = str(failure.status)
         return when in failure.classes or when in (status, f"{status[0]}xx")
 
-    def merge(self, kind: str, is_model: bool, rule: RuleSettings | None = None, name: str = "default") -> Rule:
+    def merge(
+        self, kind: str, is_model: bool, rule: RuleSettings | None = None, name: str = "default"
+    ) -> Rule:
         own, then = (rule.retry, rule.then) if rule else ({}, None)
         reasks = is_model and kind in REJECTED_TYPES
         retry = dataclasses.replace(self._retry, wait=0.0) if reasks else self._retry
