@@ -1,11 +1,11 @@
 """Turn an HTTP reply into a Failure. Exceptions that carry a reply come here too."""
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from .. import jsontext
 from ..errors import OUTAGE_TYPES, TRANSIENT_TYPES, Failure
 from .headers import retry_after, seconds_until
 
@@ -18,19 +18,20 @@ _BILLING = _any_of(
     "insufficient_quota|credit_balance_exhausted|spend_limit|usage_limit_exceeded|organization_on_hold",
     "billing_not_active|billing_error|credit balance is too low|reached your specified",
 )
-_DAILY_QUOTA = _any_of(r'"quotaId":"[^"]*(PerDay|Daily)', r"\blimit: 0(?![\d.])")
+_DAILY_QUOTA = _any_of(r'"quotaId":"[^"]*(PerDay|Daily)', r"\blimit: 0(?!\.?\d)")
 _TOO_LONG = _any_of(
     "context_length_exceeded|exceed_context_size|exceeds the available context|maximum context length",
-    "prompt is too long|input is too long|exceeds the maximum number of tokens|longer than the context length",
-    "request too large|request_too_large|weight_exceeds_budget",
+    "prompt is too long|input is too long|exceeds the maximum number of tokens",
+    "longer than the context length|request too large|request_too_large|weight_exceeds_budget",
 )
-_REFUSED = _any_of("content_filter|content_policy_violation|ResponsibleAIPolicyViolation", '"refusal"')
+_REFUSED = _any_of("content_filter|content_policy_violation|ResponsibleAIPolicyViolation", ':"refusal"')
 _MODERATED = _any_of('"(reasons|flagged_input|patterns)":')
 _BAD_KEY = _any_of("API_KEY_INVALID|valid API key|invalid_api_key")
-_NO_MODEL = _any_of("model_not_found|model not exist|is not a valid model")
+_NO_MODEL = _any_of("model_not_found|model not exist|is not a valid model|model identifier is invalid")
 _BAD_SETUP = _any_of(
     "unsupported_parameter|unsupported_value|unknown_parameter|invalid_json_schema",
-    '"param":"response_format"|Unrecognized request argument|Unknown name',
+    "Unrecognized request argument|Unknown name|Extra inputs are not permitted",
+    r'"param":"(response_format|text\.format|tools|tool_choice|temperature|top_p|reasoning)',
 )
 _CROWDED = _any_of("concurren|in_flight|simultaneous|parallel requests")
 # For errors inside a 200, which have a name but may have no status.
@@ -40,21 +41,38 @@ _STATUS_BY_NAME = [
     (_any_of("not_found_error"), 404),
     (_any_of("invalid_request"), 400),
 ]
+_ENDINGS = {
+    "length": "Truncated",
+    "max_tokens": "Truncated",
+    "content_filter": "Refused",
+    "refusal": "Refused",
+}
+# Where servers quote the row back. A ticket that says "my credit balance is too low" is no billing error.
+_ECHOED_FIELD = re.compile(r'("(?:flagged_input|failed_generation|input|content|text)":)"(?:[^"\\]|\\.)*"')
+_ECHOED_REPR = re.compile(r"'input': .*")
 
 
 def classify_reply(
     status: int, headers: Mapping[str, str], body: Any, wall_time: float, *, model_api: bool = True
 ) -> Failure:
     """`model_api` is false for some URL that a task fetched: its 401 or 404 says nothing of an account."""
-    if isinstance(body, bytes | str):
+    headers = {name.lower(): value for name, value in headers.items()}
+    if isinstance(body, bytes):
+        body = body.decode(errors="replace")
+    if isinstance(body, str):
         with contextlib.suppress(ValueError, RecursionError):
-            body = jsontext.loads(body)
+            body = json.loads(body)
     error = _inner_error(body)
     message = _message(error)
-    evidence = jsontext.as_text(error) if isinstance(error, dict) else message
+    evidence = _as_text(error) if isinstance(error, dict) else message
+    evidence = _ECHOED_REPR.sub("", _ECHOED_FIELD.sub(r"\1", evidence))
     shown = f"HTTP {status}"
-    if status == 200:
-        status, shown = _inner_status(error, evidence), "error inside an HTTP 200"
+    if 200 <= status < 300:
+        if ending := _ending(error):
+            message = evidence = f"the reply ended with {ending}"
+            if ending in _ENDINGS:
+                return Failure(_ENDINGS[ending], message)
+        status, shown = _inner_status(error, evidence), f"error inside an HTTP {status}"
     kind = _kind(status, evidence, model_api)
     should_retry = headers.get("x-should-retry")
     if should_retry == "false" and kind in TRANSIENT_TYPES:
@@ -80,14 +98,14 @@ def classify_reply(
 
 def _kind(status: int, evidence: str, model_api: bool) -> str:
     # Wording outranks the status: providers send hopeless errors as 429, and account errors as 400.
-    if "in_flight_budget" in evidence:
-        return "RateLimit"
-    if status < 500 and _BILLING.search(evidence):
+    if status < 500 and (model_api or status == 429) and _BILLING.search(evidence):
         return "Quota"
-    if status == 413 or _TOO_LONG.search(evidence):
+    if status == 413 or (status not in (401, 403, 404) and _TOO_LONG.search(evidence)):
         return "TooLong"
+    if status == 402 and "in_flight_budget" in evidence:
+        return "RateLimit"
     if status == 429:
-        return "Quota" if _DAILY_QUOTA.search(evidence) else "RateLimit"
+        return "Quota" if model_api and _DAILY_QUOTA.search(evidence) else "RateLimit"
     if status >= 500:
         return "Fatal" if status == 501 and model_api else "Server"
     if status in (408, 409):
@@ -108,9 +126,28 @@ def _kind(status: int, evidence: str, model_api: bool) -> str:
 def _inner_error(body: Any) -> Any:
     if isinstance(body, list) and body:  # Gemini wraps it in an array
         body = body[0]
-    if isinstance(body, dict) and isinstance(body.get("error"), dict):
-        return body["error"]
+    for holder in (body, _first_choice(body)):
+        if isinstance(holder, dict) and isinstance(holder.get("error"), dict):
+            return holder["error"]
     return body
+
+
+def _first_choice(body: Any) -> dict[str, Any]:
+    match body:
+        case {"choices": [dict() as choice, *_]}:
+            return choice
+    return {}
+
+
+def _ending(body: Any) -> str:
+    """Why a completion stopped; empty for any other body."""
+    if not isinstance(body, dict) or body.get("error"):
+        return ""
+    match _first_choice(body):
+        case {"message": {"refusal": str(refusal)}} if refusal:
+            return "refusal"
+        case choice:
+            return _as_text(choice.get("finish_reason") or body.get("stop_reason"))
 
 
 def _inner_status(error: Any, evidence: str) -> int:
@@ -122,10 +159,17 @@ def _inner_status(error: Any, evidence: str) -> int:
     return next((status for words, status in _STATUS_BY_NAME if words.search(evidence)), 502)
 
 
+def _as_text(value: Any) -> str:
+    # The standard encoder, because an SDK's parsed body may hold a lone surrogate.
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
 def _message(error: Any) -> str:
     if isinstance(error, dict):
-        return jsontext.as_text(error.get("message") or error.get("error") or error.get("detail") or error)
-    text = (error.decode(errors="replace") if isinstance(error, bytes) else jsontext.as_text(error))[:20_000]
+        return _as_text(error.get("message") or error.get("error") or error.get("detail") or error)
+    text = _as_text(error)[:20_000]
     if text.lstrip().startswith("<"):
         title = re.search(r"<title>([^<]*)", text, re.IGNORECASE)
         text = title[1] if title else re.sub(r"<[^<>]*>", " ", text)

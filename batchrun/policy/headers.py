@@ -36,13 +36,14 @@ def _number(text: str | None) -> float | None:
 
 def seconds_until(text: str | None, wall_time: float) -> float | None:
     """Seconds, a duration such as 6m0s, an epoch time, an HTTP date or an RFC 3339 time."""
-    if not text:
+    if not (text := (text or "").strip()):
         return None
     if (number := _number(text)) is not None:
         moment = number / 1000 if number > 1e12 else number
         return max(0.0, moment - wall_time) if number > 1e9 else number
     if not _DURATION.sub("", text):
-        return float(sum(float(amount) * _UNITS[unit] for amount, unit in _DURATION.findall(text)))
+        seconds = sum(float(amount) * _UNITS[unit] for amount, unit in _DURATION.findall(text))
+        return seconds if math.isfinite(seconds) else None
     try:
         date = datetime.fromisoformat(text) if text[:4].isdigit() else parsedate_to_datetime(text)
     except (ValueError, OverflowError):

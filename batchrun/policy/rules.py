@@ -56,9 +56,9 @@ class Rules:
         if failure.type == "InDoubt":  # no broad rule may repeat what might have happened
             return False
         if when in self._predicates:
-            return self._predicates[when](failure, row)
-        status = str(failure.status)
-        return when in failure.classes or when in (status, f"{status[0]}xx")
+            return _holds(self._predicates[when], failure, row)
+        statuses = (str(failure.status), f"{failure.status // 100}xx") if failure.status else ()
+        return when in failure.classes or when in statuses
 
     def merge(
         self, kind: str, is_model: bool, rule: RuleSettings | None = None, name: str = "default"
@@ -71,6 +71,18 @@ class Rules:
         bounded = "attempts" in own or (then is not None and "deadline" not in own)
         uses_attempts = kind != "RateLimit" or bounded
         return Rule(name, then or _default_ending(kind), dataclasses.replace(retry, **own), uses_attempts)
+
+
+def _holds(predicate: Predicate, failure: Failure, row: Row) -> bool:
+    """A predicate that trips over one row does not match it, and the row's error says so."""
+    try:
+        return bool(predicate(failure, row))
+    except Exception as error:
+        # Only the class is named: the message may have been cleared of keys already.
+        note = f" (a `when` predicate raised {type(error).__name__})"
+        if note not in failure.message:
+            failure.message += note
+        return False
 
 
 def _default_ending(kind: str) -> str:
@@ -119,9 +131,16 @@ class Tries:
 
 
 def worst_case(rule: Rule, timeout: float) -> tuple[int, float]:
-    """The most calls and seconds that one task can take under a rule, if each attempt runs to its timeout."""
-    tries, failure = Tries(0.0, chance=lambda: 1.0), Failure("Transient", "")
-    now = timeout
-    while tries.used < 1000 and (wait := tries.next_wait(failure, rule, now)) is not None:
-        now += wait + timeout
-    return rule.retry.attempts, now
+    """The most attempts and seconds that one task can take under a rule, Retry-After aside."""
+    retry = rule.retry
+    # The last call may start just before the deadline, and then runs to its timeout.
+    ceiling = retry.deadline + timeout
+    if not rule.uses_attempts:
+        return retry.attempts, ceiling
+    seconds, wait = timeout, retry.wait * (1 + retry.jitter)
+    for _ in range(retry.attempts - 1):
+        seconds += min(wait, retry.max_wait) + timeout
+        if seconds >= ceiling:
+            return retry.attempts, ceiling
+        wait *= 2 if retry.backoff == "exponential" else 1
+    return retry.attempts, seconds

@@ -2,35 +2,73 @@
 
 import re
 from collections.abc import Collection, Mapping
+from urllib.parse import quote, quote_plus
 
 from ..errors import Failure
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN(?!S|IZER)|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_SHAPES = (
-    r"\b(?:sk-|sk_|AIza|gsk_|hf_|xai-)[\w*-]{16,}",
-    r"(?<=Bearer )[\w.~+/=-]{12,}",
-    r"(?<=[?&]key=)[^\s&'\"]{12,}",
-    r"(?:(?<=api_key=)|(?<=apikey=)|(?<=api-key=)|(?<=token=)|(?<=password=)|(?<=secret=))[\w.~%+/-]{8,}",
-    r"(?<=://)[^\s/:@]+:[^\s/@]+(?=@)",
-)
+_SECRET_NAME = re.compile(r"KEY(?!BOARD|RING|MAP)|TOKEN(?!S|IZER)|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+# These name a column, not a credential.
+_COLUMN_NAME = re.compile(r"(SORT|PRIMARY|PARTITION|FOREIGN)_KEY$|KEY_(COLUMN|FIELD)$", re.IGNORECASE)
+# One base64 key in 64 starts with a slash, too.
+_PATH = re.compile(r"(?!(?=.*[A-Z])[A-Za-z0-9+/=]{32,}$)(~|\.{0,2})/")
+_LABEL = r"(?:api[_-]?key|token|password|secret)"
+# Each has one group: the text before the secret, which stays.
+_SHAPES = [
+    re.compile(shape)
+    for shape in (
+        # A digit, capital or star tells a key from a name such as hf_hub_download_to_cache.
+        r"()\b(?:sk-|sk_|AIza|gsk_|hf_|xai-)(?=[a-z_-]{0,200}[A-Z\d*]|[a-z]{20}|[a-z-]{24})[\w*-]{16,}",
+        r"((?i:Bearer) )(?![A-Za-z][a-z]{0,15}(?![\w~+/=-]|\.\w))[\w.~+/=-]{12,}",
+        r"(?i)(Authorization['\"]?: b?['\"]?(?:Basic|Token) )[\w.~+/=-]{8,}",
+        r"(?i)([?&](?:key|sig|[\w-]{0,10}signature)=)[^\s&'\"]{12,}",
+        rf"(?i)({_LABEL}=['\"]?)[\w.~%+/-]{{8,}}",
+        rf"(?i)({_LABEL}['\"]: ?b?['\"]|api-key: )[\w.~%+/=-]{{8,}}",
+        r"(://)[^\s/:@]*:[^\s/?#'\"]+(?=@)",
+    )
+]
 MESSAGE_LIMIT = 2_000
 TRACEBACK_LIMIT = 20_000
+
+
+def _is_secret(name: str, value: str) -> bool:
+    # Short values and paths are settings, and hiding them would garble errors.
+    is_setting = len(value) < 8 or _PATH.match(value) or _COLUMN_NAME.search(name)
+    return bool(_SECRET_NAME.search(name)) and not is_setting
+
+
+def _spellings(value: str) -> set[str]:
+    """As it is, and as a URL, a repr or a message put on one line would show it."""
+    raw = value.encode(errors="surrogateescape")
+    return {
+        value,
+        quote(raw),
+        quote(raw, safe=""),
+        quote_plus(raw),
+        repr(value)[1:-1],
+        " ".join(value.split()),
+    }
 
 
 class Redactor:
     def __init__(self, environment: Mapping[str, str], key_names: Collection[str]) -> None:
         values = {
-            value.strip()
-            for name, value in environment.items()
-            if (name in key_names and len(value.strip()) >= 4)
-            # Short values and paths are settings, and hiding them would garble errors.
-            or (_SECRET_NAME.search(name) and len(value.strip()) >= 8 and not value.startswith("/"))
+            spelling
+            for name, padded in environment.items()
+            if (len(value := padded.strip()) >= 4 and name in key_names) or _is_secret(name, value)
+            for spelling in _spellings(value)
         }
-        longest_first = sorted(values, key=len, reverse=True)
-        self._pattern = re.compile("|".join([*map(re.escape, longest_first), *_SHAPES]))
+        # A stand-in key such as "test" goes only as a whole word, so that "latest" stays.
+        patterns = [
+            re.escape(value) if len(value) >= 8 else rf"(?<![^\W_]){re.escape(value)}(?![^\W_])"
+            for value in sorted(values, key=len, reverse=True)
+        ]
+        self._known = re.compile("|".join(patterns) or "(?!)")
 
     def text(self, text: str) -> str:
-        return self._pattern.sub("[redacted]", text).encode(errors="backslashreplace").decode()
+        text = self._known.sub("[redacted]", text)
+        for shape in _SHAPES:
+            text = shape.sub(r"\1[redacted]", text)
+        return text.encode(errors="backslashreplace").decode()
 
     def clean(self, failure: Failure) -> Failure:
         # Cut afterwards, or half a key could stay.

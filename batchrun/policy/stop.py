@@ -42,7 +42,8 @@ class StartOrder:
             return None
         size = min(last, self._window)
         numbers = range(self.started + 1)
-        return Span(*(bisect_left(numbers, rank, key=self._rank) for rank in (last - size + 1, last)), size)
+        first = bisect_left(numbers, last - size + 1, key=self._rank)
+        return Span(first, bisect_left(numbers, last, key=self._rank), size)
 
     def failures(self, span: Span) -> int:
         return bisect_right(self._failed, span.last) - bisect_left(self._failed, span.first)
