@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from batchrun.errors import OUTAGE_TYPES, Failure
 from batchrun.job.settings import BreakerSettings, LimitSettings, RetrySettings
@@ -35,10 +35,14 @@ class Bucket:
 
 
 class FixedWindow:
-    def __init__(self, limit, seconds):
-        self.limit, self.seconds, self.window, self.used = limit, seconds, 0, 0
+    """`phase` is how far into a window the run begins."""
+
+    def __init__(self, limit, seconds, phase=0.0):
+        self.limit, self.seconds, self.phase = limit, seconds, phase
+        self.window = self.used = 0
 
     def wait(self, now, cost):
+        now += self.phase
         if now // self.seconds != self.window:
             self.window, self.used = now // self.seconds, 0
         self.left = self.seconds - now % self.seconds
@@ -69,8 +73,11 @@ class Result:
     seconds: float = 0.0
     refused: int = 0
     timeouts: int = 0
+    failed: int = 0
     peak: int = 0
     openings: int = 0
+    # When each accepted call reached the server, and what it cost.
+    served: list = field(default_factory=list)
 
 
 def simulate(
@@ -78,20 +85,22 @@ def simulate(
     *,
     limiter=None,
     latency=0.05,
-    spread=0.0,
+    spread=0.05,
     cap=math.inf,
     cap_message=False,
     slots=None,
     noise=0.0,
     poison=0.0,
     retry_after=math.ceil,
-    refusal_latency=0.002,
+    refusal_latency=0.001,
     headers=False,
     tokens=None,
     limits=None,
+    lone_first_call=True,
     timeout=600.0,
     seed=1,
 ):
+    """`latency` may be a function of the row, and `cap` and `noise` of the time."""
     chance = random.Random(seed)
     gate = Gate(
         limits or LimitSettings(),
@@ -99,65 +108,85 @@ def simulate(
         timeout=timeout,
         max_wait=60,
         one_address=True,
-        lone_first_call=True,
+        lone_first_call=lone_first_call,
     )
     rules, order = Rules(RetrySettings()), itertools.count()
+    poisoned = {row for row in range(rows) if chance.random() < poison}
     free_slots = [0.0] * (slots or 0)
     serving, events, due = [], [], deque()
     result, now, started, done = Result(), 0.0, 0, 0
 
+    def after(seconds, action, *arguments):
+        heapq.heappush(events, (now + seconds, next(order), action, arguments))
+
+    def transit():
+        return chance.uniform(0.0002, 0.002)
+
     def serve(row):
-        """When the reply comes, its failure, and the tokens it used."""
+        """How long the reply takes, its failure, and the tokens it used."""
         while serving and serving[0] <= now:
             heapq.heappop(serving)
         cost = tokens(chance) if tokens else 1
-        if random.Random(row).random() < poison:
+        if row in poisoned:
             return refusal_latency, Failure("Server", ""), 0
-        crowded = len(serving) >= cap
-        wait = 0.1 if crowded or chance.random() < noise else limiter.wait(now, cost) if limiter else 0
+        crowded = len(serving) >= _at(cap, now)
+        wait = 0.1 if crowded or chance.random() < _at(noise, now) else limiter and limiter.wait(now, cost)
         if wait:
             result.refused += 1
-            after = retry_after(wait) if retry_after else None
-            return refusal_latency, Failure("RateLimit", "", 429, after, crowded=crowded and cap_message), 0
-        seconds = (latency(row) if callable(latency) else latency) * chance.lognormvariate(0, spread)
+            told = retry_after(wait) if retry_after else None
+            return refusal_latency, Failure("RateLimit", "", 429, told, crowded=crowded and cap_message), 0
+        seconds = _at(latency, row) * chance.lognormvariate(0, spread)
         if slots:
             ends = max(now, heapq.heappop(free_slots)) + seconds
             heapq.heappush(free_slots, ends)
             seconds = ends - now
         heapq.heappush(serving, now + seconds)
         result.peak = max(result.peak, len(serving))
+        result.served.append((now, cost))
         if seconds > timeout:
             result.timeouts += 1
             return timeout, Failure("Timeout", ""), 0
         return seconds, None, cost
 
+    def arrive(row, tries, ticket):
+        seconds, failure, cost = serve(row)
+        said = [limiter.allowance("tokens" if tokens else "requests")] if headers else []
+        after(seconds + transit(), reply, row, tries, ticket, failure, cost, said)
+
+    def reply(row, tries, ticket, failure, cost, said):
+        nonlocal done
+        gate.observe(ticket, now, cost, said)
+        gate.leave(ticket, now, failure, outage=bool(failure and failure.type in OUTAGE_TYPES))
+        wait = failure and tries.next_wait(failure, rules.match(failure, {}, is_model=True), now)
+        if wait is None:
+            done += 1
+            result.failed += bool(failure)
+        else:
+            after(wait, due.append, (row, tries))
+
     while done < rows:
-        opens = (
-            gate.opens_at() if due or (started < rows and started - done < 4 * gate.concurrency) else math.inf
-        )
+        has_work = due or (started < rows and started - done < 4 * gate.concurrency)
+        opens = gate.opens_at() if has_work else math.inf
         if opens <= now:
             if not due:
                 due.append((started, Tries(now, chance=chance.random)))
                 started += 1
             row, tries = due.popleft()
-            ticket = gate.enter(now, counted=not tries.used)
-            seconds, failure, cost = serve(row)
-            said = [limiter.allowance("tokens" if tokens else "requests")] if headers else []
-            heapq.heappush(events, (now + seconds, next(order), row, tries, (ticket, failure, cost, said)))
-        elif not events or opens < events[0][0]:
-            now = opens
+            after(transit(), arrive, row, tries, gate.enter(now, counted=not tries.used))
+            continue
+        wakes = opens + chance.uniform(0.001, 0.005)  # timers fire late
+        # The client does not see a call arrive, so that is no chance to send the next.
+        while events and events[0][0] <= wakes:
+            now, _, action, arguments = heapq.heappop(events)
+            action(*arguments)
+            if action is not arrive:
+                break
         else:
-            now, _, row, tries, call = heapq.heappop(events)
-            if call is None:
-                due.append((row, tries))
-                continue
-            ticket, failure, cost, said = call
-            gate.observe(ticket, now, cost, said)
-            gate.leave(ticket, now, failure, outage=bool(failure and failure.type in OUTAGE_TYPES))
-            wait = failure and tries.next_wait(failure, rules.match(failure, {}, is_model=True), now)
-            if wait is None:
-                done += 1
-            else:
-                heapq.heappush(events, (now + wait, next(order), row, tries, None))
+            assert wakes < math.inf, "the gate is shut and nothing will open it"
+            now = wakes
     result.seconds, result.openings = now, gate.breaker.openings
     return result
+
+
+def _at(setting, point):
+    return setting(point) if callable(setting) else setting

@@ -16,6 +16,11 @@ from .throttle import Throttle
 
 # The first call goes alone for this long at most, so that a dead key costs one request.
 LONE_CALL_WAIT = 2.0
+# Calls do not arrive as evenly as they leave, so a stated limit is not used to the last call.
+UNDER_LIMIT = 0.98
+# A concurrency above this does not start all at once: the first calls speed up over a third of a second.
+SAFE_BURST = 64
+WARM_UP_CALLS = 1000
 
 
 @dataclass(slots=True)
@@ -60,15 +65,17 @@ class Gate:
         self._fixed = limits.concurrency or 0
         self._auto = None if limits.concurrency else AutoConcurrency(timeout)
         self._cap = CrowdCap()
-        self._rpm = Spacing(limits.rpm / 60) if limits.rpm else None
-        self._tpm = Spacing(limits.tpm / 60) if limits.tpm else None
+        self._rpm = Spacing(limits.rpm * UNDER_LIMIT / 60) if limits.rpm else None
+        self._tpm = Spacing(limits.tpm * UNDER_LIMIT / 60) if limits.tpm else None
         self._ramp = Spacing()
         self._budgets: dict[str, Budget] = {}
         self._tokens = expected_tokens
         self._measured_calls = 0
         self._lone_until = math.inf if lone_first_call else -math.inf
+        self._warm_up_calls = 0 if 0 < self._fixed <= SAFE_BURST else max(self._fixed, WARM_UP_CALLS)
         # False while nothing but a fixed concurrency applies, which keeps the usual call cheap.
-        self._paced = bool(self._auto or self._rpm or self._tpm or lone_first_call)
+        self._paced = bool(self._auto or self._rpm or self._tpm or lone_first_call or self._warm_up_calls)
+        self._stays_paced = bool(self._auto or self._rpm or self._tpm)
 
     @property
     def concurrency(self) -> int:
@@ -87,7 +94,7 @@ class Gate:
     def _holds(self) -> list[tuple[float, str]]:
         throttle = self.throttle
         holds = [
-            (max(throttle.paused_until, throttle.spacing.free_at), "rate limit"),
+            (throttle.spacing.free_at, "rate limit"),
             (self._ramp.free_at, ""),
         ]
         if self.busy:
@@ -99,7 +106,8 @@ class Gate:
         if self._tpm:
             holds.append((self._tpm.free_at, "limits.tpm"))
         for unit, budget in self._budgets.items():
-            holds.append((budget.free_at(self._cost(unit)), "rate limit"))
+            # With room for a dear call, as the next one's cost is only a guess.
+            holds.append((budget.free_at(2 * self._cost(unit)), "rate limit"))
         return holds
 
     def _cost(self, unit: str) -> float:
@@ -133,11 +141,14 @@ class Gate:
         ticket.tokens = self._tokens
         if self._lone_until == math.inf:
             self._lone_until = now + LONE_CALL_WAIT
+        # Spread growth out, so that the first 429 can stop the calls behind it.
+        ramp = 100 + 8 * self.calls if self.calls <= self._warm_up_calls else math.inf
         if auto := self._auto:
-            ticket.sampled = auto.start(self.busy)
-            if auto.latency:  # spread growth out, so that the first 429 can stop the calls behind it
-                self._ramp.per_second = 2 * auto.limit / auto.latency
-                self._ramp.take(1, now)
+            ticket.sampled = auto.start(self.busy, now)
+            if auto.latency:
+                ramp = min(ramp, 3 * auto.limit / auto.latency)
+        self._ramp.per_second = ramp
+        self._ramp.take(1, now)
         if self._rpm:
             self._rpm.take(1, now)
         if self._tpm:
@@ -151,21 +162,22 @@ class Gate:
         if failure is None and not self._paced:
             self.breaker.ever_reached = True
             return
-        self._paced = True
+        self._stays_paced |= failure is not None
+        self._paced = self._stays_paced or self.calls < self._warm_up_calls
         self._lone_until = -math.inf
         self._tell_breaker(ticket, now, failure if outage else None)
         if failure and failure.type == "RateLimit":
             self._slow_down(ticket, now, failure)
         elif not outage:
-            self.throttle.accepted(ticket.started, now)
             self._cap.accepted(ticket.crowd)
         if auto := self._auto:
-            if ticket.sampled and failure:
+            timed_out = failure is not None and failure.type == "Timeout"
+            if timed_out:
+                auto.timed_out(ticket.started, now)
+            if ticket.sampled and failure and not timed_out:
                 auto.abandoned(ticket.started)
             elif ticket.sampled:
                 auto.answered(ticket.started, now)
-            if failure and failure.type == "Timeout":
-                auto.timed_out(ticket.started, now)
 
     def _tell_breaker(self, ticket: Ticket, now: float, failure: Failure | None) -> None:
         breaker, was_open = self.breaker, self.breaker.is_open
@@ -180,13 +192,13 @@ class Gate:
 
     def _slow_down(self, ticket: Ticket, now: float, failure: Failure) -> None:
         before = self._cap.limit
-        if self._cap.refused(ticket.crowd, failure.crowded):
+        if self._cap.refused(ticket.crowd, failure.crowded, ticket.call, self.calls):
             if before == math.inf:
-                self.throttle.release()
+                self.throttle.search()
             if self._cap.limit != before:
                 self.notes.append(Note("pace", f"at most {self._cap.limit:.0f} calls at once", failure))
         elif self.throttle.refused(ticket.call, ticket.started, now, failure.retry_after):
-            pause = self.throttle.paused_until - now
+            pause = self.throttle.spacing.free_at - now
             then = f"pause for {show_duration(pause)}, then " if pause > 0.1 else ""
             rate = (
                 f"{self.throttle.rate:.3g} calls a second" if self.throttle.rate < math.inf else "full speed"
@@ -201,6 +213,7 @@ class Gate:
             if self._tpm:
                 self._tpm.correct(tokens - ticket.tokens)
         for allowance in allowances:
+            self._paced = self._stays_paced = True
             budget = self._budgets.setdefault(allowance.unit, Budget())
             spent = (self.calls - ticket.call) * self._cost(allowance.unit)
             budget.report(allowance, spent, ticket.started, now)

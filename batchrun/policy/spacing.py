@@ -1,11 +1,14 @@
-"""Even spacing of calls under a known rate."""
+"""Calls over time: spacing them under a known rate, and counting what rate they went at."""
 
 import math
+from bisect import bisect_left, insort
+from collections import deque
 
 from .headers import Allowance
 
 # Timers fire late; this much of the lost time may be made up.
 CATCH_UP = 0.01
+REMEMBERED_CALLS = 4096
 
 
 class Spacing:
@@ -16,8 +19,46 @@ class Spacing:
     def take(self, cost: float, now: float) -> None:
         self.free_at = max(self.free_at, now - CATCH_UP) + cost / self.per_second
 
+    def hold(self, until: float) -> None:
+        self.free_at = max(self.free_at, until)
+
     def correct(self, extra_cost: float) -> None:
         self.free_at += extra_cost / self.per_second
+
+
+class Ledger:
+    """When recent calls started, and which were refused. Calls are numbered from 1."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self._starts: deque[float] = deque(maxlen=REMEMBERED_CALLS)
+        self._refused: list[int] = []
+
+    def start(self, now: float) -> None:
+        self.calls += 1
+        self._starts.append(now)
+
+    def refuse(self, call: int) -> None:
+        insort(self._refused, call)
+        del self._refused[:-REMEMBERED_CALLS]
+
+    @property
+    def oldest(self) -> int:
+        return self.calls - len(self._starts) + 1
+
+    def started(self, call: int) -> float:
+        return self._starts[max(call - self.oldest, 0)]
+
+    def first_since(self, moment: float) -> int:
+        return self.oldest + bisect_left(self._starts, moment)
+
+    def accepted(self, first: int, end: int) -> int:
+        """From `first` up to `end`. Refusals come back quickly, so a call that is still out counts."""
+        return end - first - (bisect_left(self._refused, end) - bisect_left(self._refused, first))
+
+    def rate(self, first: int, end: int) -> float:
+        # Half a call for what the server had saved towards the next.
+        return (self.accepted(first, end) + 0.5) / max(self.started(end) - self.started(first), 0.001)
 
 
 class Budget:

@@ -1,135 +1,182 @@
 """Learn the rate that an endpoint sustains from its 429s.
 
-At one refusal and at a later one the server's allowance is equally spent, so the calls accepted in between,
-over the time in between, are its limit. Calls go just under that rate and creep up, slowly at first and then
-quickly, until the next refusal measures it again.
+At a refusal the server's allowance is spent, so the calls that it accepted just before show its limit. Calls
+go just under that rate and creep up, slowly at first and then quickly, until a refusal measures it again.
 """
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from .spacing import Spacing
+from .spacing import Ledger, Spacing
 
-SHORTEST_MEASURE = 0.9
+MARGIN = 0.98
+# Fewer calls than this are too few to count by the second.
+ENOUGH_CALLS = 20
 # A Retry-After up to this is often a far shorter wait, rounded up.
 ROUNDED_WAIT = 2.0
-LONGEST_GUESSED_PAUSE = 15.0
+LONGEST_GUESSED_PAUSE = 8.0
+# This many refusals in a row are no accident.
+LONG_STREAK = 4
+SLOWEST_RATE = 1 / 60
+NOISE_REMEMBERED_FOR = 300.0
 
 
-@dataclass
-class Mark:
-    """A refusal that later ones are measured against."""
-
-    call: int
+class Step(NamedTuple):
+    limit: float
     at: float
+    call: int
     refusals: int
-    rate: float
+
+
+class Noise:
+    """Recognise refusals that have nothing to do with pace.
+
+    A limit lets the same number of calls through however fast they are sent. If fewer and fewer get through
+    as the pace falls, slowing down is no cure.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._last_call = self._refusals = 0
+        # The share of calls that may be refused, and how many refusals there have been beyond it.
+        self._tolerated = self._excess = 0.0
+        self._until = self._found_at = -math.inf
+        self._confirmed = False
+        self._usual_streak = 1.0
+
+    def explains(self, call: int, now: float) -> bool:
+        """Count a refusal. True while they come about as often as the known background."""
+        calls, self._last_call = max(call - self._last_call, 0), max(call, self._last_call)
+        self._refusals += 1
+        self._excess = max(self._excess - calls * self._tolerated, 0) + 1
+        if self._excess <= 12:
+            return now < self._until
+        # A real limit. Noise that was found only once may have been that limit all along.
+        self._excess = 9
+        if not self._confirmed:
+            self._until = -math.inf
+        return False
+
+    def found(self, limit: float, call: int, now: float, window: float, last_streak: int) -> bool:
+        """Take a new measure of the limit. True at its third fall: a limit that drops explains only two."""
+        step, steps = Step(limit, now, call, self._refusals), self._steps
+        self._usual_streak += (last_streak - self._usual_streak) / 4
+        if not steps or limit > 1.1 * steps[-1].limit:
+            steps[:] = [step]
+        elif limit < 0.87 * steps[-1].limit and now - steps[-1].at >= 0.7 * window:
+            steps[:] = [*steps[-3:], step]
+        # Refusals in runs are a window that is used up: noise is scattered.
+        if len(steps) < 4 or self._usual_streak > 1.8:
+            return False
+        share = (step.refusals - steps[1].refusals) / max(call - steps[1].call, 1)
+        if share > 0.5:
+            return False
+        self._confirmed, self._found_at = now < self._found_at + 2 * NOISE_REMEMBERED_FOR, now
+        self._tolerated, self._excess = min(1.5 * share + 0.08, 0.55), 0.0
+        self._until = now + NOISE_REMEMBERED_FOR
+        steps.clear()
+        return True
 
 
 class Throttle:
     def __init__(self, max_wait: float) -> None:
-        self._max_wait = max_wait
         self.spacing = Spacing()
-        self.paused_until = -math.inf
-        self._starts: deque[float] = deque(maxlen=4096)
-        # The rate that growth starts from; infinite until there is a reason to slow down.
-        self._base = math.inf
-        self._searching = True
-        self._changed_at = -math.inf
-        self._accepted = 0
-        self._refusals = 0
-        self._last_refused = -1
-        self._streak = 0
-        self._measure = self._descent = Mark(0, 0.0, 0, 0.0)
-        # The share of recent calls refused, and the share that slowing down has failed to cure.
-        self._share = self._tolerated = 0.0
+        self._max_wait = max_wait
+        self._ledger = Ledger()
+        self._noise = Noise()
+        # The limit as last measured; infinite until there is a reason to slow down.
+        self._limit = math.inf
+        # The latest measures, and the refused calls that measures were taken at.
+        self._measures: deque[float] = deque(maxlen=4)
+        self._marks: deque[int] = deque(maxlen=32)
+        # 1 to 4: the more measures have agreed, the slower the creep.
+        self._trust = 1
+        # While the limit is a mere guess, the pace doubles and doubles.
+        self._searching = False
+        # The seconds that the server seems to count over.
+        self._window = 1.0
+        self._streak = self._last_before_pause = 0
+        self._streak_began = self._resumed_at = self._probe_wait = 0.0
 
     @property
     def rate(self) -> float:
         return self.spacing.per_second
 
     def start(self, now: float) -> None:
-        self._starts.append(now)
-        if self._base < math.inf:
-            self.spacing.take(1, now)
-
-    def accepted(self, started: float, now: float) -> None:
-        self._share *= 0.98
-        if self._share < 0.0001:
-            self._tolerated = 0.0
-        if self._base == math.inf or started < self._changed_at:
+        self._ledger.start(now)
+        if self._limit == math.inf:
             return
-        self._accepted += 1
-        elapsed = now - max(self._changed_at, self.paused_until)
+        # Growth is counted in calls as well as time, so that a low limit is not tested every few calls.
+        calls, seconds = self._ledger.calls - self._last_before_pause, now - self._resumed_at
         if self._searching:
-            growth = min(1 + self._accepted * 2 / self._base, 4 ** min(elapsed + 0.1, 20))
+            growth = 2 ** min(seconds * 2, calls / 3, 30)
         else:
-            # Counted in calls too, so that a low limit is not tested every few calls.
-            growth = 0.97 + 0.005 * 2 ** min(elapsed * 1.25, self._accepted / 12, 40)
-        self.spacing.per_second = self._base * growth
+            growth = MARGIN + 0.002 * 2 ** min(seconds * 7 / (self._trust + 1), calls / 4 / self._trust, 30)
+        self.spacing.per_second = self._limit * growth
+        self.spacing.take(1, now)
+        if calls == 1:
+            self.spacing.hold(now + self._probe_wait)
+
+    def search(self) -> None:
+        """The refusals were not about the rate after all, so climb quickly."""
+        self._searching = True
 
     def refused(self, call: int, started: float, now: float, retry_after: float | None) -> bool:
         """`call` numbers the refused call among all that were sent. Returns whether the pace changed."""
-        self._refusals += 1
-        in_a_row, self._last_refused = call == self._last_refused + 1, call
-        self._share += 0.02 * (1 - self._share)
-        # Either it went at a pace already given up, or it is the usual background.
-        if started < self._changed_at or self._share < self._tolerated:
+        ledger = self._ledger
+        ledger.refuse(call)
+        if self._noise.explains(call, now) or call <= self._last_before_pause:
             return False
-        self._streak = self._streak + 1 if in_a_row else 1
-        mark = Mark(call, started, self._refusals, self.rate)
-        if self._base == math.inf:
-            pause = 0.25 if retry_after is None else retry_after
-            self._base = max(self._sent_in_second_to(started) / (1 + min(pause, 1)), 2)
-            self._searching, self._tolerated = True, 0.0
-            self._measure, self._descent = mark, Mark(call, started, self._refusals, 0.0)
+        first = self._limit == math.inf
+        told_to_wait = retry_after is not None and retry_after > ROUNDED_WAIT
+        if not first and not ledger.accepted(self._last_before_pause, call):
+            self._streak += 1
+            self._searching &= self._streak < LONG_STREAK
+        elif self._searching and not told_to_wait and ledger.accepted(call - 3, call) == 3:
+            return False  # it may be a stray; a search that has passed the limit soon meets another
         else:
-            pause = self._pause(retry_after)
-            if self._streak == 1:
-                self._adjust(mark)
-            self._watch_descent(mark)
-        self.paused_until = now + min(pause, self._max_wait)
-        self.spacing.per_second = self._base * (1 if self._searching else 0.975)
-        self.spacing.free_at = now
-        self._changed_at, self._accepted = now, 0
+            limit = max(self._measure(call, started), SLOWEST_RATE)
+            agrees = any(0.88 < limit / earlier < 1.12 for earlier in self._measures)
+            self._trust = min(self._trust + 1, 4) if agrees else 1
+            self._limit = limit
+            self._measures.append(limit)
+            self._marks.append(call)
+            self._searching = self._noise.found(limit, call, now, self._window, self._streak) or first
+            self._streak, self._streak_began = 1, started
+        self._pause(started, now, retry_after, obey=self._streak >= LONG_STREAK or (first and told_to_wait))
         return True
 
-    def release(self) -> None:
-        """The refusals were not about the rate after all."""
-        self._base = self.spacing.per_second = math.inf
-        self.spacing.free_at = -math.inf
+    def _pause(self, started: float, now: float, retry_after: float | None, obey: bool) -> None:
+        """Refusals in a row lengthen the pause. The refused row itself always waits as it was told."""
+        blocked = now - self._streak_began
+        pause = max(1 / self._limit, min(2 / self._limit, 0.15), min(0.6 * blocked, LONGEST_GUESSED_PAUSE))
+        if retry_after:
+            exact = retry_after > ROUNDED_WAIT or retry_after % 1
+            pause = retry_after if obey and exact else min(pause, max(retry_after, 2 / self._limit))
+        pause = min(pause, self._max_wait)
+        self._window = max(self._window, 1.1 * (blocked + pause - 1))
+        # If the next call is likely to be refused too, it goes alone for as long as a refusal takes.
+        self._probe_wait = min(1.5 * (now - started), pause) if self._streak > 1 else 0.0
+        self._resumed_at, self._last_before_pause = now + pause, self._ledger.calls
+        self.spacing.per_second, self.spacing.free_at = self._limit * MARGIN, self._resumed_at
 
-    def _pause(self, retry_after: float | None) -> float:
-        guess = min(max(1 / self.rate, 0.01) * 2.0 ** min(self._streak - 1, 20), LONGEST_GUESSED_PAUSE)
-        if retry_after is None:
-            return guess
-        return retry_after if retry_after > ROUNDED_WAIT else min(guess, retry_after)
-
-    def _sent_in_second_to(self, moment: float) -> int:
-        return sum(1 for start in self._starts if moment - 1 < start <= moment) - 1
-
-    def _adjust(self, mark: Mark) -> None:
-        since = self._measure
-        span, accepted = mark.at - since.at, (mark.call - since.call) - (mark.refusals - since.refusals)
-        climbed, self._searching = self.rate > 1.4 * self._base, False
-        if span < SHORTEST_MEASURE or accepted < 1:
-            self._base = self.rate * (0.7 if climbed else 0.95)
-            return
-        measured = accepted / span
-        if climbed:  # the average of a climb is far below where it ended
-            measured = max(measured, min(self._sent_in_second_to(mark.at), self.rate * 0.7))
-        # A few calls measure little, so they may only halve the pace.
-        self._base = max(measured, self.rate / 2) if accepted < 4 else measured
-        self._measure = mark
-
-    def _watch_descent(self, mark: Mark) -> None:
-        """Scattered refusals that go on at a third of the pace are not about the pace."""
-        top = self._descent
-        calls, refusals = mark.call - top.call, mark.refusals - top.refusals
-        if mark.rate >= top.rate or self._streak > 3:
-            self._descent = mark
-        elif mark.rate < top.rate / 3 and 8 <= refusals <= calls * 0.55:
-            self._share = refusals / calls
-            self._tolerated = self._share * 1.5 + 0.1
-            self._base = math.inf
+    def _measure(self, call: int, started: float) -> float:
+        ledger = self._ledger
+        since = started - self._window
+        count = ledger.accepted(ledger.first_since(since), call)
+        if self._limit == math.inf:
+            return max(count, 2)
+        if count < ENOUGH_CALLS:
+            # From one refusal to another is exact, since the allowance was equally spent at both.
+            older = [mark for mark in self._marks if ledger.started(mark) <= since]
+            mark = max([call - 4 * ENOUGH_CALLS, ledger.oldest, *older])
+            least = (count - 1) / self._window
+            if call - self._marks[-1] > ENOUGH_CALLS and not self._searching:
+                least = max(least, 0.93 * self.rate)  # the average of a creep is below where it ended
+            return min(max(ledger.rate(mark, call), least), self.rate)
+        rate = count / max(started - max(since, ledger.started(ledger.oldest)), 0.001)
+        if len(self._marks) >= 3 and ledger.started(self._marks[-3]) > since:
+            # Refusals keep coming, so the count includes a saved-up burst or a limit that has since dropped.
+            return min(max(ledger.rate(self._marks[-3], call), 0.65 * rate), rate)
+        return rate
