@@ -24,6 +24,7 @@ class AutoConcurrency:
         self.limit = 2
         self.latency = self._latest = 0.0
         self._unloaded = math.inf
+        # The limit and latency at which the present run of shrinking began.
         self._before_shrinking: tuple[int, float] | None = None
         self._wary_rounds = 0
         self._begin_round(-math.inf)
@@ -90,6 +91,7 @@ class AutoConcurrency:
         # The slower the calls, the longer a queue built by mistake takes to drain.
         fastest = min(max(20 / latency, 4), 16)
         growth = min(fastest if rise < 1.3 else QUEUE_TOLERANCE / rise, room)
+        # No sign of a queue at all is worth some risk, or a short timeout would stop all growth.
         if rise < 1.15 and self._wary_rounds < 0:
             growth = max(growth, 1.5)
         # From the calls really made: a limit that was not reached has not been tested.
@@ -97,7 +99,7 @@ class AutoConcurrency:
 
 
 class CrowdCap:
-    """Notice a limit on calls at once: refusals keep coming at one size of crowd, which is seldom accepted."""
+    """Notice a limit on calls at once: refusals keep coming at one size of crowd, seldom accepted."""
 
     def __init__(self) -> None:
         self.limit = math.inf
@@ -105,7 +107,9 @@ class CrowdCap:
         self._safe = 0.0
         self._accepted: deque[int] = deque(maxlen=100)
         self._refused: deque[int] = deque(maxlen=3)
+        # How many calls had been sent when the last refusal came back.
         self._known_at = -1
+        # Answers to wait for before the next raise, and after a raise that fails.
         self._wait = self._patience = 0
         self._step = 1
 
@@ -119,7 +123,7 @@ class CrowdCap:
             self._wait = 5
 
     def refused(self, crowd: int, said_so: bool, call: int, calls: int) -> bool:
-        """`crowd` counts the refused call too. Returns whether a cap explains the refusal."""
+        """Whether a cap explains it. `crowd` counts the refused call; it is number `call` of `calls` sent."""
         if self._safe < self.limit < math.inf:  # the raise was in vain
             self._known_at = calls
             return self._lower(max(crowd - 1, self._safe))
@@ -134,14 +138,14 @@ class CrowdCap:
         if self.limit < math.inf:  # refused below the cap, so it was no cap
             self.limit, self._patience = math.inf, 0
             self._refused.clear()
-        if crowd < 2 or sum(other >= crowd for other in self._accepted) > len(self._accepted) / 10:
-            self._refused.clear()
-            return False
-        if in_a_row:
+        if in_a_row:  # a used-up window refuses a run of calls, all at much the same crowd
             return False
         self._refused.append(crowd)
         least = min(self._refused)
-        return len(self._refused) == 3 and max(self._refused) <= least * 1.03 + 1 and self._lower(least - 1)
+        alike = len(self._refused) == 3 and max(self._refused) <= least * 1.03 + 1
+        # The client counts replies in transit too, so a few crowds over the cap do get through.
+        seldom = sum(other >= least for other in self._accepted) <= len(self._accepted) / 10
+        return least > 1 and alike and seldom and self._lower(least - 1)
 
     def _lower(self, limit: float) -> bool:
         if limit < self.limit:

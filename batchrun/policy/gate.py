@@ -11,13 +11,11 @@ from ..job.values import show_duration
 from .breaker import Breaker
 from .concurrency import AutoConcurrency, CrowdCap
 from .headers import Allowance
-from .spacing import Budget, Spacing
+from .spacing import LONG_MINUTE, Budget, Spacing, TokenLimit
 from .throttle import Throttle
 
 # The first call goes alone for this long at most, so that a dead key costs one request.
 LONE_CALL_WAIT = 2.0
-# Calls do not arrive as evenly as they leave, so a stated limit is not used to the last call.
-UNDER_LIMIT = 0.98
 # A concurrency above this does not start all at once: the first calls speed up over a third of a second.
 SAFE_BURST = 64
 WARM_UP_CALLS = 1000
@@ -65,8 +63,8 @@ class Gate:
         self._fixed = limits.concurrency or 0
         self._auto = None if limits.concurrency else AutoConcurrency(timeout)
         self._cap = CrowdCap()
-        self._rpm = Spacing(limits.rpm * UNDER_LIMIT / 60) if limits.rpm else None
-        self._tpm = Spacing(limits.tpm * UNDER_LIMIT / 60) if limits.tpm else None
+        self._rpm = Spacing(limits.rpm / LONG_MINUTE) if limits.rpm else None
+        self._tpm = TokenLimit(limits.tpm) if limits.tpm else None
         self._ramp = Spacing()
         self._budgets: dict[str, Budget] = {}
         self._tokens = expected_tokens
@@ -104,7 +102,7 @@ class Gate:
         if self._rpm:
             holds.append((self._rpm.free_at, "limits.rpm"))
         if self._tpm:
-            holds.append((self._tpm.free_at, "limits.tpm"))
+            holds.append((self._tpm.free_at(self._tokens, self.busy), "limits.tpm"))
         for unit, budget in self._budgets.items():
             # With room for a dear call, as the next one's cost is only a guess.
             holds.append((budget.free_at(2 * self._cost(unit)), "rate limit"))
@@ -152,7 +150,7 @@ class Gate:
         if self._rpm:
             self._rpm.take(1, now)
         if self._tpm:
-            self._tpm.take(self._tokens, now)
+            self._tpm.take(ticket.call, self._tokens, now)
         for unit, budget in self._budgets.items():
             budget.take(self._cost(unit), now)
 
@@ -193,8 +191,6 @@ class Gate:
     def _slow_down(self, ticket: Ticket, now: float, failure: Failure) -> None:
         before = self._cap.limit
         if self._cap.refused(ticket.crowd, failure.crowded, ticket.call, self.calls):
-            if before == math.inf:
-                self.throttle.search()
             if self._cap.limit != before:
                 self.notes.append(Note("pace", f"at most {self._cap.limit:.0f} calls at once", failure))
         elif self.throttle.refused(ticket.call, ticket.started, now, failure.retry_after):
@@ -211,7 +207,7 @@ class Gate:
             self._measured_calls += 1
             self._tokens += (tokens - self._tokens) / min(self._measured_calls, 20)
             if self._tpm:
-                self._tpm.correct(tokens - ticket.tokens)
+                self._tpm.correct(ticket.call, tokens)
         for allowance in allowances:
             self._paced = self._stays_paced = True
             budget = self._budgets.setdefault(allowance.unit, Budget())

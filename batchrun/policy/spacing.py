@@ -2,13 +2,15 @@
 
 import math
 from bisect import bisect_left, insort
-from collections import deque
+from collections import OrderedDict, deque
 
 from .headers import Allowance
 
 # Timers fire late; this much of the lost time may be made up.
 CATCH_UP = 0.01
 REMEMBERED_CALLS = 4096
+# Calls do not arrive as evenly as they leave, so a stated limit is spread over a little more than a minute.
+LONG_MINUTE = 61.2
 
 
 class Spacing:
@@ -22,8 +24,40 @@ class Spacing:
     def hold(self, until: float) -> None:
         self.free_at = max(self.free_at, until)
 
-    def correct(self, extra_cost: float) -> None:
-        self.free_at += extra_cost / self.per_second
+
+class TokenLimit:
+    """A stated limit on tokens a minute, where what a call costs is only known from its reply."""
+
+    def __init__(self, per_minute: float) -> None:
+        self._per_minute = per_minute
+        self._spacing = Spacing(per_minute / LONG_MINUTE)
+        self._recent: OrderedDict[int, tuple[float, float]] = OrderedDict()
+        self._spent = self._dearest = 0.0
+
+    def take(self, call: int, guess: float, now: float) -> None:
+        self._spacing.take(guess, now)
+        self._recent[call] = now, guess
+        self._spent += guess
+        while next(iter(self._recent.values()))[0] < now - LONG_MINUTE:
+            self._spent -= self._recent.popitem(last=False)[1][1]
+
+    def correct(self, call: int, cost: float) -> None:
+        self._dearest = max(self._dearest, cost)
+        if call in self._recent:
+            started, guess = self._recent[call]
+            self._recent[call] = started, cost
+            self._spent += cost - guess
+            self._spacing.free_at += (cost - guess) / self._spacing.per_second
+
+    def free_at(self, guess: float, busy: int) -> float:
+        # Keep room for the next call, and those still out, to cost more than was guessed.
+        reserve = min(max(self._dearest - guess, 0) * math.sqrt(busy + 1), self._per_minute / 4)
+        over, free_at = self._spent + guess + reserve - self._per_minute, self._spacing.free_at
+        for started, cost in self._recent.values():
+            if over <= 0:
+                break
+            over, free_at = over - cost, max(free_at, started + LONG_MINUTE)
+        return free_at
 
 
 class Ledger:

@@ -42,6 +42,7 @@ class Noise:
         # The share of calls that may be refused, and how many refusals there have been beyond it.
         self._tolerated = self._excess = 0.0
         self._until = self._found_at = -math.inf
+        # Whether it has been found twice.
         self._confirmed = False
         self._usual_streak = 1.0
 
@@ -58,13 +59,13 @@ class Noise:
             self._until = -math.inf
         return False
 
-    def found(self, limit: float, call: int, now: float, window: float, last_streak: int) -> bool:
+    def found(self, limit: float, call: int, now: float, last_streak: int) -> bool:
         """Take a new measure of the limit. True at its third fall: a limit that drops explains only two."""
         step, steps = Step(limit, now, call, self._refusals), self._steps
         self._usual_streak += (last_streak - self._usual_streak) / 4
         if not steps or limit > 1.1 * steps[-1].limit:
             steps[:] = [step]
-        elif limit < 0.87 * steps[-1].limit and now - steps[-1].at >= 0.7 * window:
+        elif limit < 0.87 * steps[-1].limit and now - steps[-1].at >= 0.7:
             steps[:] = [*steps[-3:], step]
         # Refusals in runs are a window that is used up: noise is scattered.
         if len(steps) < 4 or self._usual_streak > 1.8:
@@ -94,8 +95,8 @@ class Throttle:
         self._trust = 1
         # While the limit is a mere guess, the pace doubles and doubles.
         self._searching = False
-        # The seconds that the server seems to count over.
-        self._window = 1.0
+        # The longest that every call has been refused for: the server may count over as long.
+        self._longest_block = 0.0
         self._streak = self._last_before_pause = 0
         self._streak_began = self._resumed_at = self._probe_wait = 0.0
 
@@ -118,10 +119,6 @@ class Throttle:
         if calls == 1:
             self.spacing.hold(now + self._probe_wait)
 
-    def search(self) -> None:
-        """The refusals were not about the rate after all, so climb quickly."""
-        self._searching = True
-
     def refused(self, call: int, started: float, now: float, retry_after: float | None) -> bool:
         """`call` numbers the refused call among all that were sent. Returns whether the pace changed."""
         ledger = self._ledger
@@ -136,13 +133,13 @@ class Throttle:
         elif self._searching and not told_to_wait and ledger.accepted(call - 3, call) == 3:
             return False  # it may be a stray; a search that has passed the limit soon meets another
         else:
-            limit = max(self._measure(call, started), SLOWEST_RATE)
+            limit = max(self._measure(call, started), self._long_average(call, started), SLOWEST_RATE)
             agrees = any(0.88 < limit / earlier < 1.12 for earlier in self._measures)
             self._trust = min(self._trust + 1, 4) if agrees else 1
             self._limit = limit
             self._measures.append(limit)
             self._marks.append(call)
-            self._searching = self._noise.found(limit, call, now, self._window, self._streak) or first
+            self._searching = self._noise.found(limit, call, now, self._streak) or first
             self._streak, self._streak_began = 1, started
         self._pause(started, now, retry_after, obey=self._streak >= LONG_STREAK or (first and told_to_wait))
         return True
@@ -150,20 +147,28 @@ class Throttle:
     def _pause(self, started: float, now: float, retry_after: float | None, obey: bool) -> None:
         """Refusals in a row lengthen the pause. The refused row itself always waits as it was told."""
         blocked = now - self._streak_began
+        # Two gaps, where that is cheap, let the server save up for a dear call.
         pause = max(1 / self._limit, min(2 / self._limit, 0.15), min(0.6 * blocked, LONGEST_GUESSED_PAUSE))
         if retry_after:
             exact = retry_after > ROUNDED_WAIT or retry_after % 1
             pause = retry_after if obey and exact else min(pause, max(retry_after, 2 / self._limit))
         pause = min(pause, self._max_wait)
-        self._window = max(self._window, 1.1 * (blocked + pause - 1))
+        self._longest_block = max(self._longest_block, blocked + pause)
         # If the next call is likely to be refused too, it goes alone for as long as a refusal takes.
         self._probe_wait = min(1.5 * (now - started), pause) if self._streak > 1 else 0.0
         self._resumed_at, self._last_before_pause = now + pause, self._ledger.calls
         self.spacing.per_second, self.spacing.free_at = self._limit * MARGIN, self._resumed_at
 
+    def _long_average(self, call: int, started: float) -> float:
+        """A limit per minute frees calls as unevenly as they were spent, so one second may show too few."""
+        if self._longest_block < 2 * ROUNDED_WAIT:
+            return 0.0
+        seconds = 1.1 * self._longest_block
+        return self._ledger.accepted(self._ledger.first_since(started - seconds), call) / seconds
+
     def _measure(self, call: int, started: float) -> float:
         ledger = self._ledger
-        since = started - self._window
+        since = started - 1
         count = ledger.accepted(ledger.first_since(since), call)
         if self._limit == math.inf:
             return max(count, 2)
@@ -171,7 +176,7 @@ class Throttle:
             # From one refusal to another is exact, since the allowance was equally spent at both.
             older = [mark for mark in self._marks if ledger.started(mark) <= since]
             mark = max([call - 4 * ENOUGH_CALLS, ledger.oldest, *older])
-            least = (count - 1) / self._window
+            least = count - 1.0
             if call - self._marks[-1] > ENOUGH_CALLS and not self._searching:
                 least = max(least, 0.93 * self.rate)  # the average of a creep is below where it ended
             return min(max(ledger.rate(mark, call), least), self.rate)
