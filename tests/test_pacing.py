@@ -93,11 +93,17 @@ def test_a_token_limit(headers, most_refused):
     assert result.refused < 2000 * most_refused
 
 
-def test_headers_spare_nearly_every_429_even_at_a_fixed_concurrency():
+def test_headers_spare_every_429_even_at_a_fixed_concurrency():
     limits = LimitSettings(concurrency=8)
     time, refused = against("bucket", 100, 2000, headers=True, limits=limits, lone_first_call=False)
     assert time < 1.05
-    assert refused < 0.003
+    assert refused == 0
+
+
+def test_a_sliding_minute_that_frees_its_first_calls_in_a_trickle():
+    time, refused = against("sliding", 10, 3000, seconds=60, latency=1)
+    assert time < 1.15
+    assert refused < 0.03
 
 
 @pytest.mark.parametrize("says_so", [True, False])
