@@ -15,6 +15,7 @@ import msgspec
 loads = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder().encode
 canonical = msgspec.json.Encoder(order="sorted").encode
+Raw = msgspec.Raw
 
 
 def _plain(value: Any) -> Any:
@@ -33,6 +34,8 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not JSON")
 
 
+# In a row, NaN means an empty cell, and becomes null.
+encode_row = msgspec.json.Encoder(enc_hook=_plain).encode
 # The standard encoder, because msgspec would turn NaN into null without a word.
 _strict = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain).encode
 

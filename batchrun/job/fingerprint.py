@@ -59,7 +59,7 @@ def fingerprint_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
 def _describe(function: Callable[..., Any], folder: Path) -> Any:
     """A function handed over in Python: its source and the constants that it reads."""
     if isinstance(function, functools.partial):
-        arguments = {**dict(enumerate(function.args)), **function.keywords}
+        arguments: dict[Any, Any] = {**dict(enumerate(function.args)), **function.keywords}
         return [_describe(function.func, folder), _constants(arguments)]
     plain = inspect.unwrap(function)
     if not inspect.isfunction(plain):
@@ -67,7 +67,7 @@ def _describe(function: Callable[..., Any], folder: Path) -> Any:
         return [label(function), source_text(type(owner), folder)]
     steps = _instructions(plain.__code__)
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    read = {step.argval: plain.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"}
+    read: dict[str, Any] = {step.argval: plain.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"}
     read |= inspect.getclosurevars(plain).nonlocals
     read |= {name: parameter.default for name, parameter in inspect.signature(plain).parameters.items()}
     source = source_text(plain, folder) or [

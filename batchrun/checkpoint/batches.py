@@ -1,0 +1,134 @@
+"""Lineages, batches and runs."""
+
+import dataclasses
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .. import jsontext
+from ..files.records import Layout
+from .database import Checkpoint
+
+GOOD = "('succeeded', 'retried')"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    # None until its first batch is stored.
+    id: int | None
+    name: str
+    version: str
+    is_redo: bool = False
+    kept_for: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredBatch:
+    id: int
+    name: str
+    lineage_id: int
+    input_digest: str
+    input_path: str | None
+    layout: Layout
+    reused: int
+    job: str | None
+    fields: list[str]
+    output_path: str | None
+    state: str
+    stop_reason: str | None
+    stop_message: str | None
+    signature: str | None
+    files_stamp: str | None
+    created_at: float
+    used_at: float
+
+
+def find_batches(db: Checkpoint, **equal: Any) -> list[StoredBatch]:
+    """The one that `run` last worked on comes first."""
+    where = " AND ".join(["1", *(f"{column} = :{column}" for column in equal)])
+    cursor = db.execute(f"SELECT * FROM batches WHERE {where} ORDER BY used_at DESC", equal)
+    rows = [dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor]
+    for row in rows:
+        row.update(layout=Layout(**jsontext.loads(row["layout"])), fields=jsontext.loads(row["fields"]))
+    return [StoredBatch(**row) for row in rows]
+
+
+def update_batch(db: Checkpoint, batch: StoredBatch, **values: Any) -> StoredBatch:
+    stored = {name: jsontext.dumps(value) if name == "fields" else value for name, value in values.items()}
+    with db.transaction():
+        assignments = ", ".join(f"{column} = :{column}" for column in values)
+        db.execute(f"UPDATE batches SET {assignments} WHERE id = :id", {**stored, "id": batch.id})
+    return dataclasses.replace(batch, **values)
+
+
+def next_use(db: Checkpoint) -> float:
+    """Now, but after every earlier use even if the clock was set back."""
+    (last,) = db.execute("SELECT coalesce(max(used_at), 0) FROM batches").fetchone()
+    return max(time.time(), float(last) + 0.001)
+
+
+def lineages(db: Checkpoint) -> list[Lineage]:
+    """The most recently used comes first."""
+    rows = db.execute(
+        """SELECT id, name, version, is_redo, kept_for FROM lineages
+        ORDER BY (SELECT max(used_at) FROM batches WHERE lineage_id = lineages.id) DESC"""
+    )
+    return [Lineage(*row) for row in rows]
+
+
+def add_batch(db: Checkpoint, lineage: Lineage, digest: str, path: str | None, layout: Layout) -> StoredBatch:
+    lineage_id = lineage.id
+    if lineage_id is None:
+        lineage_id = db.execute(
+            "INSERT INTO lineages (name, version, is_redo) VALUES (?, ?, ?)",
+            (lineage.name, lineage.version, lineage.is_redo),
+        ).lastrowid
+    stem = lineage.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{jsontext.digest([digest, lineage_id])[:4]}"
+    taken = {name.casefold() for (name,) in db.execute("SELECT name FROM batches")}
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    name = next(name for name in names if name.casefold() not in taken)
+    db.execute(
+        """INSERT INTO batches (name, lineage_id, input_digest, input_path, layout, created_at, used_at)
+        VALUES (?, ?, ?, ?, ?, ?, ?)""",
+        (name, lineage_id, digest, path, jsontext.dumps(layout), time.time(), next_use(db)),
+    )
+    return find_batches(db, name=name)[0]
+
+
+def keep_results(db: Checkpoint, lineage_id: int, version: str) -> None:
+    db.execute("UPDATE lineages SET kept_for = ? WHERE id = ?", (version, lineage_id))
+
+
+def add_task(db: Checkpoint, version: str, parts: dict[str, str]) -> None:
+    db.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", (version, jsontext.dumps(parts)))
+
+
+def task_parts(db: Checkpoint, version: str) -> dict[str, str]:
+    (parts,) = db.execute("SELECT parts FROM tasks WHERE version = ?", (version,)).fetchone()
+    return dict(jsontext.loads(parts))
+
+
+def good_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
+    query = f"SELECT version, count(*) FROM results WHERE batch_id = ? AND status IN {GOOD} GROUP BY 1"
+    return dict(db.execute(query, (batch.id,)))
+
+
+def has_other_versions(db: Checkpoint, version: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM tasks WHERE version != ?", (version,)).fetchone())
+
+
+def begin_run(db: Checkpoint, batch: StoredBatch, command: str) -> int:
+    """The caller holds the lock, so any run that has not ended is dead."""
+    db.execute(
+        """UPDATE work SET deaths = deaths + 1
+        WHERE id IN (SELECT value FROM runs, json_each(in_flight) WHERE in_flight IS NOT NULL)"""
+    )
+    db.execute("UPDATE runs SET in_flight = NULL WHERE in_flight IS NOT NULL")
+    db.execute("UPDATE batches SET state = 'interrupted' WHERE state = 'running'")
+    insert = "INSERT INTO runs (batch_id, command, started_at) VALUES (?, ?, ?)"
+    return db.execute(insert, (batch.id, command, time.time())).lastrowid or 0
+
+
+def end_run(db: Checkpoint, run_id: int) -> None:
+    db.execute("UPDATE runs SET ended_at = ?, in_flight = NULL WHERE id = ?", (time.time(), run_id))

@@ -1,0 +1,125 @@
+"""Where state lives, and the lock that gives a job one writer."""
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import JobLocked, UsageError, WriteError
+
+# Tells batchrun's `batches/` from a folder of the user's own.
+MARKER = ".batchrun"
+
+# The system's lock belongs to a process, and closing any handle on the file would drop it.
+_held: dict[Path, str] = {}
+_held_guard = threading.Lock()
+
+
+def find_state(explicit: str | os.PathLike[str] | None, start: Path | None = None) -> Path:
+    """The nearest state folder at or above `start`, else where a first run would make one."""
+    if chosen := explicit or os.environ.get("BATCHRUN_STATE"):
+        return Path(chosen).expanduser().resolve()
+    here = Path.cwd().resolve()
+    start = (start or here).resolve()
+    for folder in (start, *start.parents):
+        if os.path.exists(folder / "batches" / MARKER):
+            return folder / "batches"
+    state = (here if start.is_relative_to(here) else start) / "batches"
+    if _has_other_files(state):
+        raise UsageError(f"{state} is not batchrun's, and holds other files. Name a folder with --state DIR.")
+    return state
+
+
+def _has_other_files(state: Path) -> bool:
+    return state.is_dir() and any(state.iterdir()) and not (state / MARKER).exists()
+
+
+def jobs_in(state: Path) -> list["JobFolder"]:
+    return [JobFolder(path.parent) for path in sorted(state.glob("*/checkpoint.db"))]
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.db"
+
+    def _create(self) -> None:
+        state = self.path.parent
+        # A folder that the user filled is theirs; then only the job's own is closed and ignored.
+        private = self.path if _has_other_files(state) else state
+        private.mkdir(0o700, parents=True, exist_ok=True)
+        if not (private / MARKER).exists():
+            (private / MARKER).touch()
+            private.chmod(0o700)
+        if not (private / ".gitignore").exists():
+            (private / ".gitignore").write_text("*\n")
+        self.path.mkdir(0o700, exist_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock dies with the process, and no child inherits it."""
+        with _held_guard:
+            if self.path in _held:
+                raise self._busy(_held[self.path])
+            try:
+                self._create()
+                lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            except OSError as error:
+                raise UsageError(f"{self.path} cannot be used: {error.strerror}. Name a folder with --state DIR.") from None
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                holder = os.read(lock, 200).decode().strip()
+                os.close(lock)
+                raise self._busy(holder) from None
+            holder = _held[self.path] = f"pid {os.getpid()}, since {time.strftime('%Y-%m-%d %H:%M:%S')}"
+        try:
+            try:
+                os.write(lock, holder.ljust(79).encode() + b"\n")
+            except OSError as error:
+                raise WriteError(f"{self.path} cannot be written: {error.strerror}.") from None
+            yield
+        finally:
+            with _held_guard:
+                os.close(lock)
+                del _held[self.path]
+
+    def _busy(self, holder: str) -> JobLocked:
+        return JobLocked(f"Job {self.name!r} is held by another run ({holder}). `batchrun status` shows its progress.")
+
+    def is_locked(self) -> bool:
+        with _held_guard:
+            if self.path in _held:
+                return True
+            try:
+                lock = os.open(self.path / "lock", os.O_RDONLY)
+            except OSError:
+                return False
+            try:
+                os.lockf(lock, os.F_TEST, 0)
+            except OSError:
+                return True
+            finally:
+                os.close(lock)
+            return False
+
+    def point_latest_at(self, batch: str) -> None:
+        link, temporary = self.path / "latest", self.path / ".latest"
+        try:
+            (self.path / batch).mkdir(exist_ok=True)
+            temporary.unlink(missing_ok=True)
+            temporary.symlink_to(batch)
+            temporary.replace(link)
+        except OSError as error:
+            raise WriteError(f"{link} cannot be written: {error.strerror}.") from None

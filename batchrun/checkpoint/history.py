@@ -1,0 +1,42 @@
+"""Questions that people ask of a checkpoint."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sqlite_utils import Database
+
+from .batches import StoredBatch
+from .database import Checkpoint
+
+Record = dict[str, Any]
+
+
+class History:
+    def __init__(self, checkpoint: Checkpoint, batch: StoredBatch) -> None:
+        self._db = Database(checkpoint, execute_plugins=False)
+        self._batch_id = batch.id
+
+    def items(self, key: str) -> list[Record]:
+        """More than one only where the input repeats a key."""
+        return list(self._db["results"].rows_where("batch_id = ? AND key = ?", [self._batch_id, key], "row"))
+
+    def touched_items(self) -> list[Record]:
+        """Those that a run has worked on."""
+        where = "batch_id = ? AND occurrence IS NOT NULL AND (status != 'pending' OR work_id IN (SELECT work_id FROM events))"
+        return list(self._db["results"].rows_where(where, [self._batch_id], "row"))
+
+    def digest(self, item: Record) -> bytes:
+        return bytes(self._db.table("contents").get(item["content_id"])["digest"])
+
+    def events(self, item: Record) -> list[Record]:
+        return list(self._db["events"].rows_where("work_id = ?", [item["work_id"]], "id"))
+
+    def failures(self) -> Iterator[Record]:
+        where = "batch_id = ? AND status = 'failed'"
+        select = "key, row, error_type, error, provisional AS retryable, attempts"
+        return self._db["results"].rows_where(where, [self._batch_id], "row", select)
+
+    def event_totals(self) -> list[Record]:
+        query = """SELECT kind, error_type, count(*) AS count FROM events
+            WHERE run_id IN (SELECT id FROM runs WHERE batch_id = ?) GROUP BY 1, 2 ORDER BY 1, 3 DESC"""
+        return list(self._db.query(query, [self._batch_id]))

@@ -1,0 +1,79 @@
+"""A batch's outcomes, for its summary and its files."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .. import jsontext
+from ..files.results import Columns, Result
+from .batches import StoredBatch
+from .database import Checkpoint
+
+STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")
+# Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
+FIELD_LIMIT = 200
+
+
+class Totals(NamedTuple):
+    counts: dict[str, int]
+    fallbacks: int
+    new_failures: int
+    input_tokens: int
+    output_tokens: int
+    # Changes whenever the result files would.
+    stamp: str
+
+
+def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
+    # Failures are news until a run has ended and reported them, so a killed run's count for the next.
+    (reported,) = db.execute(
+        """SELECT coalesce(max(id), 0) FROM runs
+        WHERE ended_at IS NOT NULL AND id < (SELECT max(id) FROM runs WHERE batch_id = ?)""",
+        (batch.id,),
+    ).fetchone()
+    by_status = ", ".join(f"sum(status = '{status}')" for status in STATUSES[1:])
+    total, *sums, fallbacks, new, tokens_in, tokens_out, changes = db.execute(
+        f"""SELECT count(*), {by_status}, count(fallback),
+            count(iif(failing_since > ? AND status = 'failed', 1, NULL)),
+            sum(input_tokens), sum(output_tokens), total(run_id) + total(attempts)
+        FROM results WHERE batch_id = ?""",
+        (reported, batch.id),
+    ).fetchone()
+    counts = {"total": total, **dict(zip(STATUSES, [total - sum(sums), *sums], strict=True))}
+    return Totals(counts, fallbacks, new, tokens_in, tokens_out, jsontext.digest([counts, changes, batch.fields]))
+
+
+def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:
+    columns = ", ".join(Result._fields).replace("retryable", "provisional")
+    query = f"SELECT {columns} FROM results WHERE batch_id = ?1 AND (?2 IS NULL OR status = ?2) ORDER BY row"
+    return map(Result._make, db.execute(query, (batch.id, status)))
+
+
+def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
+    # json_each gives an object's keys, and one null key for anything that is swapped for null here.
+    found = db.execute(
+        """SELECT DISTINCT field.key FROM results, json_each(iif(substr(output, 1, 1) = '{', output, 'null')) field
+        WHERE batch_id = ? AND output != 'null' LIMIT ?""",
+        (batch.id, FIELD_LIMIT + 2),
+    )
+    keys = [key for (key,) in found]
+    fields = list(dict.fromkeys([*batch.fields, *(key for key in keys if key is not None)]))
+    if len(fields) > max(FIELD_LIMIT, len(batch.fields)):
+        fields = []
+    return Columns(batch.layout, fields, whole_output=None in keys or not fields)
+
+
+def commonest_errors(db: Checkpoint, batch: StoredBatch, most: int) -> list[tuple[str, int, str]]:
+    """Each error type, how many items failed with it, and the first one's message."""
+    rows = db.execute(
+        """SELECT error_type, count(*), error, min(row) FROM results WHERE batch_id = ? AND status = 'failed'
+        GROUP BY 1 ORDER BY 2 DESC, 4 LIMIT ?""",
+        (batch.id, most),
+    )
+    return [row[:3] for row in rows]
+
+
+def key_statuses(db: Checkpoint, batch: StoredBatch, keys: tuple[str, ...]) -> dict[str, bool]:
+    """For each of these keys that the batch has, whether it has a row that can be run."""
+    query = """SELECT key, count(occurrence) > 0 FROM results
+        WHERE batch_id = ? AND key IN (SELECT value FROM json_each(?)) GROUP BY key"""
+    return dict(db.execute(query, (batch.id, jsontext.dumps(keys))))

@@ -1,0 +1,113 @@
+"""The items that a run is to do, read in pages so that memory stays flat."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .. import jsontext
+from .batches import StoredBatch
+from .database import Checkpoint
+
+PAGE_ROWS = 512
+PAGE_CHARACTERS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Selection:
+    """By default, what is pending. Items must match every choice that is made."""
+
+    failed: bool = False
+    errors: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    fallbacks: bool = False
+    limit: int | None = None
+
+    @property
+    def is_picked(self) -> bool:
+        return bool(self.errors or self.keys or self.fallbacks)
+
+    @property
+    def overrides_doubt(self) -> bool:
+        return bool(self.keys) or "InDoubt" in self.errors
+
+    def _condition(self) -> str:
+        if self.is_picked:
+            choices = [
+                (self.errors, "status = 'failed' AND error_type IN (SELECT value FROM json_each(:errors))"),
+                (self.keys, "key IN (SELECT value FROM json_each(:keys))"),
+                (self.fallbacks, "fallback IS NOT NULL"),
+            ]
+            return " AND ".join(condition for chosen, condition in choices if chosen)
+        return "status = 'pending'" + self.failed * " OR (status = 'failed' AND error_type != 'InDoubt')"
+
+
+class QueuedItem(NamedTuple):
+    position: int
+    work_id: int
+    key: str
+    input: str
+    digest: bytes
+    occurrence: int
+    # In this batch, and of the work itself: they differ where an earlier outcome is to be replaced.
+    status: str
+    work_status: str
+    attempts: int
+    deaths: int
+    deferrals: int
+
+
+class Queue:
+    def __init__(self, db: Checkpoint, batch: StoredBatch, selection: Selection) -> None:
+        self._db, self._batch_id = db, batch.id
+        self._page: deque[QueuedItem] = deque()
+        self._read_to = 0
+        with db.transaction():
+            db.execute("DROP TABLE IF EXISTS temp.queue")
+            db.execute("CREATE TEMP TABLE queue (position INTEGER PRIMARY KEY, queued_row INTEGER)")
+            self.size = self.remaining = db.execute(
+                f"""INSERT INTO queue (queued_row) SELECT row FROM results
+                WHERE batch_id = :batch AND occurrence IS NOT NULL AND ({selection._condition()})
+                ORDER BY deferrals, row LIMIT :limit""",
+                {
+                    "batch": batch.id,
+                    "errors": jsontext.dumps(selection.errors),
+                    "keys": jsontext.dumps(selection.keys),
+                    "limit": selection.limit or -1,
+                },
+            ).rowcount
+
+    def take(self) -> QueuedItem:
+        if not self._page:
+            self._page = self._read("ORDER BY position", PAGE_ROWS)
+            self._read_to = self._page[-1].position
+        self.remaining -= 1
+        return self._page.popleft()
+
+    def take_far(self) -> QueuedItem:
+        """One from the far end: a stretch of bad rows must not pass for an outage."""
+        if far := self._read("AND deferrals = 0 ORDER BY position DESC", 1):
+            with self._db.transaction():
+                self._db.execute("DELETE FROM queue WHERE position = ?", (far[0].position,))
+        elif self._page and not self._page[-1].deferrals:
+            far = self._page
+        else:
+            return self.take()
+        self.remaining -= 1
+        return far.pop()
+
+    def _read(self, order: str, most: int) -> deque[QueuedItem]:
+        cursor = self._db.execute(
+            f"""SELECT position, work_id, key, r.input, digest, occurrence, status, work_status, attempts,
+                deaths, deferrals
+            FROM queue CROSS JOIN results r ON batch_id = ? AND row = queued_row
+            CROSS JOIN contents c ON c.id = content_id WHERE position > ? {order} LIMIT ?""",
+            (self._batch_id, self._read_to, most),
+        )
+        page: deque[QueuedItem] = deque()
+        size = 0
+        for item in map(QueuedItem._make, cursor):
+            page.append(item)
+            if (size := size + len(item.input)) > PAGE_CHARACTERS:
+                break
+        cursor.close()
+        return page

@@ -1,0 +1,160 @@
+"""The checkpoint's tables. Comments inside a statement are kept, so `.schema` explains itself."""
+
+import sqlite3
+
+FORMAT_VERSION = 1
+
+_FORMAT_1 = """
+CREATE TABLE tasks (
+    version TEXT PRIMARY KEY,  -- the fingerprint
+    parts TEXT NOT NULL        -- JSON: a digest of each part, to say what changed
+);
+
+CREATE TABLE lineages (
+    -- Batches that share their results. --redo and --batch each start one.
+    id INTEGER PRIMARY KEY,
+    name TEXT NOT NULL,        -- from --batch, else ''
+    version TEXT NOT NULL,     -- the task that it began with
+    is_redo INTEGER NOT NULL,
+    kept_for TEXT              -- the task under which --keep let older results stand
+);
+
+CREATE TABLE batches (
+    id INTEGER PRIMARY KEY,
+    name TEXT NOT NULL UNIQUE, -- the id that people see
+    lineage_id INTEGER NOT NULL REFERENCES lineages,
+    input_digest TEXT NOT NULL,
+    input_path TEXT,
+    layout TEXT NOT NULL,      -- JSON: the input's format and columns
+    reused INTEGER NOT NULL DEFAULT 0,
+    job TEXT,                  -- JSON: where the job's settings come from
+    fields TEXT NOT NULL DEFAULT '[]',  -- JSON: the output's declared fields
+    output_path TEXT,
+    state TEXT NOT NULL DEFAULT 'partial'
+        CHECK (state IN ('running', 'complete', 'partial', 'stopped', 'interrupted')),
+    stop_reason TEXT,
+    stop_message TEXT,
+    signature TEXT,            -- of every setting in its last run
+    files_stamp TEXT,          -- of the outcomes that its files show
+    created_at REAL NOT NULL,
+    used_at REAL NOT NULL,
+    UNIQUE (lineage_id, input_digest)
+);
+
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY,
+    batch_id INTEGER NOT NULL REFERENCES batches,
+    command TEXT NOT NULL,
+    started_at REAL NOT NULL,
+    ended_at REAL,             -- null while it runs, and for good if it was killed
+    in_flight TEXT             -- JSON: the work with a call under way
+);
+
+CREATE TABLE contents (
+    id INTEGER PRIMARY KEY,
+    digest BLOB NOT NULL UNIQUE,
+    input TEXT NOT NULL        -- JSON: the row as the task sees it
+);
+
+CREATE TABLE work (
+    -- One occurrence of one row's content, and its outcome. Batches share it.
+    id INTEGER PRIMARY KEY,
+    lineage_id INTEGER NOT NULL REFERENCES lineages,
+    content_id INTEGER NOT NULL REFERENCES contents,
+    occurrence INTEGER,        -- null for a row that was turned away as it was read
+    status TEXT NOT NULL DEFAULT 'pending' CHECK (
+        status = 'pending' OR status = 'succeeded' OR status = 'retried'
+        OR status = 'failed' OR status = 'skipped'),
+    output TEXT CHECK ((output IS NOT NULL) = (status = 'succeeded' OR status = 'retried')),  -- JSON
+    attempts INTEGER NOT NULL DEFAULT 0,
+    fallback TEXT,
+    step TEXT,
+    error_type TEXT CHECK ((error_type IS NOT NULL) = (status = 'failed' OR status = 'skipped')),
+    error TEXT,
+    provisional INTEGER NOT NULL DEFAULT 0,  -- a failure that could pass, or a value or cached result
+    version TEXT,
+    run_id INTEGER REFERENCES runs,
+    failing_since INTEGER REFERENCES runs,
+    finished_at REAL,
+    input_tokens INTEGER NOT NULL DEFAULT 0,
+    output_tokens INTEGER NOT NULL DEFAULT 0,
+    deaths INTEGER NOT NULL DEFAULT 0,       -- runs that died with it in flight
+    deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
+    UNIQUE (lineage_id, content_id, occurrence)
+);
+
+CREATE TABLE items (
+    batch_id INTEGER NOT NULL REFERENCES batches,
+    row INTEGER NOT NULL,
+    line INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    work_id INTEGER NOT NULL REFERENCES work,
+    input TEXT,                -- JSON, only where this batch spells the content another way
+    ignored TEXT,              -- JSON: the columns in input.ignore
+    outdated_run INTEGER,      -- a provisional outcome from this run does not count here
+    PRIMARY KEY (batch_id, row)
+) WITHOUT ROWID;
+
+CREATE TABLE steps (
+    -- Pieces of work that must not happen twice. They outlive --redo.
+    work_key TEXT NOT NULL,    -- ctx.idempotency_key
+    name TEXT NOT NULL,
+    state TEXT NOT NULL CHECK (state IN ('intended', 'done', 'confirmed')),
+    fallback TEXT,             -- the fallback that did it
+    output TEXT,               -- JSON
+    PRIMARY KEY (work_key, name)
+) WITHOUT ROWID;
+
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY,
+    run_id INTEGER NOT NULL REFERENCES runs,
+    work_id INTEGER REFERENCES work,
+    key TEXT,
+    at REAL NOT NULL,
+    kind TEXT NOT NULL,
+    step TEXT NOT NULL,        -- 'task', or a fallback's name
+    action TEXT NOT NULL,
+    attempt INTEGER,
+    error_type TEXT,
+    rule TEXT,
+    seconds REAL,              -- how long the call took
+    wait REAL,
+    message TEXT,
+    traceback TEXT
+);
+
+CREATE INDEX events_by_work ON events (work_id);
+
+CREATE VIEW results AS
+SELECT i.batch_id, i.row, i.line, i.key,
+    iif(i.outdated_run = w.run_id, 'pending', w.status) AS status,
+    coalesce(i.input, (SELECT input FROM contents WHERE id = w.content_id)) AS input,
+    i.ignored,
+    iif(i.outdated_run = w.run_id, NULL, w.output) AS output,
+    w.attempts,
+    iif(i.outdated_run = w.run_id, NULL, w.fallback) AS fallback,
+    w.step,
+    iif(i.outdated_run = w.run_id, NULL, w.error_type) AS error_type,
+    iif(i.outdated_run = w.run_id, NULL, w.error) AS error,
+    w.provisional, w.version, w.finished_at, w.input_tokens, w.output_tokens,
+    i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
+    w.status AS work_status
+FROM items i CROSS JOIN work w ON w.id = i.work_id
+"""
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    # Imported only here and for review: it brings pandas with it.
+    from sqlite_utils import Database, Migrations
+
+    migrations = Migrations("batchrun")
+
+    @migrations()
+    def format_1(db: Database) -> None:
+        for statement in _FORMAT_1.split(";\n\n"):
+            db.execute(statement)
+        db.execute("PRAGMA user_version = 1")
+
+    db = Database(connection, execute_plugins=False)
+    db.enable_wal()
+    migrations.apply(db)

@@ -1,0 +1,140 @@
+"""Match an input's rows with earlier work in temporary tables, then store them as a batch in one go."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..files.rows import InputRow
+from .batches import GOOD, Lineage, StoredBatch, update_batch
+from .database import Checkpoint
+
+_REPEATED_KEYS = """
+UPDATE staged SET
+    verdict = iif(staged.digest = first.digest, 'Skip', 'BadRow'),
+    reason = iif(staged.digest = first.digest, 'a repeat of line ' || first.line,
+        printf('line %d: the key %Q is on line %d too, with other content', staged.line, key, first.line))
+FROM (SELECT key AS repeated, min(row) AS row, line, digest FROM staged WHERE verdict IS NULL
+      GROUP BY key HAVING count(*) > 1) AS first
+WHERE key = repeated AND staged.row > first.row AND verdict IS NULL
+"""
+_OCCURRENCES = """
+UPDATE staged SET occurrence = numbered.occurrence
+FROM (SELECT row, row_number() OVER (PARTITION BY digest ORDER BY row) AS occurrence FROM staged
+      WHERE digest IN (SELECT digest FROM staged GROUP BY digest HAVING count(*) > 1)) AS numbered
+WHERE staged.row = numbered.row AND numbered.occurrence > 1
+"""
+_MATCHED = """
+staged s LEFT JOIN contents c ON c.digest = s.digest
+LEFT JOIN work w ON s.verdict IS NULL
+    AND w.lineage_id = :lineage AND w.content_id = c.id AND w.occurrence = s.occurrence
+"""
+
+
+class Forecast(NamedTuple):
+    """What a run would find; every row is in exactly one of these."""
+
+    new: int
+    changed: int
+    unfinished: int
+    reused: int
+    failed: int
+    skipped: int
+
+
+def _create(db: Checkpoint) -> None:
+    db.execute("DROP TABLE IF EXISTS temp.staged")
+    db.execute(
+        """CREATE TEMP TABLE staged (row INTEGER PRIMARY KEY, line, key TEXT, digest BLOB, verdict, reason,
+        occurrence INTEGER DEFAULT 1, ignored, input TEXT)"""
+    )
+
+
+_COLUMNS = "staged (row, line, key, digest, input, ignored, verdict, reason)"
+
+
+def stage_rows(db: Checkpoint, rows: Iterable[InputRow], *, keyed: bool) -> None:
+    with db.transaction():
+        _create(db)
+        db.executemany(f"INSERT INTO {_COLUMNS} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        if keyed:
+            db.execute(_REPEATED_KEYS)
+        db.execute(_OCCURRENCES)
+
+
+def stage_batch(db: Checkpoint, batch: StoredBatch) -> None:
+    """Stage a stored batch's rows again, for when its input may be gone."""
+    with db.transaction():
+        _create(db)
+        db.execute(
+            f"""INSERT INTO {_COLUMNS}
+            SELECT row, line, key, digest, r.input, ignored,
+                iif(occurrence IS NULL, coalesce(error_type, 'Skip'), NULL), coalesce(error, 'resolved')
+            FROM results r JOIN contents c ON c.id = content_id WHERE batch_id = ?""",
+            (batch.id,),
+        )
+        db.execute(_OCCURRENCES)
+
+
+def staged_good_by_version(db: Checkpoint, lineage: Lineage) -> dict[str, int]:
+    query = f"SELECT version, count(*) FROM {_MATCHED} WHERE status IN {GOOD} AND NOT provisional GROUP BY 1"
+    return dict(db.execute(query, {"lineage": lineage.id}))
+
+
+def forecast(db: Checkpoint, lineage: Lineage, stored: StoredBatch | None) -> Forecast:
+    kinds = db.execute(
+        f"""SELECT CASE
+            WHEN verdict = 'Skip' OR status = 'skipped' THEN 'skipped'
+            WHEN verdict = 'BadRow' THEN 'failed'
+            WHEN w.id IS NULL THEN iif(s.key IN (
+                SELECT key FROM items WHERE batch_id IN (SELECT id FROM batches WHERE lineage_id = :lineage)
+            ), 'changed', 'new')
+            WHEN status = 'pending' THEN 'unfinished'
+            WHEN iif(:batch IS NULL, provisional, run_id =
+                (SELECT outdated_run FROM items WHERE batch_id = :batch AND row = s.row)) THEN 'unfinished'
+            WHEN status = 'failed' THEN 'failed'
+            ELSE 'reused' END, count(*)
+        FROM {_MATCHED} GROUP BY 1""",
+        {"lineage": lineage.id, "batch": stored and stored.id},
+    )
+    return Forecast(**dict.fromkeys(Forecast._fields, 0) | dict(kinds))
+
+
+def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch:
+    """Part of the transaction that adds the batch, so that half an input is never a batch."""
+    (base,) = db.execute("SELECT coalesce(max(id), 0) FROM work").fetchone()
+    values = {"batch": batch.id, "lineage": batch.lineage_id, "base": base, "run": run_id, "now": time.time()}
+    db.execute("INSERT OR IGNORE INTO contents (digest, input) SELECT digest, input FROM staged ORDER BY row")
+    db.execute("CREATE TEMP TABLE matched (row INTEGER PRIMARY KEY, content_id, work_id, same, outdated, good)")
+    db.execute(
+        f"""INSERT INTO matched SELECT s.row, c.id, w.id, s.input = c.input, iif(provisional, run_id, NULL),
+            status IN {GOOD} AND NOT provisional FROM {_MATCHED}""",
+        values,
+    )
+    db.execute(
+        """INSERT INTO work (id, lineage_id, content_id, occurrence)
+        SELECT :base + row, :lineage, content_id, occurrence FROM staged JOIN matched USING (row)
+        WHERE work_id IS NULL AND verdict IS NULL""",
+        values,
+    )
+    # A row that an earlier batch turned away too is no news.
+    db.execute(
+        """INSERT INTO work (id, lineage_id, content_id, status, step, error_type, error, run_id, finished_at,
+            failing_since)
+        SELECT :base + row, :lineage, content_id, iif(verdict = 'Skip', 'skipped', 'failed'), 'input', verdict,
+            reason, :run, :now, iif(verdict = 'Skip', NULL, coalesce((
+                SELECT failing_since FROM work WHERE lineage_id = :lineage AND content_id = matched.content_id
+                AND occurrence IS NULL AND failing_since IS NOT NULL), :run))
+        FROM staged JOIN matched USING (row) WHERE verdict IS NOT NULL""",
+        values,
+    )
+    db.execute(
+        """INSERT INTO items SELECT :batch, row, line,
+            coalesce(key, lower(hex(substr(digest, 1, 6))) || iif(occurrence > 1, '-' || occurrence, '')),
+            coalesce(work_id, :base + row), iif(same, NULL, input), ignored, outdated
+        FROM staged JOIN matched USING (row)""",
+        values,
+    )
+    (reused,) = db.execute("SELECT count(*) FROM matched WHERE good").fetchone()
+    db.execute("DROP TABLE matched")
+    db.execute("DROP TABLE staged")
+    return update_batch(db, batch, reused=reused)

@@ -1,0 +1,33 @@
+"""Write a file so that it is never seen half done."""
+
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from ..errors import WriteError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """A file that would come out the same is left alone, so its date tells when it last changed."""
+    target = path.resolve()
+    temporary = target.with_name(f".{target.name[:200]}.{os.getpid()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("w", encoding="utf-8", newline="") as file:
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if not (target.is_file() and filecmp.cmp(temporary, target, shallow=False)):
+            temporary.replace(target)
+    except OSError as error:
+        raise WriteError(f"{path} cannot be written: {error.strerror or error}.") from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()

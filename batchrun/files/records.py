@@ -1,0 +1,22 @@
+"""What every reader gives."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# The line that it starts on, its values, its exact JSON if it came as JSON, and what is wrong with it.
+Record = tuple[int, dict[str, Any], str | None, str | None]
+
+
+@dataclass
+class Layout:
+    """What the result files need to know of the input."""
+
+    format: str
+    # For JSON these grow as it is read.
+    columns: list[str] = field(default_factory=list)
+    bom: bool = False
+    hidden: tuple[str, ...] = ()
+
+
+Table = tuple[Layout, Iterator[Record]]

@@ -1,0 +1,132 @@
+"""Results and failures as CSV, TSV and JSONL."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from .. import jsontext
+from ..errors import UsageError
+from .records import Layout
+from .suggestions import suggestion
+
+BOM = "\ufeff"
+FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_OUTCOME = ("_status", "_attempts", "_fallback", "_error")
+_FAILURE = ("_step", "_error_type", "_error", "_retryable", "_attempts", "_failed_at", "_suggestion")
+_FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)
+_FORMULA_STARTS = frozenset("'=+-@\t\r")
+_NUMBER = re.compile(r"[+-](\d[\d.,]*|[.,]\d+)([eE][+-]?\d+|%)?")
+
+
+class Result(NamedTuple):
+    """One item as the checkpoint has it; `input`, `ignored` and `output` are JSON."""
+
+    row: int
+    key: str
+    status: str
+    input: str
+    ignored: str | None
+    output: str | None
+    attempts: int
+    fallback: str | None
+    step: str | None
+    error_type: str | None
+    error: str | None
+    retryable: bool | None
+    version: str | None
+    finished_at: float | None
+
+    def input_values(self) -> dict[str, Any]:
+        values: dict[str, Any] = jsontext.loads(self.input)
+        return values | jsontext.loads(self.ignored) if self.ignored else values
+
+
+class Columns:
+    """A results table: the input's columns, the output's fields, then the outcome."""
+
+    def __init__(self, layout: Layout, fields: Sequence[str], whole_output: bool) -> None:
+        self.layout, self._fields, self._whole = layout, fields, whole_output
+        names = _apart(layout.columns, _OUTCOME, "input")
+        names += _apart(fields, [*names, *_OUTCOME], "output")
+        names += _apart(["output"] * whole_output, names, "output")
+        self.names = [*names, *_OUTCOME]
+
+    def values(self, result: Result) -> list[Any]:
+        values = _input_cells(result, self.layout.columns)
+        output = None if result.output is None else jsontext.loads(result.output)
+        if self._fields and isinstance(output, dict):
+            values += map(output.get, self._fields)
+            output = None
+        else:
+            values += [None] * len(self._fields)
+        if self._whole:
+            values.append(output)
+        error = result.error_type and f"{result.error_type}: {result.error}"
+        values += (result.status, result.attempts, result.fallback, error)
+        return values
+
+
+def _apart(names: Sequence[str], taken: Sequence[str], prefix: str) -> list[str]:
+    """Prefix the names that are taken."""
+    renamed, used, own = [], set(taken), set(names)
+    for name in names:
+        new = name
+        while new in used or (new != name and new in own):
+            new = f"{prefix}.{new}"
+        renamed.append(new)
+    return renamed
+
+
+def _input_cells(result: Result, columns: list[str]) -> list[Any]:
+    values = result.input_values()
+    return list(values.values()) if list(values) == columns else list(map(values.get, columns))
+
+
+def _cell(value: Any) -> Any:
+    if type(value) is str:
+        if value[:1] in _FORMULA_STARTS and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+            return "'" + value
+        return value
+    return value if value is None or type(value) is int else jsontext.as_text(value)
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in FORMATS:
+        raise UsageError(f"{path} cannot be written: its name must end in .csv, .tsv or .jsonl.")
+    return FORMATS[path.suffix.lower()]
+
+
+def write_table(file: TextIO, results: Iterable[Result], columns: Columns, delimiter: str) -> None:
+    writer = csv.writer(file, delimiter=delimiter)
+    writer.writerow(map(_cell, columns.names))
+    writer.writerows(map(_cell, columns.values(result)) for result in results)
+
+
+def write_json_lines(file: TextIO, results: Iterable[Result]) -> None:
+    for result in results:
+        line = {
+            "key": result.key,
+            "status": result.status,
+            "input": result.input_values() if result.ignored else jsontext.Raw(result.input),
+            "output": result.output and jsontext.Raw(result.output),
+            "attempts": result.attempts,
+            "fallback": result.fallback,
+            "error": result.error_type and {"type": result.error_type, "message": result.error},
+            "version": result.version,
+        }
+        file.write(jsontext.encode(line).decode() + "\n")
+
+
+def write_failures(file: TextIO, failed: Iterable[Result], layout: Layout) -> None:
+    file.write(BOM)  # Excel takes a file without one for the local code page
+    writer = csv.writer(file)
+    own = _apart(layout.columns, ("_key", "_row", *_FAILURE), "input")
+    writer.writerow(map(_cell, ["_key", "_row", *own, *_FAILURE]))
+    for result in failed:
+        failed_at = datetime.fromtimestamp(result.finished_at or 0, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        cells = [result.key, result.row, *_input_cells(result, layout.columns), result.step]
+        cells += (result.error_type, result.error, bool(result.retryable), result.attempts, failed_at)
+        writer.writerow(map(_cell, [*cells, suggestion(result.error_type or "")]))

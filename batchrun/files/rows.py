@@ -1,0 +1,91 @@
+"""From an input's records to a batch's rows, each with its key and its identity."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from .. import jsontext
+from ..errors import Failure, UsageError, nearest
+from ..job.row import Row, find_column
+from ..job.settings import InputSettings
+from ..job.templates import Condition
+from .delimited import read_delimited
+from .json_lines import read_json_lines
+from .records import Layout, Record, Table
+from .source import Source
+
+# Row number, line, key, digest, the JSON that the task sees, the JSON of ignored columns, and for a row
+# that is not to be run, `Skip` or `BadRow` and the reason.
+InputRow = tuple[int, int, str | None, bytes, str, str | None, str | None, str | None]
+
+
+def input_digest(source: Source, settings: InputSettings) -> str:
+    """What a batch is found by: the content and how it is read, but not where it lies."""
+    return jsontext.digest([source.digest, dataclasses.replace(settings, path=None)])
+
+
+def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
+    """The layout is complete, and the settings are checked against it, once the rows are used up."""
+    layout, records = _open(source, settings)
+    layout.hidden = settings.ignore
+    return layout, _rows(records, layout, source.name, settings)
+
+
+def _open(source: Source, settings: InputSettings) -> Table:
+    if source.suffix in (".jsonl", ".ndjson", ".json"):
+        return read_json_lines(source)
+    first = next((line for line in source.lines() if line.strip()), "")
+    if first.lstrip().startswith(('{"', '{ "', '[{"')) and not (settings.delimiter or settings.columns):
+        return read_json_lines(source)
+    return read_delimited(source, settings)
+
+
+def _rows(records: Iterator[Record], layout: Layout, name: str, settings: InputSettings) -> Iterator[InputRow]:
+    skip_if = Condition(settings.skip_if, "input.skip_if") if settings.skip_if else None
+    number = bad = 0
+    first_problem = ""
+    for number, (line, values, text, problem) in enumerate(records, 1):
+        key = verdict = reason = ignored = None
+        if settings.key:
+            key = jsontext.as_text(Row(values).get(settings.key)).strip() or None
+        if skip_if and not problem:
+            try:
+                if skip_if.holds(Row(values)):
+                    verdict, reason = "Skip", f"skip_if: {skip_if.source}"
+            except Failure as failure:
+                problem = failure.message
+        if settings.key and not (key or verdict or problem):
+            problem = f"the key column {settings.key!r} is empty"
+        if settings.ignore:
+            hidden = [column for ignore in settings.ignore if (column := find_column(ignore, values))]
+            ignored = jsontext.encode({c: values.pop(c) for c in hidden if c in values}).decode()
+            text = None
+        if problem:
+            verdict, reason = "BadRow", f"line {line}: {problem}"
+            bad, first_problem = bad + 1, first_problem or reason
+        digest = _identity(values or {"": problem})
+        yield number, line, key, digest, text or jsontext.encode(values).decode(), ignored, verdict, reason
+    if not number:
+        raise UsageError(f"{name} has no rows. Check that the export finished, and that this is the right file.")
+    if layout.columns:
+        _check_names(settings, skip_if, layout.columns)
+    if bad == number:
+        raise UsageError(f"No row of {name} can be read; {first_problem}. Fix the file, or the job's `input` section.")
+
+
+def _identity(values: dict[str, Any]) -> bytes:
+    """The same for a row whose columns have only moved or changed their letter case."""
+    folded = {name.casefold(): value for name, value in values.items()}
+    content = jsontext.canonical(folded if len(folded) == len(values) else values)
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def _check_names(settings: InputSettings, skip_if: Condition | None, columns: list[str]) -> None:
+    for where, name in [("input.key", settings.key), *(("input.ignore", name) for name in settings.ignore)]:
+        if name and not find_column(name, columns):
+            raise UsageError(f"{where} names {name!r}, which is no column. {nearest(name, columns)}")
+    if all(any(find_column(name, [column]) for name in settings.ignore) for column in columns):
+        raise UsageError("input.ignore hides every column from the task. Leave at least one.")
+    if skip_if:
+        skip_if.check_columns(columns)

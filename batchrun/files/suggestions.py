@@ -1,0 +1,29 @@
+"""What a person can do about each type of error."""
+
+_AGAIN = "It may pass: run `batchrun retry`."
+_SUGGESTIONS = {
+    "Timeout": "Run `batchrun retry`; if it times out again, raise task.timeout.",
+    "Connection": "Check that the server is up, then run `batchrun retry`.",
+    "Server": _AGAIN,
+    "Transient": _AGAIN,
+    "RateLimit": "Run `batchrun retry` later, or set limits.rpm.",
+    "Empty": "Make the task give an answer. A function that has none needs `-> None`; see also task.empty.",
+    "Invalid": "Fix the task, its `output` or its `check`, then run `batchrun retry`.",
+    "Truncated": "Raise task.params.max_tokens or ask for less, then run `batchrun retry`.",
+    "TooLong": "Shorten this row, or add a fallback model with a larger context.",
+    "Refused": "Reword the prompt or the row, or add a fallback model.",
+    "BadRequest": "The server rejects this row as it is. Fix the row or the task.",
+    "Permanent": "Fix the row in the input and run again, or run `batchrun resolve KEY --skip`.",
+    "BadRow": "Fix the row in the input and run again; only changed rows will run.",
+    "CommandFailed": "Fix the row or the command, then run `batchrun retry`.",
+    "InDoubt": "Check whether it happened. If so: `batchrun resolve KEY --done`. If not: `batchrun retry --key KEY`.",
+    "Crash": "This row kills the process that runs it. Fix the row or the task, then run `batchrun retry`.",
+    "Auth": "Check the API key and what it may use.",
+    "Quota": "Add credit or raise the account's limit.",
+    "ModelNotFound": "Check task.model and task.base_url.",
+    "Fatal": "Fix the cause.",
+}
+
+
+def suggestion(error_type: str) -> str:
+    return _SUGGESTIONS.get(error_type, "`batchrun show KEY` has the traceback. Fix the task, then run `batchrun retry`.")
