@@ -132,3 +132,11 @@ def begin_run(db: Checkpoint, batch: StoredBatch, command: str) -> int:
 
 def end_run(db: Checkpoint, run_id: int) -> None:
     db.execute("UPDATE runs SET ended_at = ?, in_flight = NULL WHERE id = ?", (time.time(), run_id))
+
+
+def version_in_use(db: Checkpoint, batch: StoredBatch) -> str:
+    """The task that gave the batch's latest outcome."""
+    query = """SELECT coalesce(
+        (SELECT version FROM results WHERE batch_id = ? AND version IS NOT NULL ORDER BY run_id DESC LIMIT 1),
+        (SELECT version FROM lineages WHERE id = ?))"""
+    return str(db.execute(query, (batch.id, batch.lineage_id)).fetchone()[0])

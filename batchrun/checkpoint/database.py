@@ -49,11 +49,13 @@ def _connect(path: Path, uri: str) -> Checkpoint:
 
 @contextlib.contextmanager
 def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
-    """Only the holder of the job's lock may write. To a reader, a job that never ran is an empty checkpoint."""
+    """Only the holder of the job's lock may write. To a reader, a job that never ran is empty."""
     with contextlib.ExitStack() as stack:
         try:
             uri = f"{path.absolute().as_uri()}?mode={'rwc' if write else 'ro'}"
-            db = stack.enter_context(contextlib.closing(_connect(path, uri if write or path.exists() else ":memory:")))
+            db = stack.enter_context(
+                contextlib.closing(_connect(path, uri if write or path.exists() else ":memory:"))
+            )
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise UsageError(f"{path} is of format {version}, from a newer batchrun. Upgrade to use it.")
@@ -69,7 +71,9 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
         try:
             yield db
         except sqlite3.DatabaseError as error:
-            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_IOERR", "SQLITE_FULL")):
+            if getattr(error, "sqlite_errorname", "").startswith(
+                ("SQLITE_CORRUPT", "SQLITE_IOERR", "SQLITE_FULL")
+            ):
                 raise _unusable(path, error) from None
             raise
 
@@ -77,4 +81,6 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
 def _unusable(path: Path, error: sqlite3.DatabaseError) -> Exception:
     if isinstance(error, sqlite3.OperationalError):
         return WriteError(f"{path} cannot be used: {error}.")
-    return UsageError(f"{path} is damaged: {error}. It is left as it is; restore a copy, or use another --state.")
+    return UsageError(
+        f"{path} is damaged: {error}. It is left as it is; restore a copy, or use another --state."
+    )

@@ -76,7 +76,9 @@ class JobFolder:
                 self._create()
                 lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             except OSError as error:
-                raise UsageError(f"{self.path} cannot be used: {error.strerror}. Name a folder with --state DIR.") from None
+                raise UsageError(
+                    f"{self.path} cannot be used: {error.strerror}. Name a folder with --state DIR."
+                ) from None
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
@@ -96,7 +98,9 @@ class JobFolder:
                 del _held[self.path]
 
     def _busy(self, holder: str) -> JobLocked:
-        return JobLocked(f"Job {self.name!r} is held by another run ({holder}). `batchrun status` shows its progress.")
+        return JobLocked(
+            f"Job {self.name!r} is held by another run ({holder}). `batchrun status` shows its progress."
+        )
 
     def is_locked(self) -> bool:
         with _held_guard:

@@ -20,9 +20,15 @@ class History:
         """More than one only where the input repeats a key."""
         return list(self._db["results"].rows_where("batch_id = ? AND key = ?", [self._batch_id, key], "row"))
 
+    def row(self, number: int) -> list[Record]:
+        return list(self._db["results"].rows_where("batch_id = ? AND row = ?", [self._batch_id, number]))
+
     def touched_items(self) -> list[Record]:
         """Those that a run has worked on."""
-        where = "batch_id = ? AND occurrence IS NOT NULL AND (status != 'pending' OR work_id IN (SELECT work_id FROM events))"
+        where = (
+            "batch_id = ? AND occurrence IS NOT NULL AND (status != 'pending' OR work_id IN "
+            "(SELECT work_id FROM events))"
+        )
         return list(self._db["results"].rows_where(where, [self._batch_id], "row"))
 
     def digest(self, item: Record) -> bytes:
@@ -35,8 +41,3 @@ class History:
         where = "batch_id = ? AND status = 'failed'"
         select = "key, row, error_type, error, provisional AS retryable, attempts"
         return self._db["results"].rows_where(where, [self._batch_id], "row", select)
-
-    def event_totals(self) -> list[Record]:
-        query = """SELECT kind, error_type, count(*) AS count FROM events
-            WHERE run_id IN (SELECT id FROM runs WHERE batch_id = ?) GROUP BY 1, 2 ORDER BY 1, 3 DESC"""
-        return list(self._db.query(query, [self._batch_id]))

@@ -51,7 +51,11 @@ Spent = tuple[int, int, int]
 
 class Journal:
     def __init__(
-        self, db: Checkpoint, run_id: int, version: str | None, listener: Callable[[Event], None] | None = None
+        self,
+        db: Checkpoint,
+        run_id: int,
+        version: str | None,
+        listener: Callable[[Event], None] | None = None,
     ) -> None:
         self._db, self._run_id, self._version, self._listener = db, run_id, version, listener
         # In this order, an outcome overrules the progress that led to it.
@@ -74,7 +78,17 @@ class Journal:
         self, work_id: int, spent: Spent, status: str, error_type: str, error: str, provisional: bool
     ) -> None:
         self._writes[_NO_RESULT].append(
-            (*spent, self._version, self._run_id, time.time(), status, error_type, error, provisional, work_id)
+            (
+                *spent,
+                self._version,
+                self._run_id,
+                time.time(),
+                status,
+                error_type,
+                error,
+                provisional,
+                work_id,
+            )
         )
 
     def event(self, event: Event) -> None:

@@ -39,7 +39,9 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
         (reported, batch.id),
     ).fetchone()
     counts = {"total": total, **dict(zip(STATUSES, [total - sum(sums), *sums], strict=True))}
-    return Totals(counts, fallbacks, new, tokens_in, tokens_out, jsontext.digest([counts, changes, batch.fields]))
+    return Totals(
+        counts, fallbacks, new, tokens_in, tokens_out, jsontext.digest([counts, changes, batch.fields])
+    )
 
 
 def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:
@@ -51,7 +53,8 @@ def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> It
 def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
     # json_each gives an object's keys, and one null key for anything that is swapped for null here.
     found = db.execute(
-        """SELECT DISTINCT field.key FROM results, json_each(iif(substr(output, 1, 1) = '{', output, 'null')) field
+        """SELECT DISTINCT field.key
+        FROM results, json_each(iif(substr(output, 1, 1) = '{', output, 'null')) field
         WHERE batch_id = ? AND output != 'null' LIMIT ?""",
         (batch.id, FIELD_LIMIT + 2),
     )
@@ -72,7 +75,17 @@ def commonest_errors(db: Checkpoint, batch: StoredBatch, most: int) -> list[tupl
     return [row[:3] for row in rows]
 
 
-def key_statuses(db: Checkpoint, batch: StoredBatch, keys: tuple[str, ...]) -> dict[str, bool]:
+def event_totals(db: Checkpoint, batch: StoredBatch) -> dict[str, dict[str, int]]:
+    """By kind, then by error type."""
+    found: dict[str, dict[str, int]] = {}
+    query = """SELECT kind, coalesce(error_type, 'none'), count(*) FROM events
+        WHERE run_id IN (SELECT id FROM runs WHERE batch_id = ?) GROUP BY 1, 2 ORDER BY 3 DESC"""
+    for kind, error_type, count in db.execute(query, (batch.id,)):
+        found.setdefault(kind, {})[error_type] = count
+    return found
+
+
+def runnable_keys(db: Checkpoint, batch: StoredBatch, keys: tuple[str, ...]) -> dict[str, bool]:
     """For each of these keys that the batch has, whether it has a row that can be run."""
     query = """SELECT key, count(occurrence) > 0 FROM results
         WHERE batch_id = ? AND key IN (SELECT value FROM json_each(?)) GROUP BY key"""

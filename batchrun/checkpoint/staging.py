@@ -104,7 +104,9 @@ def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch
     (base,) = db.execute("SELECT coalesce(max(id), 0) FROM work").fetchone()
     values = {"batch": batch.id, "lineage": batch.lineage_id, "base": base, "run": run_id, "now": time.time()}
     db.execute("INSERT OR IGNORE INTO contents (digest, input) SELECT digest, input FROM staged ORDER BY row")
-    db.execute("CREATE TEMP TABLE matched (row INTEGER PRIMARY KEY, content_id, work_id, same, outdated, good)")
+    db.execute(
+        "CREATE TEMP TABLE matched (row INTEGER PRIMARY KEY, content_id, work_id, same, outdated, good)"
+    )
     db.execute(
         f"""INSERT INTO matched SELECT s.row, c.id, w.id, s.input = c.input, iif(provisional, run_id, NULL),
             status IN {GOOD} AND NOT provisional FROM {_MATCHED}""",
@@ -122,7 +124,8 @@ def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch
             failing_since)
         SELECT :base + row, :lineage, content_id, iif(verdict = 'Skip', 'skipped', 'failed'), 'input', verdict,
             reason, :run, :now, iif(verdict = 'Skip', NULL, coalesce((
-                SELECT failing_since FROM work WHERE lineage_id = :lineage AND content_id = matched.content_id
+                SELECT failing_since FROM work
+                WHERE lineage_id = :lineage AND content_id = matched.content_id
                 AND occurrence IS NULL AND failing_since IS NOT NULL), :run))
         FROM staged JOIN matched USING (row) WHERE verdict IS NOT NULL""",
         values,

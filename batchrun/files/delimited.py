@@ -65,9 +65,15 @@ def _split(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> I
             line_number += 1
             read_twice += len(taken) - 1
             if read_twice > 2_000_000 + 20 * line_number:
-                raise UsageError(f"Quotes are left open again and again up to line {line_number}. Export the file anew.") from None
-            cause = "text follows a closing quote" if "expected" in str(error).split() and len(taken) == 1 else "a quote is never closed"
-            cells = next(csv.reader(taken[:1], **dialect | {"quoting": csv.QUOTE_NONE}))
+                raise UsageError(
+                    f"Quotes are left open again and again up to line {line_number}. Export the file anew."
+                ) from None
+            cause = (
+                "text follows a closing quote"
+                if "expected" in str(error).split() and len(taken) == 1
+                else "a quote is never closed"
+            )
+            cells = taken[0].rstrip("\r\n").split(dialect["delimiter"])
             yield line_number, cells, cause
             again.extendleft(reversed(taken[1:]))
             taken.clear()
@@ -121,7 +127,9 @@ def _find_header(sample: list[Split], source: Source, settings: InputSettings) -
                 "If it is the header, put the cells that hold separators in quotes, or set input.delimiter."
             )
     if problem := next(problem for number, _, problem in sample if number == line):
-        raise UsageError(f"{source.name}: in the header on line {line}, {problem}. Fix it, or set input.delimiter.")
+        raise UsageError(
+            f"{source.name}: in the header on line {line}, {problem}. Fix it, or set input.delimiter."
+        )
     return line, cells[: max(width, _filled(cells))]
 
 

@@ -41,7 +41,9 @@ def _open(source: Source, settings: InputSettings) -> Table:
     return read_delimited(source, settings)
 
 
-def _rows(records: Iterator[Record], layout: Layout, name: str, settings: InputSettings) -> Iterator[InputRow]:
+def _rows(
+    records: Iterator[Record], layout: Layout, name: str, settings: InputSettings
+) -> Iterator[InputRow]:
     skip_if = Condition(settings.skip_if, "input.skip_if") if settings.skip_if else None
     number = bad = 0
     first_problem = ""
@@ -67,11 +69,15 @@ def _rows(records: Iterator[Record], layout: Layout, name: str, settings: InputS
         digest = _identity(values or {"": problem})
         yield number, line, key, digest, text or jsontext.encode(values).decode(), ignored, verdict, reason
     if not number:
-        raise UsageError(f"{name} has no rows. Check that the export finished, and that this is the right file.")
+        raise UsageError(
+            f"{name} has no rows. Check that the export finished, and that this is the right file."
+        )
     if layout.columns:
         _check_names(settings, skip_if, layout.columns)
     if bad == number:
-        raise UsageError(f"No row of {name} can be read; {first_problem}. Fix the file, or the job's `input` section.")
+        raise UsageError(
+            f"No row of {name} can be read; {first_problem}. Fix the file, or the job's `input` section."
+        )
 
 
 def _identity(values: dict[str, Any]) -> bytes:

@@ -16,7 +16,9 @@ _SUGGESTIONS = {
     "Permanent": "Fix the row in the input and run again, or run `batchrun resolve KEY --skip`.",
     "BadRow": "Fix the row in the input and run again; only changed rows will run.",
     "CommandFailed": "Fix the row or the command, then run `batchrun retry`.",
-    "InDoubt": "Check whether it happened. If so: `batchrun resolve KEY --done`. If not: `batchrun retry --key KEY`.",
+    "InDoubt": (
+        "Check whether it happened. If so: `batchrun resolve KEY --done`. If not: `batchrun retry --key KEY`."
+    ),
     "Crash": "This row kills the process that runs it. Fix the row or the task, then run `batchrun retry`.",
     "Auth": "Check the API key and what it may use.",
     "Quota": "Add credit or raise the account's limit.",
@@ -26,4 +28,6 @@ _SUGGESTIONS = {
 
 
 def suggestion(error_type: str) -> str:
-    return _SUGGESTIONS.get(error_type, "`batchrun show KEY` has the traceback. Fix the task, then run `batchrun retry`.")
+    return _SUGGESTIONS.get(
+        error_type, "`batchrun show KEY` has the traceback. Fix the task, then run `batchrun retry`."
+    )

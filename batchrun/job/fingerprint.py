@@ -67,7 +67,9 @@ def _describe(function: Callable[..., Any], folder: Path) -> Any:
         return [label(function), source_text(type(owner), folder)]
     steps = _instructions(plain.__code__)
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    read: dict[str, Any] = {step.argval: plain.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"}
+    read: dict[str, Any] = {
+        step.argval: plain.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"
+    }
     read |= inspect.getclosurevars(plain).nonlocals
     read |= {name: parameter.default for name, parameter in inspect.signature(plain).parameters.items()}
     source = source_text(plain, folder) or [

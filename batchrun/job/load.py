@@ -1,6 +1,7 @@
 """From a job file, or the same settings as flags, to a validated Job."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ _FALLBACK_KEYS = (
 )
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name"}
+_SHORTHANDS = {"key": "input.key", "concurrency": "limits.concurrency"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,28 @@ class JobSource:
         if not path.is_file():
             raise UsageError(f"There is no job file {path}. `batchrun init` writes one.")
         return cls(path.absolute().parent.resolve(), job_name(path.stem), path.absolute())
+
+    @classmethod
+    def of(cls, job: Any, input_path: Path | None) -> "JobSource":
+        """From a job file, its settings or a function. A job with no file is named after its input."""
+        if isinstance(job, JobSource):
+            return job
+        if isinstance(job, str | os.PathLike):
+            return cls.from_file(Path(job).expanduser())
+        if callable(job):
+            return cls(Path.cwd(), job_name(label(job)), written={"task": {"python": job}})
+        stem = "job" if input_path is None else "stdin" if str(input_path) == "-" else input_path.stem
+        return cls(Path.cwd(), job_name(stem), written=v.mapping(job, "The job"))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "JobSource":
+        """Apply keywords. A section such as `retry={...}` changes only the keys that it has."""
+        overrides: dict[str, Any] = {}
+        for name, value in settings.items():
+            if isinstance(value, Mapping) and "." not in name and name != "fallback" and name != "errors":
+                overrides |= {f"{name}.{key}": entry for key, entry in value.items()}
+            else:
+                overrides[_SHORTHANDS.get(name, name)] = value
+        return self.overridden(overrides)
 
     def overridden(self, overrides: Mapping[str, Any]) -> "JobSource":
         earlier = {key: value for key, value in self.overrides.items() if key not in overrides}
@@ -87,6 +111,10 @@ class Job:
     def signature(self) -> str:
         """Changes with any setting at all."""
         return jsontext.digest([self.version, re.sub(r" at 0x\w+", "", ascii(self.settings))])
+
+
+def is_job_file(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".yaml", ".yml")
 
 
 def job_name(stem: str) -> str:

@@ -154,6 +154,14 @@ class Gate:
         for unit, budget in self._budgets.items():
             budget.take(self._cost(unit), now)
 
+    def withdraw(self, ticket: Ticket) -> None:
+        """The call was never made, so it says nothing about the endpoint."""
+        self.busy -= 1
+        if self._auto and ticket.sampled:
+            self._auto.abandoned(ticket.started)
+        if ticket.call == 1 and self._lone_until > -math.inf:
+            self._lone_until = math.inf
+
     def leave(self, ticket: Ticket, now: float, failure: Failure | None = None, outage: bool = False) -> None:
         """`outage` says that the failure may be the endpoint's rather than the row's."""
         self.busy -= 1

@@ -1,0 +1,181 @@
+"""The commands that only read, and so work during a run."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+import click
+
+from ..errors import UsageError
+from . import options
+from .process import say, say_json
+
+if TYPE_CHECKING:
+    from ..checkpoint.batches import StoredBatch
+    from ..checkpoint.database import Checkpoint
+    from ..checkpoint.folder import JobFolder
+
+
+@contextlib.contextmanager
+def _opened(
+    reference: str | None, state: str | Path | None
+) -> Iterator[tuple["JobFolder", "Checkpoint", "StoredBatch"]]:
+    from ..checkpoint.database import open_checkpoint
+    from ..review.locate import locate
+
+    folder, batch = locate(reference, state)
+    with open_checkpoint(folder.checkpoint) as db:
+        yield folder, db, batch
+
+
+@click.command()
+@options.batch
+@options.state
+@options.as_json
+def status(batch: str | None, state: str | None, as_json: bool) -> None:
+    """Show how a batch stands.
+
+    BATCH is a batch id, or a job's name or file for its latest batch. Leave it out where there is one job.
+
+    \b
+    batchrun status triage --json
+    """
+    from ..checkpoint.outcomes import event_totals
+    from ..review.summary import summarize
+    from . import render
+
+    with _opened(batch, state) as (folder, db, stored):
+        summary = summarize(folder, db, stored) | {"events": event_totals(db, stored)}
+    say_json(summary) if as_json else say(render.summary_lines(summary))
+
+
+@click.command("list")
+@click.argument("job", required=False)
+@options.state
+@options.as_json
+def list_(job: str | None, state: str | None, as_json: bool) -> None:
+    """List the batches of one job or of all, latest first.
+
+    \b
+    batchrun list triage
+    """
+    from ..checkpoint.batches import find_batches
+    from ..checkpoint.database import open_checkpoint
+    from ..review.locate import find_jobs, locate
+    from ..review.summary import summarize
+    from . import render
+
+    summaries = []
+    for folder in [locate(job, state)[0]] if job else find_jobs(None, state):
+        with open_checkpoint(folder.checkpoint) as db:
+            summaries += [summarize(folder, db, batch) for batch in find_batches(db)]
+    say_json(summaries) if as_json else say(render.list_lines(summaries))
+
+
+@click.command()
+@options.batch
+@options.state
+@options.as_json
+def failures(batch: str | None, state: str | None, as_json: bool) -> None:
+    """Show a batch's failures, grouped by cause.
+
+    \b
+    batchrun failures triage
+    """
+    from ..checkpoint.history import History
+    from ..review.causes import group_failures
+    from ..review.summary import summarize
+    from . import render
+
+    with _opened(batch, state) as (folder, db, stored):
+        summary, causes = summarize(folder, db, stored), group_failures(History(db, stored).failures())
+    say_json(summary | {"causes": causes}) if as_json else say(render.failure_lines(summary, causes))
+
+
+@click.command()
+@click.argument("key")
+@options.batch
+@options.state
+@options.as_json
+def show(key: str, batch: str | None, state: str | None, as_json: bool) -> None:
+    """Tell one item's story: its input, every failed attempt, and how it ended.
+
+    KEY is in failures.csv and in JSONL results. Where no item has that key, a number is taken as a row.
+
+    \b
+    batchrun show T-1041
+    """
+    from ..checkpoint.history import History
+    from ..review.story import story_of, tell
+
+    with _opened(batch, state) as (_, db, stored):
+        history = History(db, stored)
+        items = history.items(key) or (history.row(int(key)) if key.isdecimal() and len(key) < 12 else [])
+        stories = [story_of(history, item) for item in items]
+    if not stories:
+        raise UsageError(
+            f"Key {key!r} is not in batch {stored.name}. `batchrun failures` lists the failed ones."
+        )
+    if as_json:
+        say_json(stories[0] | ({"repeats": stories[1:]} if stories[1:] else {}))
+    else:
+        say(line for story in stories for line in tell(story))
+
+
+def write_results(
+    stream: TextIO,
+    batch: str | None,
+    state: str | Path | None,
+    format: str | None = None,
+    status: str | None = None,
+) -> None:
+    from ..review.summary import export
+    from ..review.text import InertStream
+
+    with _opened(batch, state) as (_, db, stored), contextlib.suppress(BrokenPipeError):
+        export(
+            InertStream(stream) if stream.isatty() else stream,
+            format or stored.layout.format,
+            db,
+            stored,
+            status,
+        )
+        stream.flush()
+
+
+@click.command()
+@options.batch
+@click.option(
+    "-o", "--output", default="-", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: stdout."
+)
+@click.option(
+    "--format", type=click.Choice(["csv", "tsv", "jsonl"]), help="For stdout. Default: like the input."
+)
+@click.option(
+    "--status",
+    type=click.Choice(["pending", "succeeded", "retried", "failed", "skipped"]),
+    help="Only items with this status.",
+)
+@options.state
+def export(batch: str | None, output: str, format: str | None, status: str | None, state: str | None) -> None:
+    """Write a batch's results as they stand now.
+
+    \b
+    batchrun export triage -o results.jsonl
+    """
+    from ..files.results import format_of
+    from ..review.summary import check_target, export_to
+
+    if output == "-":
+        write_results(sys.stdout, batch, state, format, status)
+        return
+    if format and format != format_of(Path(output)):
+        raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
+    with _opened(batch, state) as (_, db, stored):
+        check_target(Path(output), "-o", stored.input_path)
+        export_to(Path(output), db, stored, status)
+
+
+COMMANDS = (status, failures, show, export, list_)

@@ -1,0 +1,115 @@
+"""Options that several commands share, and turning them into job settings."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..errors import UsageError
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Each of these flags sets one job key.
+_JOB_KEYS = {
+    "prompt": "task.prompt",
+    "system": "task.system",
+    "model": "task.model",
+    "base_url": "task.base_url",
+    "api_key_env": "task.api_key_env",
+    "python": "task.python",
+    "command": "task.command",
+    "key_column": "input.key",
+    "concurrency": "limits.concurrency",
+    "max_failure_rate": "stop.failure_rate",
+}
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+batch = click.argument("batch", required=False)
+state = click.option(
+    "--state", metavar="DIR", help="The state folder. Default: $BATCHRUN_STATE, or the nearest batches/."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON to stdout.")
+job_and_input = together(
+    click.argument("paths", nargs=-1, metavar="[JOB] [INPUT]"),
+    click.option("--prompt", metavar="TEXT", help="A prompt, with {{ column }} for values."),
+    click.option("--system", metavar="TEXT", help="The system prompt."),
+    click.option("--model", metavar="PROVIDER/NAME", help="The model for the prompt."),
+    click.option("--base-url", metavar="URL", help="The address of any Chat Completions server."),
+    click.option("--api-key-env", metavar="NAME", help="The variable that holds that server's key."),
+    click.option("--python", metavar="FILE.py:FN", help="A function to call with each row."),
+    click.option("--command", metavar="TEXT", help="A command to run for each row."),
+    click.option("--key", "key_column", metavar="COLUMN", help="The column that names each row."),
+)
+settings = together(
+    click.option("--concurrency", metavar="N", help="Calls at once, or auto."),
+    click.option(
+        "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any job key, as in limits.rpm=500."
+    ),
+)
+running = together(
+    click.option(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="Also write the results here: .csv, .tsv, .jsonl, or - for stdout.",
+    ),
+    click.option("--limit", type=click.IntRange(1), metavar="N", help="Do at most N items in this run."),
+    click.option(
+        "--max-failure-rate", type=float, metavar="X", help="Stop above this share of failures, as in 0.25."
+    ),
+    settings,
+    click.option("--log", metavar="FILE", help="Append each retry, throttle and fallback as a JSON line."),
+    state,
+    as_json,
+)
+changed_task = together(
+    click.option("--keep", is_flag=True, help="The task has changed: let earlier results stand."),
+    click.option("--redo", is_flag=True, help="Run every row again, in a new batch."),
+)
+
+
+def take_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the flags that stand for job keys, and return those keys."""
+    from ..job.load import parse_override
+
+    found = dict(map(parse_override, flags.pop("assignments")))
+    for flag, key in _JOB_KEYS.items():
+        if (value := flags.pop(flag, None)) is not None:
+            found[key] = int(value) if flag == "concurrency" and value.isdecimal() else value
+    return found
+
+
+def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
+    """Remove the flags that make up the job. Returns it, and the input."""
+    from pathlib import Path
+
+    from ..job.load import JobSource, is_job_file
+
+    paths, found = list(flags.pop("paths")), take_settings(flags)
+    has_task = found.keys() & {"task.prompt", "task.python", "task.command"}
+    job: Any = {}
+    if paths and (is_job_file(paths[0]) or (len(paths) == 2 and not has_task)):
+        job = paths.pop(0)
+    elif not has_task:
+        job = "job.yaml"
+        if not Path(job).is_file():
+            raise UsageError(
+                "There is no job. Name a .yaml file, or give --prompt, --python or --command. "
+                "`batchrun init` writes an example."
+            )
+    if len(paths) > 1:
+        raise UsageError(
+            f"A run takes one input, and got {len(paths)}: {', '.join(paths[:3])}. Join them, "
+            "or run each in turn."
+        )
+    data = paths[0] if paths else None
+    return JobSource.of(job, Path(data) if data else None).overridden(found), data

@@ -1,0 +1,78 @@
+"""The process around a command: its streams, its signals and its exit code."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+import click
+
+from ..errors import Interrupted, JobLocked, UsageError, WriteError
+
+_EXIT_CODES = {UsageError: 2, WriteError: 3, JobLocked: 75}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        signal.signal(signal.SIGTERM, _interrupt)
+        # Rows are UTF-8 whatever the locale, and under cron the locale is often plain ASCII.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        try:
+            code = super().invoke(ctx) or 0
+        except (UsageError, WriteError, JobLocked) as error:
+            say([f"Error: {error}"], sys.stderr)
+            code = _EXIT_CODES[type(error)]
+        except KeyboardInterrupt as interrupt:
+            code = signal_exit_code(interrupt)
+        _bound_the_exit(code)
+        ctx.exit(code)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise Interrupted(number)
+
+
+def signal_exit_code(interrupt: KeyboardInterrupt) -> int:
+    return 128 + int(getattr(interrupt, "signal", signal.SIGINT))
+
+
+def _bound_the_exit(code: int) -> None:
+    """Python waits for every thread that a task started, even one that is stuck."""
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+        timer = threading.Timer(2, os._exit, [code])
+        timer.daemon = True
+        timer.start()
+        atexit.register(timer.cancel)
+
+
+def reserve_stdout() -> TextIO:
+    """From here on, whatever a task or its children print goes to stderr. Returns the real stdout."""
+    sys.stdout.flush()
+    data = open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    if sys.stderr.isatty():
+        from tqdm.contrib import DummyTqdmFile
+
+        sys.stdout = DummyTqdmFile(sys.stderr)  # prints go above the bar
+    return data
+
+
+def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    from ..review.text import inert
+
+    # A closed pipe or a lost terminal must not change the exit code.
+    with contextlib.suppress(OSError):
+        click.echo(inert("\n".join(lines)), file=stream)
+
+
+def say_json(value: Any, stream: TextIO | None = None) -> None:
+    say([json.dumps(value, indent=2)], stream)

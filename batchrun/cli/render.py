@@ -1,0 +1,222 @@
+"""What the commands print."""
+
+import os
+import shlex
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoint.folder import find_state, jobs_in
+from ..checkpoint.outcomes import STATUSES
+from ..errors import UsageError
+from ..job.values import show_duration
+from ..review.story import tell
+from ..review.summary import Summary
+from ..review.text import count_list, one_line, plural
+
+if TYPE_CHECKING:
+    from ..engine.rehearsal import Rehearsal
+
+CAUSES_LISTED = 20
+_EVENT_NAMES = {
+    "retry": "retries",
+    "throttle": "rate-limited calls",
+    "pace": "changes of pace",
+    "outage": "calls into an outage",
+    "breaker": "breaker changes",
+    "fallback": "fallback results",
+}
+
+
+def _width() -> int:
+    return max(shutil.get_terminal_size((120, 24)).columns, 60)
+
+
+def _near(path: str | Path) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
+
+
+def _is_latest(summary: Summary) -> bool:
+    latest = Path(summary["files"]["checkpoint"]).with_name("latest")
+    return bool(latest.resolve().name == summary["batch"])
+
+
+def _command(summary: Summary, *words: str, then: tuple[str, ...] = ()) -> str:
+    """A command line that finds this batch from the current folder."""
+    state = Path(summary["files"]["checkpoint"]).parents[1]
+    try:
+        is_found = find_state(None) == state
+    except UsageError:
+        is_found = False
+    reference = [summary["job"] if _is_latest(summary) else f"{summary['job']}/{summary['batch']}"]
+    if _is_latest(summary) and len(jobs_in(state)) == 1 and words[0] == "show":
+        reference = []
+    return shlex.join(
+        ["batchrun", *words, *reference, *then, *([] if is_found else ["--state", _near(state)])]
+    )
+
+
+def _labelled(label: str, lines: list[str]) -> Iterator[str]:
+    for index, line in enumerate(lines):
+        yield f"  {'' if index else label:<9} {line}"
+
+
+def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[str]:
+    counts, files = summary["counts"], summary["files"]
+    took = f" ({show_duration(seconds)})" if seconds else ""
+    yield f"{summary['job']}: batch {summary['batch']} is {summary['state']}{took}"
+    if summary["stop_message"]:
+        yield from _labelled(
+            "Stopped", [one_line(line, 400) for line in summary["stop_message"].splitlines()[-6:]]
+        )
+    rows = [f"{counts['total']:,}: {count_list(counts)}"]
+    notes = [(summary["reused"], "reused from earlier batches"), (summary["fallbacks"], "from a fallback")]
+    if 0 < summary["new_failures"] < counts["failed"]:
+        notes.append((summary["new_failures"], "newly failed"))
+    rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])
+    yield from _labelled("Rows", rows)
+    errors = [f"{error['count']:,} {error['type']}: {error['message']}" for error in summary["errors"]]
+    yield from _labelled("Errors", [one_line(error, _width() - 13) for error in errors])
+    yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
+    if any(summary["tokens"].values()):
+        yield from _labelled("Tokens", ["{input:,} in, {output:,} out".format(**summary["tokens"])])
+    written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
+    yield from _labelled("Results", list(map(_near, written)))
+    if counts["failed"] and os.path.exists(files["failures"]):
+        yield from _labelled("Failures", [_near(files["failures"])])
+    yield from _labelled("Next", list(_next_steps(summary)))
+
+
+def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
+    for kind, name in _EVENT_NAMES.items():
+        if types := events.get(kind):
+            detail = ", ".join(f"{error} {count:,}" for error, count in types.items())
+            yield f"{name}: {sum(types.values()):,}" + (
+                f" ({detail})" if kind in ("retry", "outage", "fallback") else ""
+            )
+
+
+def _next_steps(summary: Summary) -> Iterator[str]:
+    if summary["state"] == "running":
+        return
+    counts, steps = summary["counts"], []
+    if counts["failed"]:
+        steps.append((_command(summary, "failures"), "see why"))
+        if any(error["type"] not in ("BadRow", "InDoubt") for error in summary["errors"]):
+            steps.append(
+                (
+                    _command(summary, "retry"),
+                    "run the failed rows again" + " and go on" * bool(counts["pending"]),
+                )
+            )
+    if counts["pending"] or summary["stop_reason"] == "write_failed":
+        steps.append((_command(summary, "resume"), "go on with the rest"))
+    elif summary["fallbacks"] and not steps:
+        steps.append((_command(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
+    width = max((len(command) for command, _ in steps), default=0)
+    yield from (f"{command:<{width}}  # {purpose}" for command, purpose in steps)
+
+
+def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[str]:
+    counts = summary["counts"]
+    yield (
+        f"{summary['job']}: {counts['failed']:,} of {plural(counts['total'], 'row')} failed in "
+        f"batch {summary['batch']}"
+    )
+    for cause in causes[:CAUSES_LISTED]:
+        yield ""
+        yield one_line(f"{cause['count']:,} {cause['type']}: {cause['message']}", 2 * _width())
+        more = ", ..." if cause["count"] > len(cause["keys"]) else ""
+        yield from _labelled("Keys", [one_line(", ".join(cause["keys"]), _width() - 20) + more])
+        yield from _labelled("Advice", textwrap.wrap(cause["suggestion"], _width() - 13))
+        steps = [_command(summary, "show", cause["keys"][0])]
+        if cause["type"] not in ("BadRow", "InDoubt"):
+            steps.append(_command(summary, "retry", then=("--error", cause["type"])))
+        yield from _labelled("Next", steps)
+    if causes:
+        rest = f"{plural(len(causes) - CAUSES_LISTED, 'rarer cause')} not shown. " * (
+            len(causes) > CAUSES_LISTED
+        )
+        yield f"\n{rest}Every failed row: {_near(summary['files']['failures'])}"
+
+
+def list_lines(summaries: list[Summary]) -> Iterator[str]:
+    if not summaries:
+        yield "No batches here yet. `batchrun run` starts one."
+        return
+    numbers = ["total", *STATUSES[1:], "pending"]
+    table = [["job", "batch", "state", *numbers]]
+    table += [
+        [s["job"], s["batch"], s["state"], *(f"{s['counts'][name]:,}" for name in numbers)] for s in summaries
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        yield "  ".join(
+            cell.ljust(widths[i]) if i < 3 else cell.rjust(widths[i]) for i, cell in enumerate(row)
+        )
+
+
+def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
+    rows, stop, limits, worst = (forecast[name] for name in ("rows", "stop", "limits", "worst_case"))
+    batch = f"go on with batch {forecast['batch']}" if forecast["batch"] else "start a new batch"
+    yield (
+        f"{forecast['job']}: a run would {batch}, "
+        f"with {rows['new'] + rows['changed'] + rows['unfinished']:,} to do"
+    )
+    shown = [
+        f"{count:,} {kind}"
+        for kind, count in rows.items()
+        if kind in ("new", "changed", "reused") or (count and kind != "total")
+    ]
+    yield from _labelled("Rows", [f"{rows['total']:,}: {', '.join(shown)}"])
+    policy = []
+    for rule in forecast["policy"]:
+        policy += [rule["when"] + f" [{rule['rule']}]" * (rule["rule"] != "default"), f"    {rule['action']}"]
+    if not forecast["idempotent"]:
+        policy += [
+            "An action that is cut off or ends in a timeout, reset or 5xx",
+            "    ask `confirm`; with no answer, fail as InDoubt",
+        ]
+    yield from _labelled("Policy", policy)
+    yield from _labelled("Fallback", [", then ".join(forecast["fallbacks"]) or "none"])
+    stops = [
+        (
+            f"above {stop['failure_rate'] * 100:g}% failed, "
+            f"among the last {stop['min_items']} to {stop['window']} items"
+        )
+    ]
+    stops += [f"at {stop['max_failures']} failures"] * bool(stop["max_failures"])
+    yield from _labelled("Stop", [*stops, f"after {show_duration(forecast['breaker']['give_up'])} of outage"])
+    given = [
+        f"concurrency {limits['concurrency'] or 'auto'}",
+        f"timeout {show_duration(forecast['timeout'])}",
+    ]
+    given += [f"{name} {value:g}" for name, value in limits.items() if value and name != "concurrency"]
+    yield from _labelled("Limits", [", ".join(given)])
+    yield (
+        f"  Worst case for one item: {plural(worst['calls'], 'call')} and "
+        f"{show_duration(worst['seconds'])}, rate limits and outages aside"
+    )
+
+
+def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:
+    for story in rehearsal.stories:
+        yield from tell(story, brief=True)
+        yield ""
+    if stop_message := rehearsal.summary["stop_message"]:
+        yield f"A run would stop here. {stop_message}"
+        return
+    yield f"Tried {len(rehearsal.stories):,} of {plural(rehearsal.rows, 'row')}; nothing was stored."
+    if rehearsal.seconds:
+        yield from _labelled(
+            "Time", [f"about {show_duration(rehearsal.seconds)} for all, at {rehearsal.concurrency} at once"]
+        )
+    if rehearsal.tokens:
+        cost = (
+            "this model's price is unknown"
+            if rehearsal.cost_usd is None
+            else f"${rehearsal.cost_usd:,.{2 if rehearsal.cost_usd >= 0.1 else 4}f}"
+        )
+        yield from _labelled("Cost", [f"about {rehearsal.tokens:,} tokens; {cost}"])

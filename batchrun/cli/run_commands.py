@@ -1,0 +1,200 @@
+"""The commands that do work."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import UsageError, WriteError
+from . import options
+from .process import reserve_stdout, say, say_json, signal_exit_code
+
+if TYPE_CHECKING:
+    from ..api import Batch
+
+
+def _exit_code(summary: dict[str, Any]) -> int:
+    return 3 if summary["state"] == "stopped" else 1 if summary["counts"]["failed"] else 0
+
+
+def _carry_out(
+    work: Callable[..., "Batch"], *arguments: Any, as_json: bool, output: str | None, **flags: Any
+) -> int:
+    from ..review.summary import no_batch_summary
+    from . import render
+    from .inspect_commands import write_results
+
+    if output == "-" and as_json:
+        raise UsageError("--json and `-o -` both write to stdout. Choose one.")
+    stdout, began = reserve_stdout(), time.monotonic()
+    try:
+        batch = work(*arguments, output=None if output == "-" else output, progress=True, **flags)
+        code = _exit_code(batch.summary)
+    except (KeyboardInterrupt, WriteError) as error:
+        if not isinstance(error, KeyboardInterrupt) or not getattr(error, "batch", None):
+            if as_json:
+                say_json(no_batch_summary(error), stdout)
+            raise
+        batch, code = error.batch, signal_exit_code(error)  # type: ignore[attr-defined]
+    say(render.summary_lines(batch.summary, time.monotonic() - began), sys.stderr)
+    if as_json:
+        say_json(batch.summary, stdout)
+    elif output == "-":
+        write_results(stdout, f"{batch.job}/{batch.id}", batch.files["checkpoint"].parents[1])
+    return code
+
+
+@click.command()
+@options.job_and_input
+@options.running
+@click.option("--batch", metavar="NAME", help="Separate work that reuses nothing; {date} stands for today.")
+@options.changed_task
+@click.option(
+    "--dry-run", is_flag=True, help="Count new, changed and reused rows and show the policy. No calls."
+)
+def run(dry_run: bool, **flags: Any) -> int:
+    """Start or continue a batch.
+
+    The same line is always safe to type again: finished rows are never redone. INPUT is CSV, TSV or JSONL,
+    or - for standard input. With no job named, ./job.yaml is used.
+
+    \b
+    batchrun run job.yaml tickets.csv
+    batchrun run tickets.csv --python tasks.py:triage --concurrency 32
+    """
+    from .. import api
+    from . import render
+
+    job, data = options.take_job(flags)
+    if not dry_run:
+        return _carry_out(api.run, job, data, **flags)
+    stdout = reserve_stdout()
+    forecast = api.forecast(job, data, **{name: flags[name] for name in ("state", "batch", "keep", "redo")})
+    say_json(forecast, stdout) if flags["as_json"] else say(render.forecast_lines(forecast), stdout)
+    return 0
+
+
+@click.command()
+@options.batch
+@options.running
+@options.changed_task
+def resume(batch: str | None, **flags: Any) -> int:
+    """Do what is pending; the input file may be gone.
+
+    BATCH is a batch id, or a job's name or file for its latest batch. Leave it out where there is one job.
+
+    \b
+    batchrun resume triage --concurrency 4
+    """
+    from .. import api
+
+    settings = options.take_settings(flags)
+    return _carry_out(api.resume, batch, **flags, settings=settings)
+
+
+@click.command()
+@options.batch
+@click.option("--error", multiple=True, metavar="TYPE", help="Only items that failed with this type.")
+@click.option("--key", multiple=True, metavar="KEY", help="Only this item, whatever its status.")
+@click.option("--fallbacks", is_flag=True, help="Only items whose result came from a fallback.")
+@options.running
+@click.option("--keep", is_flag=True, hidden=True, expose_value=False)
+def retry(batch: str | None, **flags: Any) -> int:
+    """Run failed and pending items again, with the job as it is now.
+
+    InDoubt items run only when named, with --key or --error InDoubt. A good result stays until a better one
+    is recorded.
+
+    \b
+    batchrun retry triage --error Timeout --set task.timeout=20m
+    """
+    from .. import api
+
+    settings = options.take_settings(flags)
+    return _carry_out(api.retry, batch, **flags, settings=settings)
+
+
+@click.command()
+@click.argument("key")
+@options.batch
+@click.option("--done", is_flag=True, help="It did happen, or you have done it by hand.")
+@click.option("--output", metavar="JSON", help="With --done, the result to record.")
+@click.option("--skip", is_flag=True, help="Leave it undone.")
+@options.state
+@options.as_json
+def resolve(
+    key: str, batch: str | None, done: bool, output: str | None, skip: bool, state: str | None, as_json: bool
+) -> int:
+    """Give your verdict on a failed item.
+
+    \b
+    batchrun resolve T-1041 --done --output '{"refund": "re_81"}'
+    """
+    from .. import api, jsontext
+    from . import render
+
+    if done == skip or (skip and output is not None):
+        raise UsageError("Give either --done, with or without --output, or --skip.")
+    try:
+        value = None if output is None else jsontext.loads(output)
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"--output {output} is not JSON. Text needs its own quotes: --output '\"text\"'."
+        ) from None
+    summary = api.resolve(key, batch, done=done, output=value, state=state).summary
+    say([f"{key} is marked {'done' if done else 'skipped'}.", *render.summary_lines(summary)], sys.stderr)
+    if as_json:
+        say_json(summary)
+    return int(summary["counts"]["failed"] > 0)
+
+
+@click.command("try")
+@options.job_and_input
+@click.option(
+    "-n", "--limit", type=click.IntRange(1), default=5, metavar="N", help="How many rows. Default: 5."
+)
+@click.option(
+    "--inject", multiple=True, metavar="TYPE=SHARE", help="Make this share of calls fail, as in Timeout=0.5."
+)
+@options.settings
+@options.state
+@options.as_json
+def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, **flags: Any) -> int:
+    """Show a few rows, with the projected cost and time.
+
+    The calls are real, but nothing is stored, and non-idempotent actions are shown without being run.
+
+    \b
+    batchrun try job.yaml --inject Timeout=0.5
+    """
+    from .. import api
+    from . import render
+
+    try:
+        shares = {name: float(share or 1) for name, _, share in (entry.partition("=") for entry in inject)}
+    except ValueError:
+        raise UsageError(f"--inject {' '.join(inject)}: write TYPE=SHARE, as in Timeout=0.5.") from None
+    job, data = options.take_job(flags)
+    stdout = reserve_stdout()
+    rehearsal = api.rehearse(job, data, state=state, limit=limit, inject=shares)
+    if as_json:
+        projected = {
+            name: value for name, value in vars(rehearsal).items() if name not in ("summary", "stories")
+        }
+        say_json(
+            rehearsal.summary
+            | {"batch": None, "files": {}, "items": rehearsal.stories, "projected": projected},
+            stdout,
+        )
+    else:
+        say(render.rehearsal_lines(rehearsal), stdout)
+    return (
+        3
+        if rehearsal.summary["state"] == "stopped"
+        else int(any(story["status"] == "failed" for story in rehearsal.stories))
+    )
+
+
+COMMANDS = (run, resume, retry, resolve, try_)

@@ -1,0 +1,92 @@
+"""Run the scheduler on a thread of its own, while this one takes signals, draws progress and syncs the disk.
+
+So a notebook's running loop is no obstacle, and a task that blocks the loop cannot block Ctrl-C.
+"""
+
+import contextlib
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from ..errors import Interrupted, WriteError
+from ..review.progress import Progress
+from .scheduler import Scheduler
+
+LANDING_TIME = 30.0
+# How long a loop that was told to end at once is waited for.
+ABORT_TIME = 1.5
+SYNC_INTERVAL = 1.0
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """The first two signals are only noted, so that the run can land and write its files."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) > 2:
+            raise Interrupted(received[0])
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                before = signal.getsignal(number)
+                if before is not None and (number, before) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
+                    signal.signal(number, note)
+                    stack.callback(signal.signal, number, before)
+        yield received
+
+
+def _allow_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+
+
+def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], progress: Progress) -> None:
+    _allow_open_files(4 * (scheduler.floor.plan.job.settings.limits.concurrency or 256) + 256)
+    loop, errors = scheduler.loop, list[BaseException]()
+
+    def serve() -> None:
+        try:
+            loop.run_until_complete(scheduler.run())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            loop.close()
+
+    def tell(action: Callable[..., None], *arguments: str) -> None:
+        with contextlib.suppress(RuntimeError):  # it has just ended
+            loop.call_soon_threadsafe(action, *arguments)
+
+    thread = threading.Thread(target=serve, name="batchrun-loop", daemon=True)
+    thread.start()
+    synced_at, abort_at = time.monotonic(), None
+    try:
+        while thread.is_alive():
+            thread.join(0.1)
+            now = time.monotonic()
+            progress.update(scheduler.tally.counts, scheduler.tally.finished, scheduler.waiting_for)
+            if signals and abort_at is None:
+                abort_at = now + LANDING_TIME
+                tell(scheduler.floor.halt, "interrupted", "")
+                progress.say(
+                    f"Stopping: calls in flight get {LANDING_TIME:.0f}s. A second signal ends them now."
+                )
+            if len(signals) > 1 or (abort_at and now > abort_at):
+                break
+            if now - synced_at > SYNC_INTERVAL:
+                synced_at = now
+                try:
+                    sync()
+                except WriteError as error:
+                    tell(scheduler.floor.halt, "write_failed", str(error))
+    finally:
+        tell(scheduler.abort)
+        thread.join(ABORT_TIME)
+    if errors:
+        raise errors[0]

@@ -1,0 +1,126 @@
+"""`try`: a few rows through the real policy, in a checkpoint that is thrown away."""
+
+import random
+import re
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.batches import find_batches
+from ..checkpoint.database import open_checkpoint
+from ..checkpoint.folder import JobFolder
+from ..checkpoint.history import History
+from ..checkpoint.queue import Selection
+from ..errors import ERROR_TYPES, OUTAGE_TYPES, Failure, Interrupted, UsageError, nearest
+from ..files.source import Data
+from ..models.prices import cost_usd
+from ..models.providers import find_endpoint
+from ..policy.classify import classify_reply
+from ..review.story import Story, story_of
+from ..review.summary import Summary
+from ..tasks.call import Call, Task
+from .admission import Choices, from_input
+from .routes import PYTHON_CONCURRENCY, Plan, Route
+from .session import Request, run_batch
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    summary: Summary
+    stories: list[Story]
+    # For every row of the input that would run; None where unknown.
+    rows: int
+    concurrency: int
+    seconds: float | None
+    cost_usd: float | None
+    tokens: int
+
+
+class _Staged(Task):
+    """Stands in for a route's task: it injects errors, holds back actions, and measures the rest."""
+
+    def __init__(self, route: Route, inject: Mapping[str, float]) -> None:
+        self._real, self._acts, self._inject = route.task, not route.settings.idempotent, inject
+        self.templates = self._real.templates
+        self.calls: list[tuple[float, Call]] = []
+
+    async def run(self, call: Call) -> Any:
+        draw = random.random()
+        for name, share in self._inject.items():
+            if (draw := draw - share) < 0:
+                raise _injected(name)
+        if self._acts:
+            raise Failure("Skip", f"not idempotent, so not run; it would {self._real.describe(call)}")
+        began = time.monotonic()
+        try:
+            return await self._real.run(call)
+        finally:
+            self.calls.append((time.monotonic() - began, call))
+
+    async def close(self) -> None:
+        await self._real.close()
+
+
+def _injected(name: str) -> Failure:
+    if name.isdecimal():
+        return classify_reply(int(name), {}, "injected", time.time())
+    return Failure(name, "injected", classes=(name,), uncertain=name in OUTAGE_TYPES)
+
+
+def _check_injections(inject: Mapping[str, float]) -> None:
+    for name in inject:
+        if name not in ERROR_TYPES and not re.fullmatch(r"[45]\d\d|\w+(Error|Exception)", name):
+            raise UsageError(
+                f"--inject {name}: no error type, HTTP status or exception class. "
+                f"{nearest(name, ERROR_TYPES)}"
+            )
+    if not all(share >= 0 for share in inject.values()) or sum(inject.values()) > 1 + 1e-9:
+        raise UsageError("--inject takes shares from 0 to 1 that add up to 1 at most, as in Timeout=0.5.")
+
+
+def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mapping[str, float]) -> Rehearsal:
+    _check_injections(inject)
+    staged = [_Staged(route, inject if route is plan.main else {}) for route in plan.routes]
+    for route, task in zip(plan.routes, staged, strict=True):
+        route.task = task
+    request = Request("try", Choices(), Selection(limit=limit))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_checkpoint(Path(scratch, "checkpoint.db"), write=True) as db,
+        open_checkpoint(real.checkpoint) as earlier,
+    ):
+        candidate = from_input(db, plan, data, request.choices)
+        summary, signal = run_batch(JobFolder(Path(scratch)), db, plan, candidate, request, earlier)
+        history = History(db, find_batches(db)[0])
+        stories = [story_of(history, item) for item in history.touched_items()]
+    if signal:
+        raise Interrupted(signal)
+    finished = sum(story["status"] != "pending" for story in stories)
+    rows = finished + summary["counts"]["pending"]
+    return _project(plan, staged, summary | {"job": real.name}, stories, rows, rows / max(finished, 1))
+
+
+def _project(
+    plan: Plan, staged: list[_Staged], summary: Summary, stories: list[Story], rows: int, scale: float
+) -> Rehearsal:
+    limits = plan.job.settings.limits
+    concurrency = limits.concurrency or (
+        PYTHON_CONCURRENCY if plan.main.is_model else plan.main.lane.gate.concurrency
+    )
+    costs = [
+        cost_usd(find_endpoint(route.settings, "task"), call.input_tokens, call.output_tokens)
+        for route, task in zip(plan.routes, staged, strict=True)
+        for _, call in task.calls
+        if call.input_tokens
+    ]
+    tokens = scale * sum(summary["tokens"].values())
+    seconds = max(
+        scale * sum(took for task in staged for took, _ in task.calls) / max(min(concurrency, rows), 1),
+        scale * len(staged[0].calls) * 60 / limits.rpm if limits.rpm else 0,
+        tokens * 60 / limits.tpm if limits.tpm else 0,
+    )
+    cost = scale * sum(filter(None, costs)) if costs and None not in costs else None
+    return Rehearsal(summary, stories, rows, concurrency, seconds or None, cost, round(tokens))

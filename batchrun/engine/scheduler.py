@@ -1,0 +1,227 @@
+"""One loop hands out slots and commits.
+
+Each round grants what it can and then commits, before any granted call runs. So a slot is reused only once
+its last item is safe, and the checkpoint always knows what is in flight.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from ..checkpoint.journal import Event, Journal
+from ..checkpoint.queue import Queue, QueuedItem
+from ..errors import WriteError
+from ..job.values import show_duration
+from ..policy.gate import Ticket
+from .floor import STUCK_GRACE, Floor, Withdrawn
+from .item import Item
+from .lane import Lane
+from .life import live
+from .routes import Plan
+from .tally import Tally
+
+# Started and unfinished items, as a multiple of the concurrency.
+STARTED_PER_SLOT = 4
+WATCH_INTERVAL = 0.05
+
+
+class Scheduler:
+    def __init__(
+        self,
+        plan: Plan,
+        queue: Queue,
+        journal: Journal,
+        last_good: Callable[[str, float], str | None],
+        counts: dict[str, int],
+        *,
+        scope: tuple[str, str],
+        overrides_doubt: bool,
+    ) -> None:
+        self.queue = queue
+        self.floor = Floor(plan, journal, last_good, scope, self._wake, overrides_doubt)
+        self.tally = Tally(self.floor, counts)
+        self.loop = asyncio.new_event_loop()
+        self._settings = plan.job.settings
+        self._main = plan.main.lane
+        # Fallbacks first: their items are nearest to done.
+        self._lanes = [route.lane for route in reversed(plan.routes)]
+        self._live: dict[Item, asyncio.Task[None]] = {}
+        self._round_due = self._aborted = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._began = self._unstuck_at = time.monotonic()
+        self._over: asyncio.Future[None] = self.loop.create_future()
+        # Why no call is starting, for the progress line.
+        self.waiting_for = ""
+
+    async def run(self) -> None:
+        self._wake()
+        try:
+            while not self._over.done():
+                await asyncio.wait([self._over], timeout=WATCH_INTERVAL)
+                self._watch(time.monotonic())
+            self._over.result()
+        finally:
+            self._aborted = True
+            for task in self._live.values():
+                task.cancel()
+            if self._live:  # long enough to kill their processes
+                await asyncio.wait(self._live.values(), timeout=0.5)
+            self.floor.plan.executors.close()
+            for route in self.floor.plan.routes:
+                await route.task.close()
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """End without waiting for calls in flight."""
+        if not self._over.done():
+            self._over.set_exception(error) if error else self._over.set_result(None)
+
+    @property
+    def left_work(self) -> bool:
+        return self.tally.finished < self.queue.size
+
+    def _wake(self) -> None:
+        if not self._round_due:
+            self._round_due = True
+            self.loop.call_soon(self._round)
+
+    def _round(self) -> None:
+        self._round_due = False
+        if self._over.done():
+            return
+        try:
+            if not self.floor.stop:
+                self._grant(time.monotonic())
+            self._commit()
+        except Exception as error:
+            # What was granted in this round must not run unrecorded.
+            for task in self._live.values():
+                task.cancel()
+            if isinstance(error, WriteError):
+                self.floor.halt("write_failed", str(error))
+            self.abort(None if isinstance(error, WriteError) else error)
+        if not self._live and (self.floor.stop or not self.queue.remaining):
+            self.abort()
+
+    def _commit(self) -> None:
+        journal = self.floor.journal
+        for lane in self._lanes:
+            while lane.gate.notes:
+                kind, action, cause = lane.gate.notes.pop(0)
+                error_type, message = (cause.type, cause.message) if cause else (None, None)
+                journal.event(
+                    Event(kind, lane.name, action, time.time(), error_type=error_type, message=message)
+                )
+        journal.commit(item.queued.work_id for item in self._live if not item.is_waiting)
+        self.floor.announce_commit()
+
+    def _grant(self, now: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        opens = min(self._serve_turns(lane, now) for lane in self._lanes)
+        opens = min(opens, self._start_items(now))
+        if opens < math.inf:
+            self._timer = self.loop.call_later(opens - now, self._wake)
+        main = self._main
+        if main.suspects and not self._may_start():
+            # No new item will tell whether this is an outage, and those in flight are too few to.
+            too_few = len(main.suspects) + main.gate.busy < self._settings.breaker.min_calls
+            if too_few or not main.gate.busy:
+                main.judge_suspects(outage=False)
+
+    def _opens_at(self, lane: Lane) -> float:
+        most = self._settings.limits.concurrency
+        if most and len(self._lanes) > 1 and sum(other.gate.busy for other in self._lanes) >= most:
+            return math.inf
+        return lane.opens_at()
+
+    def _serve_turns(self, lane: Lane, now: float) -> float:
+        """Returns when to look again."""
+        opens, breaker = math.inf, lane.gate.breaker
+        untried_items_probe = breaker.cause and lane is self._main and self.queue.remaining
+        while lane.turns and not untried_items_probe and (opens := self._opens_at(lane)) <= now:
+            turn, opens = lane.turns.popleft(), math.inf
+            if not turn.granted.done():
+                turn.item.is_waiting = False
+                turn.granted.set_result(lane.gate.enter(now, turn.counted))
+        if breaker.cause:
+            lane.turn_away_impatient()
+        return opens
+
+    def _may_start(self) -> bool:
+        slots = max(lane.gate.concurrency for lane in self._lanes)
+        room = STARTED_PER_SLOT * slots + min(len(self._main.suspects), self._settings.breaker.min_calls)
+        return self.queue.remaining > 0 and len(self._live) < room
+
+    def _start_items(self, now: float) -> float:
+        """Returns when to look again."""
+        main, queue = self._main, self.queue
+        while queue.remaining:
+            if stop := self.tally.reason_to_stop():
+                self.floor.halt(*stop)
+                break
+            opens, is_down = self._opens_at(main), main.gate.breaker.is_open
+            if opens <= now and is_down:
+                self._start(queue.take_far(), now)
+            elif not self._may_start():
+                return opens if is_down else math.inf
+            elif opens <= now:
+                self._start(queue.take(), now)
+            elif is_down and self.floor.plan.fallbacks:
+                self._start(queue.take(), None)
+            else:
+                return opens
+        return math.inf
+
+    def _start(self, queued: QueuedItem, call_at: float | None) -> None:
+        item = Item(queued, self.floor)
+        ticket = None if call_at is None else self._main.gate.enter(call_at, item.is_witness)
+        self.tally.start(item)
+        self._live[item] = self.loop.create_task(self._see_through(item, ticket))
+
+    async def _see_through(self, item: Item, ticket: Ticket | None) -> None:
+        try:
+            self.tally.record(item, await live(item, ticket))
+        except Withdrawn:
+            self.tally.withdraw(item)
+        except Exception as error:
+            self.abort(error)
+        finally:
+            del self._live[item]
+            if not self._aborted:
+                self._wake()
+
+    def _watch(self, now: float) -> None:
+        floor, main = self.floor, self._main
+        floor.enforce_deadlines(now)
+        holds = (lane.gate.waiting_for(now) for lane in reversed(self._lanes) if lane.turns or lane is main)
+        self.waiting_for = next(filter(None, holds), "")
+        if not self.waiting_for and self._live and not floor.calls and all(i.is_waiting for i in self._live):
+            self.waiting_for = f"{len(self._live)} to retry"
+        if floor.stop:
+            return
+        limit = self._settings.limits.max_runtime
+        if limit and now - self._began >= limit:
+            floor.halt("max_runtime", f"The run reached limits.max_runtime ({show_duration(limit)}).")
+        breaker = main.gate.breaker
+        if breaker.cause and not any(lane.gate.busy for lane in self._lanes if lane is not main):
+            down_for = now - max(breaker.opened_at, self.tally.last_fallback_at)
+            if down_for >= breaker.patience and not (main.gate.busy and down_for < 2 * breaker.patience):
+                floor.halt(
+                    "outage",
+                    f"No answer for {show_duration(down_for)}. {breaker.cause}\nCheck that the server is up.",
+                )
+        if not any(
+            lane.stuck >= lane.gate.concurrency and (lane.turns or (lane is main and self.queue.remaining))
+            for lane in self._lanes
+        ):
+            self._unstuck_at = now
+        elif now - self._unstuck_at > STUCK_GRACE:
+            floor.halt(
+                "stuck_threads",
+                (
+                    "Every thread is stuck in a call that timed out. With `executor: process`, "
+                    "such calls are killed."
+                ),
+            )

@@ -1,0 +1,161 @@
+"""One run, from an admitted batch to its files."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..checkpoint import batches, journal, outcomes
+from ..checkpoint.batches import StoredBatch
+from ..checkpoint.database import Checkpoint
+from ..checkpoint.folder import JobFolder
+from ..checkpoint.queue import Queue, Selection
+from ..errors import UsageError, WriteError
+from ..review.progress import Progress, progress_for
+from ..review.story import event_line
+from ..review.summary import Summary, publish, summarize
+from .admission import Candidate, Choices, admit
+from .driver import drive, noting_signals
+from .floor import Stop
+from .routes import Plan
+from .scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run is asked to do, besides the job."""
+
+    command: str
+    choices: Choices
+    selection: Selection
+    output: Path | None = None
+    log: Path | None = None
+    progress: bool = False
+
+
+def run_batch(
+    folder: JobFolder,
+    db: Checkpoint,
+    plan: Plan,
+    candidate: Candidate,
+    request: Request,
+    history: Checkpoint | None = None,
+) -> tuple[Summary, int | None]:
+    """Returns the summary, and the signal that ended the run if one did.
+
+    `history` is where `cached` fallbacks look, if not in `db`.
+    """
+    job = plan.job
+    with _event_log(request.log) as listener:
+        batch, run_id = admit(db, job, candidate, request.choices, request.command)
+        with noting_signals() as signals:
+            # Otherwise cron would grind through a batch that is known to be failing.
+            stays_stopped = (request.command, batch.stop_reason, batch.signature) == (
+                "run",
+                "failure_rate",
+                job.signature,
+            )
+            stop, unfinished = Stop("failure_rate", batch.stop_message or "") if stays_stopped else None, True
+            try:
+                batch = _prepare(folder, db, plan, batch, request, stays_stopped)
+                if not stays_stopped:
+                    records = journal.Journal(db, run_id, job.version, listener)
+                    scheduler = Scheduler(
+                        plan,
+                        Queue(db, batch, request.selection),
+                        records,
+                        functools.partial(journal.last_good_output, history or db),
+                        outcomes.totals(db, batch).counts,
+                        scope=(job.name, candidate.lineage.name),
+                        overrides_doubt=request.selection.overrides_doubt,
+                    )
+                    with contextlib.closing(_progress(folder, batch, scheduler, request)) as progress:
+                        drive(scheduler, signals, db.sync, progress)
+                    records.commit()
+                    stop, unfinished = scheduler.floor.stop, scheduler.left_work
+            except WriteError as error:
+                stop = _write_failed(error)
+            state = "partial" if not unfinished else "interrupted" if signals else "stopped"
+            summary = _finish(folder, db, batch, run_id, state, stop if state == "stopped" else None)
+    if stays_stopped and summary["stop_reason"] == "failure_rate":
+        summary["stop_message"] += "\nNothing has changed since, so nothing was run."
+    return summary, signals[0] if signals else None
+
+
+def _prepare(
+    folder: JobFolder, db: Checkpoint, plan: Plan, batch: StoredBatch, request: Request, stays_stopped: bool
+) -> StoredBatch:
+    job = plan.job
+    if any(fallback.kind == "cached" for fallback in job.fallbacks):
+        with db.transaction():
+            journal.index_keys(db)
+    # `resume` and `retry` keep the file that `run` was given up to date.
+    output = request.output or (batch.output_path if request.command != "run" else None)
+    batch = batches.update_batch(
+        db,
+        batch,
+        **{} if stays_stopped else {"state": "running", "stop_reason": None, "stop_message": None},
+        signature=job.signature,
+        job=job.source.to_json(),
+        fields=list((job.settings.task.output or {}).get("properties", ())),
+        output_path=output and str(output),
+    )
+    folder.point_latest_at(batches.find_batches(db)[0].name)
+    return batch
+
+
+def _progress(folder: JobFolder, batch: StoredBatch, scheduler: Scheduler, request: Request) -> Progress:
+    if not (request.progress and scheduler.queue.size):
+        return Progress()
+    return progress_for(
+        sys.stderr, folder.name, batch.name, scheduler.tally.counts["total"], scheduler.queue.size
+    )
+
+
+def _write_failed(error: WriteError) -> Stop:
+    return Stop("write_failed", f"{error}\nWhat was recorded is safe. Make room or fix the permissions.")
+
+
+def _finish(
+    folder: JobFolder, db: Checkpoint, batch: StoredBatch, run_id: int, state: str, stop: Stop | None
+) -> Summary:
+    def ended(state: str, stop: Stop | None) -> dict[str, str | None]:
+        return {"state": state, "stop_reason": stop and stop.reason, "stop_message": stop and stop.message}
+
+    totals = outcomes.totals(db, batch)
+    if state == "partial" and not totals.counts["pending"]:
+        state = "complete"
+    try:
+        with db.transaction():
+            batch = batches.update_batch(db, batch, **ended(state, stop))
+            batches.end_run(db, run_id)
+        db.sync()
+        return publish(folder, db, batch, totals)
+    except WriteError as error:
+        failed = ended("stopped", _write_failed(error))
+        if batch.stop_reason != "failure_rate":
+            with contextlib.suppress(WriteError):
+                batches.update_batch(db, batch, **failed)
+        return summarize(folder, db, batch, totals) | failed
+
+
+@contextlib.contextmanager
+def _event_log(path: Path | None) -> Iterator[Callable[[journal.Event], None] | None]:
+    if path is None:
+        yield None
+        return
+    try:
+        file = path.open("ab", buffering=0)
+    except OSError as error:
+        raise UsageError(f"--log {path} cannot be written: {error.strerror}. Choose another path.") from None
+
+    def write(event: journal.Event) -> None:
+        try:
+            file.write(event_line(event._asdict()))
+        except OSError as error:
+            raise WriteError(f"{path} cannot be written: {error.strerror}.") from None
+
+    with file:
+        yield write

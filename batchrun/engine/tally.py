@@ -1,0 +1,77 @@
+"""Record each item's ending, count it, and judge whether the batch should go on."""
+
+import math
+import time
+
+from ..errors import SETUP_TYPES, TRANSIENT_TYPES
+from ..policy.stop import FailureRate
+from .floor import Floor, Stop
+from .item import Good, Item, Lost
+
+_GOOD = ("succeeded", "retried")
+
+
+class Tally:
+    def __init__(self, floor: Floor, counts: dict[str, int]) -> None:
+        self._floor, self._settings = floor, floor.plan.job.settings.stop
+        self._rate = FailureRate(self._settings.failure_rate, self._settings.window, self._settings.min_items)
+        self._constants = {fallback.name for fallback in floor.plan.job.fallbacks if fallback.kind == "value"}
+        self._failures = 0
+        self.counts = dict(counts)
+        self.finished = self.withdrawn = 0
+        self.last_fallback_at = -math.inf
+
+    def start(self, item: Item) -> None:
+        if item.queued.work_status == "pending":
+            item.number = self._rate.start()
+
+    def record(self, item: Item, ending: Good | Lost) -> None:
+        queued, journal = item.queued, self._floor.journal
+        failing = ending.fallback in self._constants if isinstance(ending, Good) else ending.then != "skip"
+        if queued.status in _GOOD and (isinstance(ending, Lost) or ending.stands_in):
+            status = queued.status
+            item.note("kept", None, "the earlier result stands")
+            journal.progress(queued.work_id, item.spent())
+        elif isinstance(ending, Good):
+            status = "retried" if ending.fallback or item.attempts > 1 else "succeeded"
+            journal.good(
+                queued.work_id, item.spent(), status, ending.output, ending.fallback, ending.stands_in
+            )
+            if ending.fallback:
+                self.last_fallback_at = time.monotonic()
+        else:
+            status, failure = "failed" if failing else "skipped", ending.failure
+            kind = failure.type if failing else "Skip"
+            reason = failure.message if kind == failure.type else str(failure)
+            journal.no_result(
+                queued.work_id, item.spent(), status, kind, reason, kind in TRANSIENT_TYPES | SETUP_TYPES
+            )
+        self.counts[queued.status] -= 1
+        self.counts[status] += 1
+        self.finished += 1
+        if item.number and (status == "skipped" or item.excused):
+            self._rate.drop(item.number)
+        elif item.number and failing:
+            self._rate.fail(item.number)
+            self._failures += 1
+
+    def withdraw(self, item: Item) -> None:
+        stop = self._floor.stop
+        defer = item.suspected and stop is not None and stop.reason in ("fatal", "outage")
+        self._floor.journal.progress(item.queued.work_id, item.spent(), defer)
+        self.withdrawn += 1
+
+    def reason_to_stop(self) -> Stop | None:
+        if span := self._rate.passed:
+            failed = self._rate.failures(span)
+            return Stop(
+                "failure_rate",
+                f"{failed} of {span.size} items failed ({failed / span.size:.0%}), "
+                f"above the limit of {self._settings.failure_rate * 100:g}% (stop.failure_rate).",
+            )
+        if self._failures >= (self._settings.max_failures or math.inf):
+            return Stop(
+                "max_failures",
+                f"{self._failures} items failed; stop.max_failures is {self._settings.max_failures}.",
+            )
+        return None

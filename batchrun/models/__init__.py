@@ -1,0 +1,1 @@
+"""Model servers: addresses, wire formats and prices."""

@@ -1,0 +1,87 @@
+"""HTTP to one model server."""
+
+import ipaddress
+import time
+import urllib.request
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+from yarl import URL
+
+from .. import __version__, jsontext
+from ..errors import Failure
+from ..policy.classify import classify_reply
+from ..policy.exceptions import classify_exception
+
+CONNECT_TIMEOUT = 10.0
+
+
+class Transport:
+    def __init__(self, base_url: str, path: str, headers: Mapping[str, str]) -> None:
+        base = URL(base_url)
+        self.url = base.with_path(base.path.rstrip("/").removesuffix(path) + path).with_query(base.query)
+        self._headers = {
+            "Content-Type": "application/json",
+            "User-Agent": f"batchrun/{__version__}",
+            **headers,
+        }
+        self._proxy = _proxy_for(base_url)
+        self._session: aiohttp.ClientSession | None = None
+
+    def _open(self) -> aiohttp.ClientSession:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            # The attempt's own deadline bounds the rest.
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers=self._headers,
+        )
+        return self._session
+
+    async def post(self, body: Any) -> tuple[Any, Mapping[str, str]]:
+        """The reply's JSON and headers. Raises Failure."""
+        session = self._session or self._open()
+        try:
+            async with session.post(
+                self.url, data=jsontext.encode(body), allow_redirects=False, proxy=self._proxy
+            ) as response:
+                content = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost(error) from None
+        if response.status == 200:
+            try:
+                return jsontext.loads(content), response.headers
+            except (ValueError, RecursionError):
+                pass
+        raise classify_reply(response.status, response.headers, content, time.time())
+
+    def _lost(self, error: Exception) -> Failure:
+        failure = classify_exception(error, time.time())
+        failure.traceback = None
+        if isinstance(error, aiohttp.ClientSSLError):
+            return Failure("Fatal", f"no secure connection to {self.url.host}: {error.os_error}")
+        if failure.unsent:
+            reason = getattr(error, "strerror", None) or "no answer"
+            reason = "connection refused" if "Connect call failed" in reason else reason
+            failure.message = f"cannot connect to {self.url.origin()}: {reason}"
+        return failure
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None
+
+
+def _proxy_for(url: str) -> str | None:
+    """Worked out once: aiohttp would ask a thread on every call."""
+    parts = urlsplit(url)
+    try:
+        is_local = ipaddress.ip_address(parts.hostname or "").is_loopback
+    except ValueError:
+        is_local = parts.hostname == "localhost"
+    if is_local or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"

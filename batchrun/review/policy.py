@@ -1,0 +1,72 @@
+"""A job's effective error policy, in words."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..errors import ERROR_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES
+from ..job.code import label
+from ..job.load import Job
+from ..job.settings import TaskSettings
+from ..job.values import show_duration
+from ..policy.rules import Rule, Rules, worst_case
+
+OTHER = "other exceptions"
+_ORDER = (TRANSIENT_TYPES, REJECTED_TYPES, UNREPEATABLE_TYPES, SETUP_TYPES, ERROR_TYPES)
+_TYPES = [
+    *dict.fromkeys(kind for group in _ORDER for kind in sorted(group, key=lambda k: (k == "RateLimit", k))),
+    OTHER,
+]
+
+
+def effective_rules(job: Job, task: TaskSettings) -> Iterator[tuple[str, Rule]]:
+    """What each rule is for, in the order that they are tried."""
+    settings, is_model = job.settings, task.kind == "prompt"
+    rules, covered = Rules(settings.retry), {"Limit"}
+    for index, rule in enumerate(settings.errors):
+        for when in rule.when:
+            name = when if isinstance(when, str) else label(when)
+            covered.add(name)
+            yield name, rules.merge(_usual_type(name), is_model, rule, f"errors.{index}")
+    yield from ((kind, rules.merge(kind, is_model)) for kind in _TYPES if kind not in covered)
+
+
+def _usual_type(when: str) -> str:
+    return {"429": "RateLimit", "408": "Timeout"}.get(when, "Server" if when[0] == "5" else when)
+
+
+def policy_table(job: Job) -> list[dict[str, str]]:
+    told = ((when, rule.name, _describe(rule, job)) for when, rule in effective_rules(job, job.settings.task))
+    return [
+        {"when": ", ".join(when for when, *_ in group), "rule": name, "action": action}
+        for (name, action), group in itertools.groupby(told, lambda entry: entry[1:])
+    ]
+
+
+def _describe(rule: Rule, job: Job) -> str:
+    ending = {"fallback": "fall back" if job.fallbacks else "fail", "stop": "stop the run"}.get(
+        rule.then, rule.then
+    )
+    retry = rule.retry
+    if not rule.uses_attempts:
+        return f"slow down for up to {show_duration(retry.deadline)}, using no attempt, then {ending}"
+    if retry.attempts == 1:
+        return ending
+    waits = (
+        f", {show_duration(retry.wait)} apart{' and doubling' * (retry.backoff == 'exponential')}"
+        if retry.wait
+        else ""
+    )
+    return f"{retry.attempts} attempts{waits}, then {ending}"
+
+
+def worst_item(job: Job) -> tuple[int, float]:
+    """The most calls and seconds for one item, apart from waits for rate limits and outages."""
+    tasks = [job.settings.task, *(fallback.task for fallback in job.fallbacks if fallback.task)]
+    calls, seconds = 0, 0.0
+    for task in tasks:
+        cases = [
+            worst_case(rule, task.timeout) for _, rule in effective_rules(job, task) if rule.uses_attempts
+        ]
+        calls += max(count for count, _ in cases)
+        seconds += max(time for _, time in cases)
+    return calls, seconds

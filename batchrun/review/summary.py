@@ -1,0 +1,117 @@
+"""A batch's summary and its files."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..checkpoint import outcomes
+from ..checkpoint.batches import StoredBatch, update_batch
+from ..checkpoint.database import Checkpoint
+from ..checkpoint.folder import JobFolder
+from ..checkpoint.outcomes import Totals
+from ..errors import UsageError
+from ..files import results
+from ..files.atomic import replacing
+
+Summary = dict[str, Any]
+ERRORS_LISTED = 5
+
+
+def _paths(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
+    home = folder.path / batch.name
+    return {
+        "checkpoint": folder.checkpoint,
+        "results": home / f"results.{batch.layout.format}",
+        "failures": home / "failures.csv",
+        "summary": home / "summary.json",
+        **({"output": Path(batch.output_path)} if batch.output_path else {}),
+    }
+
+
+def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals | None = None) -> Summary:
+    totals = totals or outcomes.totals(db, batch)
+    state = batch.state
+    if state == "running" and not folder.is_locked():
+        state = "interrupted"
+    elif state == "partial" and not totals.counts["pending"]:  # a later batch did the rest
+        state = "complete"
+    errors = outcomes.commonest_errors(db, batch, ERRORS_LISTED) if totals.counts["failed"] else []
+    return {
+        "batch": batch.name,
+        "job": folder.name,
+        "state": state,
+        "stop_reason": batch.stop_reason,
+        "stop_message": batch.stop_message,
+        "counts": totals.counts,
+        "reused": batch.reused,
+        "fallbacks": totals.fallbacks,
+        "new_failures": totals.new_failures,
+        "errors": [{"type": kind, "count": count, "message": message} for kind, count, message in errors],
+        "tokens": {"input": totals.input_tokens, "output": totals.output_tokens},
+        "cost_usd": None,
+        "files": {name: str(path) for name, path in _paths(folder, batch).items()},
+    }
+
+
+def no_batch_summary(error: BaseException) -> Summary:
+    """For a run that ended before it had a batch to report on."""
+    interrupted = isinstance(error, KeyboardInterrupt)
+    return {
+        **dict.fromkeys(("batch", "job", "cost_usd")),
+        "state": "interrupted" if interrupted else "stopped",
+        "stop_reason": None if interrupted else "write_failed",
+        "stop_message": str(error) or None,
+        "counts": dict.fromkeys(("total", *outcomes.STATUSES), 0),
+        **dict.fromkeys(("reused", "fallbacks", "new_failures"), 0),
+        "files": {},
+    }
+
+
+def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals) -> Summary:
+    """Write the files that are missing or stale. Notes that a person made in a current one stay."""
+    paths, is_stale = _paths(folder, batch), batch.files_stamp != totals.stamp
+    if is_stale or not paths["failures"].exists():
+        failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
+        with replacing(paths["failures"]) as file:
+            results.write_failures(file, failed, batch.layout)
+    if is_stale or not paths["results"].exists():
+        export_to(paths["results"], db, batch)
+    update_batch(db, batch, files_stamp=totals.stamp)
+    if "output" in paths:
+        export_to(paths["output"], db, batch)
+    summary = summarize(folder, db, batch, totals)
+    with replacing(paths["summary"]) as file:
+        file.write(json.dumps(summary, indent=2) + "\n")
+    return summary
+
+
+def check_target(path: Path, option: str, *inputs: os.PathLike[str] | str | None) -> None:
+    if path.is_dir():
+        raise UsageError(f"{option} {path} is a folder. Name a file.")
+    for source in filter(None, inputs):
+        if path.resolve() == Path(source).resolve() or (
+            path.exists() and Path(source).exists() and path.samefile(source)
+        ):
+            raise UsageError(
+                f"{option} {path} is the input, which batchrun never overwrites. Choose another path."
+            )
+
+
+def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> None:
+    format = results.format_of(path)
+    with replacing(path) as file:
+        if batch.layout.bom and format != "jsonl":  # it came from Excel, which needs one back
+            file.write(results.BOM)
+        export(file, format, db, batch, status)
+
+
+def export(file: TextIO, format: str, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> None:
+    with db.transaction():  # one snapshot, while a run goes on
+        if format == "jsonl":
+            results.write_json_lines(file, outcomes.results(db, batch, status))
+        else:
+            columns = outcomes.result_columns(db, batch)
+            results.write_table(
+                file, outcomes.results(db, batch, status), columns, "\t" if format == "tsv" else ","
+            )

@@ -1,0 +1,73 @@
+"""Daemon threads for sync functions: unlike the standard pool's, a stuck one never holds up the exit."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ..policy.exceptions import classify_exception
+from .call import Call
+
+_Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...]]
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._results: deque[tuple[asyncio.Future[Any], bool, Any]] = deque()
+        self._started = self._idle = 0
+        self._delivery_due = False
+        self._abandoned: dict[asyncio.Future[Any], asyncio.Future[None]] = {}
+
+    async def run(self, call: Call, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        loop = asyncio.get_running_loop()
+        if self._idle:
+            self._idle -= 1
+        else:
+            threading.Thread(target=self._serve, args=[loop], name="batchrun-task", daemon=True).start()
+            self._started += 1
+        result = loop.create_future()
+        self._jobs.put((result, function, arguments))
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if result.cancelled():
+                call.abandoned = self._abandoned[result] = loop.create_future()
+            raise
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        while job := self._jobs.get():
+            result, function, arguments = job
+            try:
+                self._results.append((result, True, function(*arguments)))
+            except BaseException as error:
+                self._results.append((result, False, classify_exception(error, time.time())))
+            # One wake-up carries every result that is ready by then.
+            if not self._delivery_due:
+                self._delivery_due = True
+                with contextlib.suppress(RuntimeError):  # the run is over
+                    loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._delivery_due = False
+        while self._results:
+            result, succeeded, value = self._results.popleft()
+            self._idle += 1
+            if result.cancelled():
+                # Later, because the caller may not have heard of its timeout yet.
+                result.get_loop().call_soon(self._report_end, result)
+            elif succeeded:
+                result.set_result(value)
+            else:
+                result.set_exception(value)
+
+    def _report_end(self, result: "asyncio.Future[Any]") -> None:
+        self._abandoned.pop(result).set_result(None)
+
+    def close(self) -> None:
+        for _ in range(self._started):
+            self._jobs.put(None)

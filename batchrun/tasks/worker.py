@@ -1,0 +1,64 @@
+"""The program inside a worker process."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import Failure
+from ..job.code import load_function
+from ..policy.exceptions import classify_exception
+from .acceptance import storable
+
+LENGTH = struct.Struct("!Q")
+
+
+def _die_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._functions: list[Callable[..., Any]] = []
+        self._runner = asyncio.Runner()
+
+    def load(self, search_path: list[str], packed: bytes) -> int | Failure:
+        sys.path[:] = search_path
+        try:
+            self._functions.append(load_function(*pickle.loads(packed)))
+        except Exception as error:
+            return Failure("Fatal", f"a worker process cannot load the function: {error}")
+        return len(self._functions) - 1
+
+    def call(self, number: int, arguments: tuple[Any, ...]) -> str | Failure:
+        try:
+            value = self._functions[number](*arguments)
+            return storable(self._runner.run(value) if inspect.iscoroutine(value) else value)
+        except BaseException as error:
+            return classify_exception(error, time.time())
+
+
+def main() -> None:
+    threading.Thread(target=_die_with_parent, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    server = _Server()
+    with socket.socket(fileno=int(sys.argv[1])) as connection, connection.makefile("rb") as incoming:
+        # A child that kept it open would hide this process's death.
+        connection.set_inheritable(False)
+        while header := incoming.read(LENGTH.size):
+            verb, *arguments = pickle.loads(incoming.read(*LENGTH.unpack(header)))
+            reply = pickle.dumps(getattr(server, verb)(*arguments))
+            connection.sendall(LENGTH.pack(len(reply)) + reply)
+
+
+if __name__ == "__main__":
+    main()
