@@ -24,5 +24,5 @@ def results_frame(results: Iterable[Result], columns: Columns) -> pd.DataFrame:
     # Left to itself, pandas turns whole numbers with a gap among them into floats, and long ids lose digits.
     for name in frame:
         if pd.api.types.infer_dtype(frame[name]) in ("integer", "boolean") and frame[name].isna().any():
-            frame[name] = frame[name].convert_dtypes()
+            frame[name] = pd.array(frame[name].tolist())
     return frame.infer_objects()

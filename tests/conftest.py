@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from model_server import ModelServer
+from project import Project
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name == "BATCHRUN_STATE" or name.endswith("_API_KEY") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    made = Project(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def server():
+    made = ModelServer()
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def backup():
+    made = ModelServer()
+    made.reply = lambda call: f"backup: {call.prompt}"
+    yield made
+    made.close()

@@ -1,0 +1,119 @@
+"""A Chat Completions server on loopback, whose replies a test scripts and whose calls it counts."""
+
+import asyncio
+import inspect
+import socket
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from aiohttp import web
+
+
+def completion(text, finish_reason="stop", **message):
+    return {
+        "id": "chatcmpl-1",
+        "object": "chat.completion",
+        "created": 1,
+        "model": "m",
+        "choices": [
+            {
+                "index": 0,
+                "finish_reason": finish_reason,
+                "message": {"role": "assistant", "content": text, **message},
+            }
+        ],
+        "usage": {"prompt_tokens": 10, "completion_tokens": 2, "total_tokens": 12},
+    }
+
+
+def error(status, message="it went wrong", headers=None, **fields):
+    return web.json_response({"error": {"message": message, **fields}}, status=status, headers=headers)
+
+
+@dataclass
+class Call:
+    body: dict
+    headers: dict
+    path: str
+    at: float
+    # How many times this prompt has come, this one included.
+    repeat: int
+    request: web.Request
+
+    @property
+    def prompt(self):
+        return first_prompt(self.body)
+
+
+def first_prompt(body):
+    return next(message["content"] for message in body["messages"] if message["role"] == "user")
+
+
+class ModelServer:
+    """`reply(call)` returns text, a JSON body or a response, and may be async."""
+
+    def __init__(self):
+        self.reply = lambda call: f"re: {call.prompt}"
+        self.calls = []
+        self.prompts = Counter()
+        self.busy = self.peak = 0
+        # Bound for good, so that while the server is down nothing else can take its port.
+        self._reserved = self._bind(0)
+        self.port = self._reserved.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self._loop = asyncio.new_event_loop()
+        self._runner = None
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.start()
+
+    def _bind(self, port):
+        bound = socket.socket()
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        bound.bind(("127.0.0.1", port))
+        return bound
+
+    def start(self):
+        async def start():
+            app = web.Application(client_max_size=2**27)
+            app.router.add_post("/{path:.*}", self._handle)
+            self._runner = web.AppRunner(
+                app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True
+            )
+            await self._runner.setup()
+            await web.SockSite(self._runner, self._bind(self.port), backlog=1024).start()
+
+        asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+
+    def stop(self):
+        if runner := self._runner:
+            self._runner = None
+            asyncio.run_coroutine_threadsafe(runner.cleanup(), self._loop).result()
+
+    def close(self):
+        self.stop()
+        self._reserved.close()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _handle(self, request):
+        body = await request.json()
+        prompt = str(first_prompt(body))
+        self.prompts[prompt] += 1
+        call = Call(
+            body, dict(request.headers), request.path_qs, time.monotonic(), self.prompts[prompt], request
+        )
+        self.calls.append(call)
+        self.busy += 1
+        self.peak = max(self.peak, self.busy)
+        try:
+            reply = self.reply(call)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        finally:
+            self.busy -= 1
+        if isinstance(reply, web.StreamResponse):
+            return reply
+        return web.json_response(completion(reply) if isinstance(reply, str) else reply)
+
+    def task(self, **more):
+        return {"prompt": "{{ text }}", "model": "m", "base_url": self.url, **more}
