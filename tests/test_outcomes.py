@@ -199,7 +199,7 @@ def test_a_task_that_always_fails_stops_early_and_stays_stopped(project, error):
     assert project.ran() == tried
     assert len(read_csv(summary["files"]["failures"])) == summary["counts"]["failed"] > 10
     project.cli("resume", code=3)
-    assert len(project.ran()) > len(tried)
+    assert project.ran().total() > tried.total()
     assert project.run("--max-failure-rate", 1, "--limit", 30, code=1)["state"] == "partial"
 
 

@@ -122,8 +122,8 @@ def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch
     db.execute(
         """INSERT INTO work (id, lineage_id, content_id, status, step, error_type, error, run_id, finished_at,
             failing_since)
-        SELECT :base + row, :lineage, content_id, iif(verdict = 'Skip', 'skipped', 'failed'), 'input', verdict,
-            reason, :run, :now, iif(verdict = 'Skip', NULL, coalesce((
+        SELECT :base + row, :lineage, content_id, iif(verdict = 'Skip', 'skipped', 'failed'), 'input',
+            verdict, reason, :run, :now, iif(verdict = 'Skip', NULL, coalesce((
                 SELECT failing_since FROM work
                 WHERE lineage_id = :lineage AND content_id = matched.content_id
                 AND occurrence IS NULL AND failing_since IS NOT NULL), :run))

@@ -82,7 +82,7 @@ def takes_extra(function: Callable[..., Any], names: str, where: str) -> bool:
         return True
 
     if accepts(len(required) + 1):
-        # An optional parameter is the function's own, as in `fn(row, model="small")`, unless its name says so.
+        # An optional one, as in `fn(row, model="small")`, is the function's own unless its name says so.
         return not accepts(len(required)) or list(signature.parameters)[len(required) :][:1] == [extra]
     if accepts(len(required)):
         return False
