@@ -22,8 +22,9 @@ from .files.source import STDIN, Data
 from .job import values
 from .job.load import Job, JobSource, is_job_file, load_job
 from .review import policy
+from .review.exports import check_target, export_to
 from .review.locate import State, locate
-from .review.summary import Summary, check_target, export_to, summarize
+from .review.summary import Summary, summarize
 from .tasks.call import Context
 
 if TYPE_CHECKING:

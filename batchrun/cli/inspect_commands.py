@@ -131,7 +131,7 @@ def write_results(
     format: str | None = None,
     status: str | None = None,
 ) -> None:
-    from ..review.summary import export
+    from ..review.exports import export
     from ..review.text import InertStream
 
     with _opened(batch, state) as (_, db, stored), contextlib.suppress(BrokenPipeError):
@@ -166,7 +166,7 @@ def export(batch: str | None, output: str, format: str | None, status: str | Non
     batchrun export triage -o results.jsonl
     """
     from ..files.results import format_of
-    from ..review.summary import check_target, export_to
+    from ..review.exports import check_target, export_to
 
     if output == "-":
         write_results(sys.stdout, batch, state, format, status)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import UsageError
-from ..job.settings import InputSettings
+from ..job.input_settings import InputSettings
 from .records import Layout, Record, Table
 from .source import ROW_LIMIT, Source
 

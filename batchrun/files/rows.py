@@ -7,8 +7,8 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import Failure, UsageError, nearest
+from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
-from ..job.settings import InputSettings
 from ..job.templates import Condition
 from .delimited import read_delimited
 from .json_lines import read_json_lines

@@ -1,6 +1,5 @@
 """Every key of the job file, with its check and its default."""
 
-import codecs
 import dataclasses
 import difflib
 import re
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 from .. import jsontext
 from ..errors import ERROR_TYPES, UsageError
 from . import values as v
+from .input_settings import InputSettings
 from .output import output_schema
 from .values import setting
 
@@ -32,21 +32,6 @@ def folder_name(value: Any, where: str) -> str:
             where, value, "usable as a folder name: up to 80 letters, digits, spaces, '.', '_' and '-'"
         )
     return name
-
-
-def _encoding(value: Any, where: str) -> str:
-    try:
-        "".encode(v.text(value, where))
-        return codecs.lookup(value).name
-    except (LookupError, TypeError):
-        raise v.bad(where, value, "an encoding such as utf-8, utf-16, cp1252 or cp850") from None
-
-
-def _delimiter(value: Any, where: str) -> str:
-    character = "\t" if value in ("tab", r"\t") else v.text(value, where)
-    if len(character) != 1 or character in '"\r\n':
-        raise v.bad(where, value, "one character, or `tab`")
-    return character
 
 
 def _url(value: Any, where: str) -> str:
@@ -120,18 +105,6 @@ def _when(value: Any, where: str) -> Code:
     if close and not name.endswith(("Error", "Exception")):
         raise UsageError(f"{where} cannot be {name!r}. Did you mean {types[close[0]]!r}?")
     return name
-
-
-@dataclass(frozen=True)
-class InputSettings:
-    path: str | None = setting(v.text)
-    key: str | None = setting(v.text)
-    skip_if: str | None = setting(v.text)
-    ignore: tuple[str, ...] = setting(v.list_of(v.text), ())
-    encoding: str = setting(_encoding, "utf-8")
-    delimiter: str | None = setting(_delimiter)
-    columns: tuple[str, ...] = setting(v.list_of(v.text), ())
-    header_line: int | None = setting(v.count)
 
 
 @dataclass(frozen=True)

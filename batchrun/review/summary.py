@@ -1,18 +1,17 @@
 """A batch's summary and its files."""
 
 import json
-import os
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch, update_batch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.outcomes import Totals
-from ..errors import UsageError
 from ..files import results
 from ..files.atomic import replacing
+from .exports import export_to
 
 Summary = dict[str, Any]
 ERRORS_LISTED = 5
@@ -84,34 +83,3 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
     with replacing(paths["summary"]) as file:
         file.write(json.dumps(summary, indent=2) + "\n")
     return summary
-
-
-def check_target(path: Path, option: str, *inputs: os.PathLike[str] | str | None) -> None:
-    if path.is_dir():
-        raise UsageError(f"{option} {path} is a folder. Name a file.")
-    for source in filter(None, inputs):
-        if path.resolve() == Path(source).resolve() or (
-            path.exists() and Path(source).exists() and path.samefile(source)
-        ):
-            raise UsageError(
-                f"{option} {path} is the input, which batchrun never overwrites. Choose another path."
-            )
-
-
-def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> None:
-    format = results.format_of(path)
-    with replacing(path) as file:
-        if batch.layout.bom and format != "jsonl":  # it came from Excel, which needs one back
-            file.write(results.BOM)
-        export(file, format, db, batch, status)
-
-
-def export(file: TextIO, format: str, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> None:
-    with db.transaction():  # one snapshot, while a run goes on
-        if format == "jsonl":
-            results.write_json_lines(file, outcomes.results(db, batch, status))
-        else:
-            columns = outcomes.result_columns(db, batch)
-            results.write_table(
-                file, outcomes.results(db, batch, status), columns, "\t" if format == "tsv" else ","
-            )
