@@ -14,7 +14,7 @@ from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
 from .engine import admission
 from .engine.admission import Choices
-from .engine.routes import Plan
+from .engine.plan import Plan
 from .engine.session import Request, run_batch
 from .errors import ERROR_TYPES, Interrupted, UsageError, nearest
 from .files.results import format_of
@@ -25,7 +25,7 @@ from .review import policy
 from .review.exports import check_target, export_to
 from .review.locate import State, locate
 from .review.summary import Summary, summarize
-from .tasks.call import Context
+from .tasks.context import Context
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -69,6 +69,10 @@ class Failure(Exception):
     uncertain: bool = False
     # A rate limit on how many calls run at once.
     crowded: bool = False
+    # The step or tool that it came from.
+    step: str | None = None
+    # How a step's own policy has ended it, so that the task around it does not retry it again.
+    ending: str | None = None
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

@@ -1,6 +1,7 @@
 """Lineages, batches and runs."""
 
 import dataclasses
+import hashlib
 import itertools
 import time
 from dataclasses import dataclass
@@ -42,6 +43,11 @@ class StoredBatch:
     files_stamp: str | None
     created_at: float
     used_at: float
+
+
+def work_key(scope: tuple[str, str], digest: bytes, occurrence: int) -> str:
+    """What actions are recorded under. `scope` is the job's name and the name from --batch."""
+    return hashlib.sha256("\0".join([*scope, str(occurrence), digest.hex()]).encode()).hexdigest()[:32]
 
 
 def find_batches(db: Checkpoint, **equal: Any) -> list[StoredBatch]:

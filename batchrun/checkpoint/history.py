@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from .batches import StoredBatch
+from .batches import StoredBatch, work_key
 from .database import Checkpoint
 
 Record = dict[str, Any]
@@ -14,7 +14,8 @@ Record = dict[str, Any]
 class History:
     def __init__(self, checkpoint: Checkpoint, batch: StoredBatch) -> None:
         self._db = Database(checkpoint, execute_plugins=False)
-        self._batch_id = batch.id
+        self._batch_id, self._lineage_id = batch.id, batch.lineage_id
+        self._job = checkpoint.path.parent.name
 
     def items(self, key: str) -> list[Record]:
         """More than one only where the input repeats a key."""
@@ -31,11 +32,20 @@ class History:
         )
         return list(self._db["results"].rows_where(where, [self._batch_id], "row"))
 
-    def digest(self, item: Record) -> bytes:
-        return bytes(self._db.table("contents").get(item["content_id"])["digest"])
-
     def events(self, item: Record) -> list[Record]:
         return list(self._db["events"].rows_where("work_id = ?", [item["work_id"]], "id"))
+
+    def work_key(self, item: Record) -> str:
+        lineage = self._db.table("lineages").get(self._lineage_id)
+        digest = self._db.table("contents").get(item["content_id"])["digest"]
+        return work_key((self._job, lineage["name"]), digest, item["occurrence"])
+
+    def steps(self, item: Record) -> list[Record]:
+        return list(
+            self._db["steps"].rows_where(
+                "work_id = ? OR work_key = ?", [item["work_id"], self.work_key(item)], "+id"
+            )
+        )
 
     def failures(self) -> Iterator[Record]:
         where = "batch_id = ? AND status = 'failed'"

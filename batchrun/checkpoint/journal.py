@@ -26,27 +26,47 @@ class Event(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`confirmed` is done by someone's word, so there is no output to check."""
-
+    name: str
+    kind: str
+    label: str
+    # `confirmed` is done by someone's word, so there is no output to check.
     state: str
-    fallback: str | None = None
+    basis: str = ""
+    input: str | None = None
     output: str | None = None
+    fallback: str | None = None
+    provisional: bool = False
+    # Set for an action that must not happen twice.
+    work_key: str | None = None
 
 
-_SPENT = "attempts = ?, input_tokens = input_tokens + ?, output_tokens = output_tokens + ?"
+class Ledger(NamedTuple):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cost_usd: float | None = None
+    unconfirmed_usd: float = 0.0
+    dearest_usd: float = 0.0
+
+
+# Attempts in all; then the input, output and cached tokens, and their cost, that are not yet recorded.
+Spent = tuple[int, int, int, int, float | None]
+
+_SPENT = """attempts = ?, input_tokens = input_tokens + ?, output_tokens = output_tokens + ?,
+    cached_tokens = cached_tokens + ?, cost_usd = coalesce(cost_usd + ?5, ?5, cost_usd)"""
 _ENDED = f"{_SPENT}, version = ?, run_id = ?, finished_at = ?, deaths = 0, deferrals = 0"
 _PROGRESS = f"UPDATE work SET {_SPENT}, deferrals = deferrals + ? WHERE id = ?"
 _GOOD = f"""UPDATE work SET {_ENDED}, status = ?, output = ?, fallback = ?, provisional = ?,
     step = NULL, error_type = NULL, error = NULL, failing_since = NULL WHERE id = ?"""
-_NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?7, error_type = ?, error = ?, provisional = ?,
-    step = 'task', output = NULL, fallback = NULL,
-    failing_since = iif(?7 = 'failed', coalesce(failing_since, ?5), NULL) WHERE id = ?"""
+_NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?9, error_type = ?, error = ?, provisional = ?, step = ?,
+    output = NULL, fallback = NULL,
+    failing_since = iif(?9 = 'failed', coalesce(failing_since, ?7), NULL) WHERE id = ?"""
 _EVENT = f"INSERT INTO events (run_id, {', '.join(Event._fields)}) VALUES (?{', ?' * len(Event._fields)})"
-_STEP = "INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?, ?)"
-_FORGET = "DELETE FROM steps WHERE work_key = ? AND name = ?"
-
-# Attempts in all, and the input and output tokens that are not yet recorded.
-Spent = tuple[int, int, int]
+_STEP_FIELDS = ", ".join(Step._fields)
+_STEP = f"""INSERT OR REPLACE INTO steps (work_id, version, at, {_STEP_FIELDS})
+    VALUES (?, ?, ?{", ?" * len(Step._fields)})"""
+_FORGET = "DELETE FROM steps WHERE (work_id = ?1 AND name = ?3) OR (work_key = ?2 AND name = ?3)"
+_RUN = f"UPDATE runs SET in_flight = ?, {' = ?, '.join(Ledger._fields)} = ? WHERE id = ?"
 
 
 class Journal:
@@ -61,8 +81,10 @@ class Journal:
         # In this order, an outcome overrules the progress that led to it.
         self._writes: dict[str, list[tuple[Any, ...]]] = {_PROGRESS: [], _GOOD: [], _NO_RESULT: []}
         self._events: list[Event] = []
-        self._steps: dict[tuple[str, str], Step | None] = {}
-        self._in_flight: list[int] = []
+        # Each with its time, or None if it is to be deleted.
+        self._steps: dict[tuple[int, str], tuple[Step, float | None]] = {}
+        self.ledger = Ledger()
+        self._standing: tuple[list[int], Ledger] = [], self.ledger
 
     def progress(self, work_id: int, spent: Spent, defer: bool = False) -> None:
         self._writes[_PROGRESS].append((*spent, defer, work_id))
@@ -75,39 +97,40 @@ class Journal:
         )
 
     def no_result(
-        self, work_id: int, spent: Spent, status: str, error_type: str, error: str, provisional: bool
+        self,
+        work_id: int,
+        spent: Spent,
+        status: str,
+        error_type: str,
+        error: str,
+        provisional: bool,
+        step: str = "task",
     ) -> None:
-        self._writes[_NO_RESULT].append(
-            (
-                *spent,
-                self._version,
-                self._run_id,
-                time.time(),
-                status,
-                error_type,
-                error,
-                provisional,
-                work_id,
-            )
-        )
+        ended = *spent, self._version, self._run_id, time.time()
+        self._writes[_NO_RESULT].append((*ended, status, error_type, error, provisional, step, work_id))
 
     def event(self, event: Event) -> None:
         self._events.append(event)
 
-    def set_step(self, work_key: str, name: str, step: Step | None) -> None:
-        self._steps[work_key, name] = step
+    def put_step(self, work_id: int, step: Step) -> None:
+        self._steps[work_id, step.name] = step, time.time()
 
-    def step(self, work_key: str, name: str) -> Step | None:
-        if (work_key, name) in self._steps:
-            return self._steps[work_key, name]
-        query = "SELECT state, fallback, output FROM steps WHERE work_key = ? AND name = ?"
-        found = self._db.execute(query, (work_key, name)).fetchone()
-        return Step(*found) if found else None
+    def forget_step(self, work_id: int, step: Step) -> None:
+        self._steps[work_id, step.name] = step, None
+
+    def steps(self, work_id: int, work_key: str) -> list[tuple[Step, bool]]:
+        """Those that are committed, each with whether today's task made it."""
+        query = (
+            f"SELECT {_STEP_FIELDS}, version = ? FROM steps WHERE work_id = ? OR work_key = ? ORDER BY +id"
+        )
+        return [
+            (Step(*row[:-1]), row[-1]) for row in self._db.execute(query, (self._version, work_id, work_key))
+        ]
 
     def commit(self, in_flight: Iterable[int] = ()) -> None:
         """Raises WriteError, and then keeps what it had for another try."""
-        db, flying = self._db, list(in_flight)
-        if flying == self._in_flight and not (any(self._writes.values()) or self._events or self._steps):
+        db, standing = self._db, (list(in_flight), self.ledger)
+        if standing == self._standing and not (any(self._writes.values()) or self._events or self._steps):
             return
         with db.transaction():
             for statement, rows in self._writes.items():
@@ -115,11 +138,13 @@ class Journal:
                     db.executemany(statement, rows)
             if self._events:
                 db.executemany(_EVENT, [(self._run_id, *event) for event in self._events])
-            if self._steps:
-                db.executemany(_STEP, [(*key, *step) for key, step in self._steps.items() if step])
-                db.executemany(_FORGET, [key for key, step in self._steps.items() if not step])
-            db.execute("UPDATE runs SET in_flight = ? WHERE id = ?", (jsontext.as_text(flying), self._run_id))
-        self._in_flight = flying
+            for (work_id, name), (step, at) in self._steps.items():
+                if at:
+                    db.execute(_STEP, (work_id, self._version, at, *step))
+                else:
+                    db.execute(_FORGET, (work_id, step.work_key, name))
+            db.execute(_RUN, (jsontext.as_text(standing[0]), *self.ledger, self._run_id))
+        self._standing = standing
         for rows in self._writes.values():
             rows.clear()
         if self._events:
@@ -128,8 +153,19 @@ class Journal:
                 self._listener(event)  # type: ignore[misc]
         if self._steps:
             steps, self._steps = self._steps, {}
-            if any(step and step.state == "intended" for step in steps.values()):
+            if any(at and step.state == "intended" for step, at in steps.values()):
                 db.sync()
+
+
+def ledger_of(db: Checkpoint, batch_id: int) -> Ledger:
+    """What a batch's runs have spent. Rows that it reuses were paid for by another."""
+    return Ledger(
+        *db.execute(
+            """SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(cost_usd),
+                sum(unconfirmed_usd), max(dearest_usd) FROM runs WHERE batch_id = ?""",
+            (batch_id,),
+        ).fetchone()
+    )
 
 
 def index_keys(db: Checkpoint) -> None:
@@ -137,11 +173,15 @@ def index_keys(db: Checkpoint) -> None:
     db.execute("CREATE INDEX IF NOT EXISTS items_by_key ON items (key)")
 
 
-def last_good_output(db: Checkpoint, key: str, since: float) -> str | None:
-    found = db.execute(
-        f"""SELECT output FROM items JOIN work ON work.id = work_id
-        WHERE key = ? AND status IN {GOOD} AND NOT provisional AND finished_at >= ?
-        ORDER BY finished_at DESC LIMIT 1""",
-        (key, since),
-    ).fetchone()
+def last_good_output(db: Checkpoint, key: str, step: str | None, since: float) -> str | None:
+    """Of the item with this key, or of one of its steps."""
+    query = (
+        """SELECT output FROM items JOIN steps USING (work_id)
+        WHERE key = ?1 AND name = ?3 AND state = 'done' AND NOT provisional AND at >= ?2 ORDER BY at DESC"""
+        if step
+        else f"""SELECT output FROM items JOIN work ON work.id = work_id
+        WHERE key = ?1 AND status IN {GOOD} AND NOT provisional AND finished_at >= ?2
+        ORDER BY finished_at DESC"""
+    )
+    found = db.execute(f"{query} LIMIT 1", (key, since, step) if step else (key, since)).fetchone()
     return found[0] if found else None

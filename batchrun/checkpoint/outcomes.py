@@ -17,8 +17,6 @@ class Totals(NamedTuple):
     counts: dict[str, int]
     fallbacks: int
     new_failures: int
-    input_tokens: int
-    output_tokens: int
     # Changes whenever the result files would.
     stamp: str
 
@@ -31,17 +29,15 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
         (batch.id,),
     ).fetchone()
     by_status = ", ".join(f"sum(status = '{status}')" for status in STATUSES[1:])
-    total, *sums, fallbacks, new, tokens_in, tokens_out, changes = db.execute(
+    total, *sums, fallbacks, new, changes = db.execute(
         f"""SELECT count(*), {by_status}, count(fallback),
             count(iif(failing_since > ? AND status = 'failed', 1, NULL)),
-            sum(input_tokens), sum(output_tokens), total(run_id) + total(attempts)
+            total(run_id) + total(attempts)
         FROM results WHERE batch_id = ?""",
         (reported, batch.id),
     ).fetchone()
     counts = {"total": total, **dict(zip(STATUSES, [total - sum(sums), *sums], strict=True))}
-    return Totals(
-        counts, fallbacks, new, tokens_in, tokens_out, jsontext.digest([counts, changes, batch.fields])
-    )
+    return Totals(counts, fallbacks, new, jsontext.digest([counts, changes, batch.fields]))
 
 
 def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:

@@ -54,6 +54,8 @@ class QueuedItem(NamedTuple):
     attempts: int
     deaths: int
     deferrals: int
+    fallback: str | None
+    cost_usd: float | None
 
 
 class Queue:
@@ -98,7 +100,7 @@ class Queue:
     def _read(self, order: str, most: int) -> deque[QueuedItem]:
         cursor = self._db.execute(
             f"""SELECT position, work_id, key, r.input, digest, occurrence, status, work_status, attempts,
-                deaths, deferrals
+                deaths, deferrals, (SELECT fallback FROM work WHERE id = work_id), cost_usd
             FROM queue CROSS JOIN results r ON batch_id = ? AND row = queued_row
             CROSS JOIN contents c ON c.id = content_id WHERE position > ? {order} LIMIT ?""",
             (self._batch_id, self._read_to, most),

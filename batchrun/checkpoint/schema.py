@@ -47,7 +47,13 @@ CREATE TABLE runs (
     command TEXT NOT NULL,
     started_at REAL NOT NULL,
     ended_at REAL,             -- null while it runs, and for good if it was killed
-    in_flight TEXT             -- JSON: the work with a call under way
+    in_flight TEXT,            -- JSON: the work with a call under way
+    input_tokens INTEGER NOT NULL DEFAULT 0,
+    output_tokens INTEGER NOT NULL DEFAULT 0,
+    cached_tokens INTEGER NOT NULL DEFAULT 0,  -- part of input_tokens
+    cost_usd REAL,                             -- null where no price is known
+    unconfirmed_usd REAL NOT NULL DEFAULT 0,   -- a guess, for calls that were cut off or are in flight
+    dearest_usd REAL NOT NULL DEFAULT 0        -- of one call
 );
 
 CREATE TABLE contents (
@@ -78,6 +84,8 @@ CREATE TABLE work (
     finished_at REAL,
     input_tokens INTEGER NOT NULL DEFAULT 0,
     output_tokens INTEGER NOT NULL DEFAULT 0,
+    cached_tokens INTEGER NOT NULL DEFAULT 0,
+    cost_usd REAL,
     deaths INTEGER NOT NULL DEFAULT 0,       -- runs that died with it in flight
     deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
     UNIQUE (lineage_id, content_id, occurrence)
@@ -96,14 +104,26 @@ CREATE TABLE items (
 ) WITHOUT ROWID;
 
 CREATE TABLE steps (
-    -- Pieces of work that must not happen twice. They outlive --redo.
-    work_key TEXT NOT NULL,    -- ctx.idempotency_key
-    name TEXT NOT NULL,
-    state TEXT NOT NULL CHECK (state IN ('intended', 'done', 'confirmed')),
-    fallback TEXT,             -- the fallback that did it
-    output TEXT,               -- JSON
-    PRIMARY KEY (work_key, name)
-) WITHOUT ROWID;
+    -- The finished pieces of an item, and its actions.
+    id INTEGER PRIMARY KEY,
+    work_id INTEGER NOT NULL REFERENCES work,
+    work_key TEXT,             -- only for an action that must not happen twice; it outlives --redo
+    version TEXT,
+    at REAL NOT NULL,
+    name TEXT NOT NULL,        -- with its arguments' digest and its occurrence
+    kind TEXT NOT NULL,        -- task, step, turn, review, tool, or code for ctx.step
+    label TEXT NOT NULL,
+    state TEXT NOT NULL CHECK (
+        state = 'done' OR state = 'failed' OR state = 'intended' OR state = 'confirmed'),
+    basis TEXT NOT NULL,       -- a digest of what led to it
+    input TEXT,                -- JSON
+    output TEXT,               -- JSON; the error, if it failed
+    fallback TEXT,
+    provisional INTEGER NOT NULL,
+    UNIQUE (work_id, name)
+);
+
+CREATE UNIQUE INDEX actions ON steps (work_key, name) WHERE work_key IS NOT NULL;
 
 CREATE TABLE events (
     id INTEGER PRIMARY KEY,
@@ -112,7 +132,7 @@ CREATE TABLE events (
     key TEXT,
     at REAL NOT NULL,
     kind TEXT NOT NULL,
-    step TEXT NOT NULL,        -- 'task', or a fallback's name
+    step TEXT NOT NULL,        -- 'task', or the name of a step, tool or fallback
     action TEXT NOT NULL,
     attempt INTEGER,
     error_type TEXT,
@@ -136,7 +156,7 @@ SELECT i.batch_id, i.row, i.line, i.key,
     w.step,
     iif(i.outdated_run = w.run_id, NULL, w.error_type) AS error_type,
     iif(i.outdated_run = w.run_id, NULL, w.error) AS error,
-    w.provisional, w.version, w.finished_at, w.input_tokens, w.output_tokens,
+    w.provisional, w.version, w.finished_at, w.input_tokens, w.output_tokens, w.cached_tokens, w.cost_usd,
     i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
     w.status AS work_status
 FROM items i CROSS JOIN work w ON w.id = i.work_id

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..job.values import show_duration
 from ..review.story import tell
 from ..review.summary import Summary
-from ..review.text import count_list, one_line, plural
+from ..review.text import count_list, dollars, one_line, plural, usage_text
 
 if TYPE_CHECKING:
     from ..engine.rehearsal import Rehearsal
@@ -81,7 +81,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     yield from _labelled("Errors", [one_line(error, _width() - 13) for error in errors])
     yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
     if any(summary["tokens"].values()):
-        yield from _labelled("Tokens", ["{input:,} in, {output:,} out".format(**summary["tokens"])])
+        yield from _labelled("Tokens", [usage_text(summary["tokens"], summary["cost_usd"])])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
     yield from _labelled("Results", list(map(_near, written)))
     if counts["failed"] and os.path.exists(files["failures"]):
@@ -208,15 +208,11 @@ def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:
     if stop_message := rehearsal.summary["stop_message"]:
         yield f"A run would stop here. {stop_message}"
         return
-    yield f"Tried {len(rehearsal.stories):,} of {plural(rehearsal.rows, 'row')}; nothing was stored."
+    yield f"Tried {len(rehearsal.stories):,} of {plural(rehearsal.rows, 'row')} to do; nothing was stored."
     if rehearsal.seconds:
         yield from _labelled(
             "Time", [f"about {show_duration(rehearsal.seconds)} for all, at {rehearsal.concurrency} at once"]
         )
     if rehearsal.tokens:
-        cost = (
-            "this model's price is unknown"
-            if rehearsal.cost_usd is None
-            else f"${rehearsal.cost_usd:,.{2 if rehearsal.cost_usd >= 0.1 else 4}f}"
-        )
+        cost = "this model's price is unknown" if rehearsal.cost_usd is None else dollars(rehearsal.cost_usd)
         yield from _labelled("Cost", [f"about {rehearsal.tokens:,} tokens; {cost}"])

@@ -1,8 +1,9 @@
 """Side effects that must not happen twice.
 
-The task and its non-idempotent fallbacks share one record: they are different ways to do the same thing.
+A task and its non-idempotent fallbacks share one record: they are different ways to do the same thing.
 """
 
+import asyncio
 import time
 from typing import Any
 
@@ -11,76 +12,128 @@ from ..checkpoint.journal import Step
 from ..errors import REJECTED_TYPES, Failure
 from ..tasks.acceptance import storable
 from ..tasks.call import Call
-from .item import Item
+from .floor import STUCK_GRACE
+from .item import Item, Piece, piece_of
 from .routes import Route
 
-ACTION = "task"
+# Sets an action's name apart from that of the step around it.
+MARK = "!"
 
 
-def has_record(item: Item) -> bool:
-    return item.floor.journal.step(item.work_key, ACTION) is not None
+def record_of(piece: Piece) -> Step | None:
+    return piece.item.records.get(piece.name + MARK)
 
 
-async def act(item: Item, route: Route, call: Call) -> Any:
-    """Whatever cuts this off leaves the intent on disk."""
-    journal, work_key = item.floor.journal, item.work_key
-    journal.set_step(work_key, ACTION, Step("intended", route.name))
-    call.deadline = float("inf")
-    await item.floor.committed()
-    call.deadline = time.monotonic() + call.timeout
+async def intend(call: Call, step: Step) -> None:
+    """Whatever cuts the action off after this leaves its intent on disk."""
+    item = piece_of(call).item
+    item.records.put(step._replace(state="intended", work_key=item.work_key))
+    item.records.begun[step.name] = call
+    left, call.deadline = call.deadline - time.monotonic(), float("inf")
+    try:
+        await item.floor.committed()
+    except asyncio.CancelledError:
+        conclude(item, step.name, Failure("Timeout", "it never began"))
+        raise
+    finally:
+        call.deadline = time.monotonic() + left
+
+
+def conclude(item: Item, name: str, outcome: str | Failure) -> None:
+    if not (step := item.records.get(name)):
+        return
+    if not isinstance(outcome, Failure):
+        item.records.put(step._replace(state="done", output=outcome))
+    elif outcome.uncertain:
+        return
+    elif outcome.type in REJECTED_TYPES:  # a call whose output was unusable has still acted
+        item.records.put(step._replace(state="done"))
+    else:
+        item.records.forget(step)
+    item.floor.wake()
+
+
+async def act(piece: Piece, route: Route, call: Call) -> Any:
+    given = piece.arguments if piece.chain.kind == "tool" else piece.steps
+    name, shown = piece.name + MARK, None if given is None else jsontext.dumps(given)
+    await intend(call, Step(name, piece.chain.kind, route.label, "", input=shown, fallback=route.name))
     try:
         output = storable(await route.task.run(call))
     except Failure as failure:
-        if not failure.uncertain:
-            # A call whose output was unusable has still acted.
-            acted = failure.type in REJECTED_TYPES
-            journal.set_step(work_key, ACTION, Step("done", route.name) if acted else None)
+        conclude(piece.item, name, failure)
         raise
-    journal.set_step(work_key, ACTION, Step("done", route.name, output))
-    item.floor.wake()
+    conclude(piece.item, name, output)
     return jsontext.loads(output)
 
 
-def output_of(step: Step) -> Any:
-    if step.output is None:
+def output_of(step: Step) -> str:
+    if step.output is None and step.state == "done":
         raise Failure("Invalid", "the action has happened, but its output could not be stored")
-    return jsontext.loads(step.output)
+    return step.output or ('"It was done."' if step.kind == "tool" else "null")
 
 
-async def settle(
-    item: Item, route: Route, call: Call, cause: Failure | None, *, still_running: bool
-) -> Step | None:
-    """The finished action's record, or None if it did not happen. Raises InDoubt if nobody can tell."""
-    floor = item.floor
-    step = floor.journal.step(item.work_key, ACTION)
-    if step is None or step.state != "intended":
-        return step
-    answer, silence = await _ask(item, route, call, step)
-    if answer is False and still_running:
-        answer, silence = None, "its thread is still running"
-    if answer is False or (answer is None and cause is None and floor.overrides_doubt):
-        item.note("confirm", route.name, "it did not happen" if answer is False else "run again, as asked")
-        step = None
-    elif answer is None:
-        if cause is None:
-            item.excused = True  # an earlier run's death is not this run's failure
-        why = f"ended in {cause}" if cause else "was cut off in an earlier run"
-        raise Failure("InDoubt", f"the action {why}, so it may or may not have happened; {silence}")
-    else:
-        item.note("confirm", route.name, "it did happen")
-        step = Step("confirmed", step.fallback, None if answer is True else storable(answer))
-    floor.journal.set_step(item.work_key, ACTION, step)
-    return step
+def cut_off(item: Item) -> list[Step]:
+    records, calls = item.records, item.floor.calls
+    return [
+        step for step in records if step.state == "intended" and records.begun.get(step.name) not in calls
+    ]
 
 
-async def _ask(item: Item, route: Route, call: Call, step: Step) -> tuple[Any, str]:
+async def settle_all(item: Item, cause: Failure | None) -> None:
+    """Before an item goes on or ends, each of its actions that was cut off must be accounted for."""
+    for step in cut_off(item):
+        await settle(item, step, cause)
+
+
+async def settle(item: Item, step: Step, cause: Failure | None) -> None:
+    """Record the action as done, or forget it if it did not happen. Raises InDoubt if nobody can tell."""
+    begun = item.records.begun.get(step.name)
+    answer, silence = await _ask(item, step, begun)
+    if answer is False or (answer is None and not begun and item.floor.overrides_doubt):
+        item.note("confirm", step.label, "it did not happen" if answer is False else "run again, as asked")
+        item.records.forget(step)
+        return
+    if answer is None:
+        item.excused |= not begun  # an earlier run's death is not this run's failure
+        what = (
+            "the action"
+            if step.kind == "task"
+            else f"{step.label}({(step.input or '')[:500] * (step.kind != 'step')})"
+        )
+        why = (
+            "was cut off in an earlier run" if not begun else f"ended in {cause}" if cause else "was cut off"
+        )
+        raise Failure(
+            "InDoubt", f"{what} {why}, so it may or may not have happened; {silence}", step=step.label
+        )
+    item.note("confirm", step.label, "it did happen")
+    item.records.put(step._replace(state="confirmed", output=None if answer is True else storable(answer)))
+
+
+async def _ask(item: Item, step: Step, begun: Call | None) -> tuple[Any, str]:
     """What `confirm` says, or None and why there is no answer."""
     # Only the route that acted knows where to look.
-    confirm = next((other.confirm for other in item.floor.plan.routes if other.name == step.fallback), None)
-    if not confirm:
+    found = [
+        (chain, route)
+        for chain in item.floor.plan.chains
+        for route in (chain.main, *chain.fallbacks)
+        if isinstance(route, Route) and route.confirm and (chain.kind, route.label) == (step.kind, step.label)
+    ]
+    if not found:
         return None, "the job has no `confirm` to ask"
+    (chain, route), thread = found[0], begun and begun.abandoned
+    if thread:
+        await asyncio.wait([thread], timeout=STUCK_GRACE)
+    still_runs = thread and not thread.done()
+    piece = Piece(item, chain)
+    piece.name = step.name.removesuffix(MARK)
+    setattr(piece, "arguments" if step.kind == "tool" else "steps", jsontext.loads(step.input or "null"))
+    call = Call(piece, max(item.attempts, 1), None, route.settings.timeout, time.monotonic())
     try:
-        answer = await item.floor.timed(call, confirm.with_row(call))
+        assert route.confirm
+        answer = await item.floor.timed(call, route.confirm.run(call))
     except Failure as failure:
         return None, f"confirm failed: {failure}"
+    if answer is False and still_runs:
+        return None, "its thread is still running"
     return (answer, "") if answer or answer is False else (None, f"confirm returned {answer!r}")

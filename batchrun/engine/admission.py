@@ -14,7 +14,7 @@ from ..files.rows import input_digest, read_rows
 from ..files.source import STDIN, Data, copy_input
 from ..job.load import Job
 from ..job.settings import folder_name
-from .routes import Plan
+from .plan import Plan
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
         while thread.is_alive():
             thread.join(0.1)
             now = time.monotonic()
-            progress.update(scheduler.tally.counts, scheduler.tally.finished, scheduler.waiting_for)
+            progress.update(
+                scheduler.tally.counts, scheduler.tally.finished, scheduler.waiting_for, scheduler.cost_usd
+            )
             if signals and abort_at is None:
                 abort_at = now + LANDING_TIME
                 tell(scheduler.floor.halt, "interrupted", "")

@@ -3,14 +3,19 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..checkpoint.journal import Journal
 from ..errors import Failure
+from ..models.prices import Usage
 from ..policy.gate import Ticket
+from ..policy.purse import Purse
 from ..tasks.call import Call
-from .lane import Lane, Turn, Waiter
-from .routes import Plan
+from .item import Item, piece_of
+from .lane import Lane, Turn
+
+if TYPE_CHECKING:
+    from .plan import Plan
 
 # How long a thread that timed out is given to end before its row, or the run, gives up on it.
 STUCK_GRACE = 5.0
@@ -30,9 +35,10 @@ class Withdrawn(Exception):
 class Floor:
     def __init__(
         self,
-        plan: Plan,
+        plan: "Plan",
         journal: Journal,
-        last_good: Callable[[str, float], str | None],
+        purse: Purse,
+        last_good: Callable[[str, str | None, float], str | None],
         scope: tuple[str, str],
         wake: Callable[[], None],
         overrides_doubt: bool,
@@ -40,6 +46,8 @@ class Floor:
         """`scope` sets this job's work apart from all other work on the same rows."""
         self.plan, self.journal, self.last_good = plan, journal, last_good
         self.scope, self.wake, self.overrides_doubt = scope, wake, overrides_doubt
+        self.purse, self.usage = purse, Usage()
+        self._watched_at = time.monotonic()
         self.stop: Stop | None = None
         self.calls: dict[Call, asyncio.Task[Any]] = {}
         self._waits: set[asyncio.Future[Any]] = set()
@@ -53,42 +61,60 @@ class Floor:
                 wait.set_exception(Withdrawn())
         self.wake()
 
-    async def _wait(self, item: Waiter, register: Callable[["asyncio.Future[T]"], object]) -> T:
+    async def _wait(self, item: Item, wait: "asyncio.Future[T]", register: Callable[[], object]) -> T:
         if self.stop:
             raise Withdrawn
-        wait: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        register(wait)
+        register()
         self._waits.add(wait)
-        item.is_waiting = True
+        item.waits = [*item.waits, wait]
         self.wake()
         try:
             return await wait
         finally:
-            item.is_waiting = False
+            item.waits = [other for other in item.waits if other is not wait]
             self._waits.discard(wait)
 
-    async def turn(self, item: Waiter, lane: Lane, *, counted: bool, patient: bool) -> Ticket | None:
-        return await self._wait(
-            item, lambda granted: lane.turns.append(Turn(item, granted, counted, patient))
-        )
+    async def turn(self, item: Item, lane: Lane, *, counted: bool, patient: bool) -> Ticket | None:
+        turn = Turn(asyncio.get_running_loop().create_future(), counted, patient)
+        try:
+            return await self._wait(item, turn.granted, lambda: lane.turns.append(turn))
+        except asyncio.CancelledError:
+            # Time ran out just as the turn came.
+            came = turn.granted.done() and not (turn.granted.cancelled() or turn.granted.exception())
+            if ticket := came and turn.granted.result():
+                lane.gate.withdraw(ticket)
+            raise
 
-    async def is_outage(self, item: Waiter, lane: Lane) -> bool:
+    async def is_outage(self, item: Item, lane: Lane) -> bool:
         """Hold an item until it is clear whether its error was its own, so no outage uses up attempts."""
-        return await self._wait(item, lambda verdict: lane.suspects.append((time.monotonic(), verdict)))
+        verdict: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        return await self._wait(item, verdict, lambda: lane.suspects.append((time.monotonic(), verdict)))
 
-    async def sleep(
-        self, item: Waiter, seconds: float, or_until: "asyncio.Future[None] | None" = None
-    ) -> None:
-        def register(wait: "asyncio.Future[None]") -> None:
-            def end(*_: object) -> None:
-                if not wait.done():
-                    wait.set_result(None)
+    async def sleep(self, item: Item, seconds: float, or_until: "asyncio.Future[None] | None" = None) -> None:
+        wait: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
+        def end(*_: object) -> None:
+            if not wait.done():
+                wait.set_result(None)
+
+        def register() -> None:
             wait.get_loop().call_later(seconds, end)
             if or_until:
                 or_until.add_done_callback(end)
 
-        await self._wait(item, register)
+        await self._wait(item, wait, register)
+
+    def pay(self, usage: Usage | None, failure: Failure | None) -> None:
+        """For one call to a model."""
+        if usage:
+            self.usage.add(usage)
+            self.purse.pay(usage.cost or 0.0)
+        elif failure and failure.uncertain and not failure.status:
+            self.purse.pay_unknown()
+        elif not failure and self.plan.job.settings.limits.max_cost:
+            self.halt(
+                "max_cost", "The server does not report tokens, so limits.max_cost cannot be kept. Remove it."
+            )
 
     async def committed(self) -> None:
         """Until everything in the journal is in the checkpoint."""
@@ -109,6 +135,8 @@ class Floor:
         except BaseException as error:
             if not call.timed_out or isinstance(error, GeneratorExit):
                 raise
+            if (outer := piece_of(call).within) and outer.timed_out:
+                raise asyncio.CancelledError from None
             raise Failure("Timeout", f"no result within {call.timeout:g}s", uncertain=True) from None
         finally:
             del self.calls[call]
@@ -116,8 +144,11 @@ class Floor:
                 pass
 
     def enforce_deadlines(self, now: float) -> None:
+        passed, self._watched_at = now - self._watched_at, now
         for call, task in self.calls.items():
-            if now > call.deadline:
+            if self.plan.has_parts and piece_of(call).item.is_waiting:
+                call.deadline += passed  # rate limits and outages are not the row's time
+            elif now > call.deadline:
                 call.timed_out = True
                 call.deadline = now + STUCK_GRACE  # time to clean up, then it is cancelled again
                 task.cancel()

@@ -1,16 +1,26 @@
 """An item in a run: who it is, what it has spent, and what is written about it."""
 
+import asyncio
 import hashlib
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
+from ..checkpoint.batches import work_key
 from ..checkpoint.journal import Event, Spent
 from ..checkpoint.queue import QueuedItem
 from ..errors import Failure
 from ..job.row import Row
-from .floor import Floor
+from ..models.prices import Usage
+from ..tasks.call import Call
+from .records import Records
+from .routes import Chain
+
+if TYPE_CHECKING:
+    from .floor import Floor
 
 # An item in flight at this many deaths runs in a child process, whose death is then its own.
 DEATHS_BEFORE_ISOLATION = 2
@@ -20,55 +30,78 @@ DEATHS_BEFORE_ISOLATION = 2
 class Good:
     output: str
     fallback: str | None = None
-    # A value or a cached output, which later batches do not reuse.
+    # It rests on a value or a cached output, so later batches do not reuse it.
     stands_in: bool = False
 
 
 @dataclass(slots=True)
 class Lost:
     failure: Failure
-    # fail, fallback or skip
+    # fail, fallback, skip, or outage for an endpoint that was not waited for
     then: str
 
 
-def work_key(scope: tuple[str, str], digest: bytes, occurrence: int) -> str:
-    """`scope` is the job's name and the name from --batch."""
-    return hashlib.sha256("\0".join([*scope, str(occurrence), digest.hex()]).encode()).hexdigest()[:32]
-
-
 class Item:
-    input_tokens = output_tokens = 0
     # Its place among the items that the failure rate judges, or 0.
     number = 0
     # The run stopped over it, or over an outage that it may have been the cause of.
     suspected = False
     # Its failure says nothing about the health of this run.
     excused = False
-    is_waiting = False
+    # How many things it is doing at once, and the waits among them.
+    strands = 1
+    waits: Collection[asyncio.Future[Any]] = ()
+    has_records = False
+    # In this run.
+    cost = last_cost = 0.0
+    _unrecorded: Usage | None = None
 
-    def __init__(self, queued: QueuedItem, floor: Floor) -> None:
+    def __init__(self, queued: QueuedItem, floor: "Floor") -> None:
         self.queued, self.floor = queued, floor
         self.key, self.input, self.attempts = queued.key, queued.input, queued.attempts
-        self.isolated = queued.deaths >= DEATHS_BEFORE_ISOLATION
         # One that has failed before is no evidence of an outage.
         self.is_witness = queued.work_status != "failed" and not queued.deferrals
 
     @property
+    def is_waiting(self) -> bool:
+        """An item that only waits cannot be what kills the process."""
+        return bool(self.waits) and sum(not wait.done() for wait in self.waits) >= self.strands
+
+    @cached_property
     def work_key(self) -> str:
         return work_key(self.floor.scope, self.queued.digest, self.queued.occurrence)
+
+    @cached_property
+    def records(self) -> Records:
+        self.has_records = True
+        return Records(self.floor.journal, self.queued, self.work_key)
+
+    @cached_property
+    def broken_streams(self) -> set[object]:
+        return set()
 
     def row(self) -> Row:
         return Row(jsontext.loads(self.input))
 
+    def charge(self, usage: Usage) -> None:
+        self.last_cost = usage.cost or 0.0
+        self.cost += self.last_cost
+        if self._unrecorded:
+            self._unrecorded.add(usage)
+        else:
+            self._unrecorded = usage
+
     def spent(self) -> Spent:
         """Each token is handed out once."""
-        spent = self.attempts, self.input_tokens, self.output_tokens
-        self.input_tokens = self.output_tokens = 0
-        return spent
+        if not (usage := self._unrecorded):
+            return self.attempts, 0, 0, 0, None
+        self._unrecorded = None
+        return self.attempts, usage.input, usage.output, usage.cached, usage.cost
 
-    def note(
-        self, kind: str, step: str | None, action: str, failure: Failure | None = None, **details: Any
-    ) -> None:
+    def record_progress(self) -> None:
+        self.floor.journal.progress(self.queued.work_id, self.spent())
+
+    def note(self, kind: str, step: str, action: str, failure: Failure | None = None, **details: Any) -> None:
         if failure:
             details |= {
                 "error_type": failure.type,
@@ -76,5 +109,45 @@ class Item:
                 "traceback": failure.traceback,
             }
         self.floor.journal.event(
-            Event(kind, step or "task", action, time.time(), self.queued.work_id, self.key, **details)
+            Event(kind, step, action, time.time(), self.queued.work_id, self.key, **details)
         )
+
+
+class Piece:
+    """What one chain is asked for: a whole item, or one of its steps."""
+
+    name = "task"
+    arguments: Any = None
+    steps: dict[str, Any] | None = None
+    # The call that it is a step of.
+    within: Call | None = None
+    # Its fallbacks have been tried in this outage.
+    tried_fallbacks = False
+    # The attempts of its main route.
+    attempts = 0
+
+    def __init__(self, item: Item, chain: Chain) -> None:
+        self.item, self.chain = item, chain
+        self.key, self.input = item.key, item.input
+        self.isolated = item.queued.deaths >= DEATHS_BEFORE_ISOLATION
+
+    @property
+    def idempotency_key(self) -> str:
+        key = self.item.work_key
+        return key if self.name == "task" else hashlib.sha256(f"{key}\0{self.name}".encode()).hexdigest()[:32]
+
+    @property
+    def broken_streams(self) -> set[object]:
+        return self.item.broken_streams
+
+    @property
+    def is_patient(self) -> bool:
+        """Whether it waits out an outage, as nothing else is left to try."""
+        if self.chain.fallbacks and not self.tried_fallbacks:
+            return False
+        return self.chain.main.is_vital and (not self.within or piece_of(self.within).is_patient)
+
+
+def piece_of(call: Call) -> Piece:
+    assert isinstance(call.subject, Piece)
+    return call.subject

@@ -3,30 +3,25 @@
 import asyncio
 import math
 from collections import deque
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..errors import Failure
 from ..policy.gate import Gate, Ticket
 from ..tasks.call import Call
 
 
-class Waiter(Protocol):
-    # An item that only waits cannot be what kills the process.
-    is_waiting: bool
-
-
 class Turn(NamedTuple):
     """A place in line. It gives a ticket, or None if the endpoint is down and the item will not wait."""
 
-    item: Waiter
     granted: "asyncio.Future[Ticket | None]"
     counted: bool
     patient: bool
 
 
 class Lane:
-    def __init__(self, name: str, gate: Gate) -> None:
-        self.name, self.gate = name, gate
+    def __init__(self, name: str, gate: Gate, *, takes_slot: bool, is_model: bool) -> None:
+        """`takes_slot` says that its calls count towards `limits.concurrency`."""
+        self.name, self.gate, self.takes_slot, self.is_model = name, gate, takes_slot, is_model
         self.turns: deque[Turn] = deque()
         # Items whose error may be the start of an outage, by when it came. They learn whether it was.
         self.suspects: deque[tuple[float, asyncio.Future[bool]]] = deque()
@@ -44,13 +39,20 @@ class Lane:
         if not call.reached:
             self.gate.withdraw(ticket)
             return
-        if call.input_tokens or call.allowances:
-            self.gate.observe(ticket, now, call.input_tokens + call.output_tokens, call.allowances)
+        if (usage := call.usage) or call.allowances:
+            self.gate.observe(ticket, now, usage.input + usage.output if usage else 0, call.allowances)
         self.gate.leave(ticket, now, failure, outage)
         if self.gate.breaker.cause:
             self.judge_suspects(outage=True)
         elif not outage:  # it answered a call made after those errors
             self.judge_suspects(outage=False, until=ticket.started)
+
+    def next_turn(self) -> Turn:
+        """An item that has not failed here makes the better probe."""
+        if self.gate.breaker.cause and (untried := next((turn for turn in self.turns if turn.counted), None)):
+            self.turns.remove(untried)
+            return untried
+        return self.turns.popleft()
 
     def judge_suspects(self, *, outage: bool, until: float = math.inf) -> None:
         while self.suspects and self.suspects[0][0] <= until:

@@ -16,14 +16,13 @@ from ..checkpoint.history import History
 from ..checkpoint.queue import Selection
 from ..errors import ERROR_TYPES, OUTAGE_TYPES, Failure, Interrupted, UsageError, nearest
 from ..files.source import Data
-from ..models.prices import cost_usd
-from ..models.providers import find_endpoint
 from ..policy.classify import classify_reply
 from ..review.story import Story, story_of
 from ..review.summary import Summary
 from ..tasks.call import Call, Task
 from .admission import Choices, from_input
-from .routes import PYTHON_CONCURRENCY, Plan, Route
+from .plan import PYTHON_CONCURRENCY, Plan
+from .routes import Route
 from .session import Request, run_batch
 
 
@@ -45,7 +44,8 @@ class _Staged(Task):
     def __init__(self, route: Route, inject: Mapping[str, float]) -> None:
         self._real, self._acts, self._inject = route.task, not route.settings.idempotent, inject
         self.templates = self._real.templates
-        self.calls: list[tuple[float, Call]] = []
+        self.is_vital = route.is_vital
+        self.seconds: list[float] = []
 
     async def run(self, call: Call) -> Any:
         draw = random.random()
@@ -58,7 +58,7 @@ class _Staged(Task):
         try:
             return await self._real.run(call)
         finally:
-            self.calls.append((time.monotonic() - began, call))
+            self.seconds.append(time.monotonic() - began)
 
     async def close(self) -> None:
         await self._real.close()
@@ -83,9 +83,14 @@ def _check_injections(inject: Mapping[str, float]) -> None:
 
 def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mapping[str, float]) -> Rehearsal:
     _check_injections(inject)
-    staged = [_Staged(route, inject if route is plan.main else {}) for route in plan.routes]
-    for route, task in zip(plan.routes, staged, strict=True):
-        route.task = task
+    staged: list[_Staged] = []
+
+    def stage(route: Route) -> None:
+        if not route.has_parts:
+            route.task = task = _Staged(route, inject if route.is_vital else {})
+            staged.append(task)
+
+    plan.stage = stage
     request = Request("try", Choices(), Selection(limit=limit))
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -107,20 +112,17 @@ def _project(
     plan: Plan, staged: list[_Staged], summary: Summary, stories: list[Story], rows: int, scale: float
 ) -> Rehearsal:
     limits = plan.job.settings.limits
+    first = plan.routes[0]
     concurrency = limits.concurrency or (
-        PYTHON_CONCURRENCY if plan.main.is_model else plan.main.lane.gate.concurrency
+        PYTHON_CONCURRENCY if first.is_model else first.lane.gate.concurrency
     )
-    costs = [
-        cost_usd(find_endpoint(route.settings, "task"), call.input_tokens, call.output_tokens)
-        for route, task in zip(plan.routes, staged, strict=True)
-        for _, call in task.calls
-        if call.input_tokens
-    ]
-    tokens = scale * sum(summary["tokens"].values())
+    tokens = scale * (summary["tokens"]["input"] + summary["tokens"]["output"])
     seconds = max(
-        scale * sum(took for task in staged for took, _ in task.calls) / max(min(concurrency, rows), 1),
-        scale * len(staged[0].calls) * 60 / limits.rpm if limits.rpm else 0,
+        scale * sum(sum(task.seconds) for task in staged) / max(min(concurrency, rows), 1),
+        scale * max(len(task.seconds) for task in staged if task.is_vital) * 60 / limits.rpm
+        if limits.rpm
+        else 0,
         tokens * 60 / limits.tpm if limits.tpm else 0,
     )
-    cost = scale * sum(filter(None, costs)) if costs and None not in costs else None
+    cost = summary["cost_usd"] and scale * summary["cost_usd"]
     return Rehearsal(summary, stories, rows, concurrency, seconds or None, cost, round(tokens))

@@ -9,16 +9,17 @@ import math
 import time
 from collections.abc import Callable
 
-from ..checkpoint.journal import Event, Journal
+from ..checkpoint.journal import Event, Journal, Ledger
 from ..checkpoint.queue import Queue, QueuedItem
 from ..errors import WriteError
 from ..job.values import show_duration
 from ..policy.gate import Ticket
+from ..policy.purse import Purse
 from .floor import STUCK_GRACE, Floor, Withdrawn
-from .item import Item
+from .item import Item, Piece
 from .lane import Lane
-from .life import live
-from .routes import Plan
+from .life import obtain
+from .plan import Plan
 from .tally import Tally
 
 # Started and unfinished items, as a multiple of the concurrency.
@@ -32,20 +33,28 @@ class Scheduler:
         plan: Plan,
         queue: Queue,
         journal: Journal,
-        last_good: Callable[[str, float], str | None],
+        last_good: Callable[[str, str | None, float], str | None],
         counts: dict[str, int],
+        earlier: Ledger,
         *,
         scope: tuple[str, str],
         overrides_doubt: bool,
     ) -> None:
-        self.queue = queue
-        self.floor = Floor(plan, journal, last_good, scope, self._wake, overrides_doubt)
+        """`earlier` is what the batch's earlier runs have spent."""
+        self.queue, self._earlier = queue, earlier
+        spent = (earlier.cost_usd or 0) + earlier.unconfirmed_usd
+        purse = Purse(plan.job.settings.limits.max_cost, spent, earlier.dearest_usd)
+        self.floor = Floor(plan, journal, purse, last_good, scope, self._wake, overrides_doubt)
         self.tally = Tally(self.floor, counts)
         self.loop = asyncio.new_event_loop()
         self._settings = plan.job.settings
         self._main = plan.main.lane
-        # Fallbacks first: their items are nearest to done.
-        self._lanes = [route.lane for route in reversed(plan.routes)]
+        # Later steps and fallbacks first: their items are nearest to done.
+        self._lanes = list(dict.fromkeys(route.lane for route in reversed(plan.routes)))
+        self._slotted = [lane for lane in self._lanes if lane.takes_slot]
+        self._models = [lane for lane in self._lanes if lane.is_model]
+        vital = (route.lane for route in plan.routes if route.is_vital and not route.has_parts)
+        self._vital = list(dict.fromkeys(vital))
         self._live: dict[Item, asyncio.Task[None]] = {}
         self._round_due = self._aborted = False
         self._timer: asyncio.TimerHandle | None = None
@@ -80,6 +89,12 @@ class Scheduler:
     def left_work(self) -> bool:
         return self.tally.finished < self.queue.size
 
+    @property
+    def cost_usd(self) -> float | None:
+        """Of the batch so far."""
+        costs = [cost for cost in (self._earlier.cost_usd, self.floor.usage.cost) if cost is not None]
+        return sum(costs) if costs else None
+
     def _wake(self) -> None:
         if not self._round_due:
             self._round_due = True
@@ -112,7 +127,13 @@ class Scheduler:
                 journal.event(
                     Event(kind, lane.name, action, time.time(), error_type=error_type, message=message)
                 )
-        journal.commit(item.queued.work_id for item in self._live if not item.is_waiting)
+        if self._models:
+            usage, purse = self.floor.usage, self.floor.purse
+            unconfirmed = purse.unconfirmed + purse.dearest * sum(lane.gate.busy for lane in self._models)
+            journal.ledger = Ledger(
+                usage.input, usage.output, usage.cached, usage.cost, unconfirmed, purse.dearest
+            )
+        journal.commit([item.queued.work_id for item in self._live if not (item.waits and item.is_waiting)])
         self.floor.announce_commit()
 
     def _grant(self, now: float) -> None:
@@ -123,52 +144,75 @@ class Scheduler:
         opens = min(opens, self._start_items(now))
         if opens < math.inf:
             self._timer = self.loop.call_later(opens - now, self._wake)
-        main = self._main
-        if main.suspects and not self._may_start():
-            # No new item will tell whether this is an outage, and those in flight are too few to.
-            too_few = len(main.suspects) + main.gate.busy < self._settings.breaker.min_calls
-            if too_few or not main.gate.busy:
-                main.judge_suspects(outage=False)
+        for lane in self._vital:
+            if lane.suspects and not self._may_start():
+                # No new item will tell whether this is an outage, and those in flight are too few to.
+                too_few = len(lane.suspects) + lane.gate.busy < self._settings.breaker.min_calls
+                if too_few or not lane.gate.busy:
+                    lane.judge_suspects(outage=False)
 
     def _opens_at(self, lane: Lane) -> float:
-        most = self._settings.limits.concurrency
-        if most and len(self._lanes) > 1 and sum(other.gate.busy for other in self._lanes) >= most:
+        limits = self._settings.limits
+        shares_slots = limits.concurrency and lane.takes_slot and len(self._slotted) > 1
+        if shares_slots and sum(other.gate.busy for other in self._slotted) >= (limits.concurrency or 0):
+            return math.inf
+        if limits.max_cost and lane.is_model and not self._can_afford():
             return math.inf
         return lane.opens_at()
+
+    def _can_afford(self) -> bool:
+        purse, in_flight = self.floor.purse, sum(lane.gate.busy for lane in self._models)
+        if not (allowed := purse.allows(in_flight)) and not in_flight:
+            self.floor.halt(
+                "max_cost",
+                f"${purse.spent:.4g} is spent, and another call could pass the budget of ${purse.limit:g}.\n"
+                "Raise limits.max_cost to go on.",
+            )
+        return allowed
 
     def _serve_turns(self, lane: Lane, now: float) -> float:
         """Returns when to look again."""
         opens, breaker = math.inf, lane.gate.breaker
         untried_items_probe = breaker.cause and lane is self._main and self.queue.remaining
         while lane.turns and not untried_items_probe and (opens := self._opens_at(lane)) <= now:
-            turn, opens = lane.turns.popleft(), math.inf
+            turn, opens = lane.next_turn(), math.inf
             if not turn.granted.done():
-                turn.item.is_waiting = False
                 turn.granted.set_result(lane.gate.enter(now, turn.counted))
         if breaker.cause:
             lane.turn_away_impatient()
         return opens
 
     def _may_start(self) -> bool:
-        slots = max(lane.gate.concurrency for lane in self._lanes)
-        room = STARTED_PER_SLOT * slots + min(len(self._main.suspects), self._settings.breaker.min_calls)
-        return self.queue.remaining > 0 and len(self._live) < room
+        slots = max(lane.gate.concurrency for lane in self._slotted)
+        suspects = min(sum(len(lane.suspects) for lane in self._vital), self._settings.breaker.min_calls)
+        return self.queue.remaining > 0 and len(self._live) < STARTED_PER_SLOT * slots + suspects
+
+    def _room_for_items(self) -> int:
+        """How many may start now. A task with parts takes no slot itself, so it goes by what they need."""
+        if not self.floor.plan.main.has_parts:
+            return self.queue.remaining
+        if any(lane.turns and not lane.gate.breaker.is_open for lane in self._vital):
+            return 0
+        if most := self._settings.limits.concurrency:
+            return most - sum(not item.is_waiting for item in self._live)
+        return self._vital[0].gate.concurrency - self._vital[0].gate.busy
 
     def _start_items(self, now: float) -> float:
         """Returns when to look again."""
         main, queue = self._main, self.queue
-        while queue.remaining:
+        for _ in range(min(self._room_for_items(), queue.remaining)):
             if stop := self.tally.reason_to_stop():
                 self.floor.halt(*stop)
-                break
             opens, is_down = self._opens_at(main), main.gate.breaker.is_open
+            if self.floor.stop:
+                break
             if opens <= now and is_down:
                 self._start(queue.take_far(), now)
             elif not self._may_start():
                 return opens if is_down else math.inf
             elif opens <= now:
                 self._start(queue.take(), now)
-            elif is_down and self.floor.plan.fallbacks:
+            elif is_down and self.floor.plan.chain.fallbacks:
                 self._start(queue.take(), None)
             else:
                 return opens
@@ -182,7 +226,7 @@ class Scheduler:
 
     async def _see_through(self, item: Item, ticket: Ticket | None) -> None:
         try:
-            self.tally.record(item, await live(item, ticket))
+            self.tally.record(item, await obtain(Piece(item, self.floor.plan.chain), ticket))
         except Withdrawn:
             self.tally.withdraw(item)
         except Exception as error:
@@ -197,21 +241,15 @@ class Scheduler:
         floor.enforce_deadlines(now)
         holds = (lane.gate.waiting_for(now) for lane in reversed(self._lanes) if lane.turns or lane is main)
         self.waiting_for = next(filter(None, holds), "")
-        if not self.waiting_for and self._live and not floor.calls and all(i.is_waiting for i in self._live):
+        if not self.waiting_for and self._live and all(i.is_waiting for i in self._live):
             self.waiting_for = f"{len(self._live)} to retry"
         if floor.stop:
             return
         limit = self._settings.limits.max_runtime
         if limit and now - self._began >= limit:
             floor.halt("max_runtime", f"The run reached limits.max_runtime ({show_duration(limit)}).")
-        breaker = main.gate.breaker
-        if breaker.cause and not any(lane.gate.busy for lane in self._lanes if lane is not main):
-            down_for = now - max(breaker.opened_at, self.tally.last_fallback_at)
-            if down_for >= breaker.patience and not (main.gate.busy and down_for < 2 * breaker.patience):
-                floor.halt(
-                    "outage",
-                    f"No answer for {show_duration(down_for)}. {breaker.cause}\nCheck that the server is up.",
-                )
+        for lane in self._vital:
+            self._watch_outage(lane, now)
         if not any(
             lane.stuck >= lane.gate.concurrency and (lane.turns or (lane is main and self.queue.remaining))
             for lane in self._lanes
@@ -225,3 +263,16 @@ class Scheduler:
                     "such calls are killed."
                 ),
             )
+
+    def _watch_outage(self, lane: Lane, now: float) -> None:
+        breaker = lane.gate.breaker
+        if not breaker.cause or not (lane.turns or lane.gate.busy or self.queue.remaining):
+            return
+        if any(other.gate.busy for other in self._slotted if other is not lane):
+            return
+        down_for = now - max(breaker.opened_at, self.tally.last_fallback_at)
+        if down_for >= breaker.patience * (2 if lane.gate.busy else 1):
+            message = (
+                f"No answer for {show_duration(down_for)}. {breaker.cause}\nCheck that the server is up."
+            )
+            self.floor.halt("outage", message)

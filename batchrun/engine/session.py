@@ -13,13 +13,14 @@ from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.queue import Queue, Selection
 from ..errors import UsageError, WriteError
+from ..job.settings import FallbackSettings
 from ..review.progress import Progress, progress_for
 from ..review.story import event_line
 from ..review.summary import Summary, publish, summarize
 from .admission import Candidate, Choices, admit
 from .driver import drive, noting_signals
 from .floor import Stop
-from .routes import Plan
+from .plan import Plan
 from .scheduler import Scheduler
 
 
@@ -48,7 +49,7 @@ def run_batch(
     `history` is where `cached` fallbacks look, if not in `db`.
     """
     job = plan.job
-    with _event_log(request.log) as listener:
+    with _event_log(request.log) as listener, plan.opened():
         batch, run_id = admit(db, job, candidate, request.choices, request.command)
         with noting_signals() as signals:
             # Otherwise cron would grind through a batch that is known to be failing.
@@ -68,6 +69,7 @@ def run_batch(
                         records,
                         functools.partial(journal.last_good_output, history or db),
                         outcomes.totals(db, batch).counts,
+                        journal.ledger_of(db, batch.id),
                         scope=(job.name, candidate.lineage.name),
                         overrides_doubt=request.selection.overrides_doubt,
                     )
@@ -88,7 +90,12 @@ def _prepare(
     folder: JobFolder, db: Checkpoint, plan: Plan, batch: StoredBatch, request: Request, stays_stopped: bool
 ) -> StoredBatch:
     job = plan.job
-    if any(fallback.kind == "cached" for fallback in job.fallbacks):
+    if any(
+        fallback.kind == "cached"
+        for chain in plan.chains
+        for fallback in chain.fallbacks
+        if isinstance(fallback, FallbackSettings)
+    ):
         with db.transaction():
             journal.index_keys(db)
     # `resume` and `retry` keep the file that `run` was given up to date.

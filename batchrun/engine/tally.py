@@ -15,7 +15,12 @@ class Tally:
     def __init__(self, floor: Floor, counts: dict[str, int]) -> None:
         self._floor, self._settings = floor, floor.plan.job.settings.stop
         self._rate = FailureRate(self._settings.failure_rate, self._settings.window, self._settings.min_items)
-        self._constants = {fallback.name for fallback in floor.plan.job.fallbacks if fallback.kind == "value"}
+        job = floor.plan.job
+        self._constants = {fallback.name for fallback in job.fallbacks if fallback.kind == "value"}
+        for last in job.settings.task.steps[-1:]:
+            self._constants |= {
+                f"{last.name}/{spare.name}" for spare in last.fallbacks if spare.kind == "value"
+            }
         self._failures = 0
         self.counts = dict(counts)
         self.finished = self.withdrawn = 0
@@ -27,10 +32,15 @@ class Tally:
 
     def record(self, item: Item, ending: Good | Lost) -> None:
         queued, journal = item.queued, self._floor.journal
-        failing = ending.fallback in self._constants if isinstance(ending, Good) else ending.then != "skip"
+        if isinstance(ending, Good):
+            failing = ending.stands_in and (ending.fallback or "").rpartition(", ")[2] in self._constants
+        else:
+            failing = ending.then != "skip"
+        if item.has_records:
+            item.records.forget_dead_ends()
         if queued.status in _GOOD and (isinstance(ending, Lost) or ending.stands_in):
             status = queued.status
-            item.note("kept", None, "the earlier result stands")
+            item.note("kept", "task", "the earlier result stands")
             journal.progress(queued.work_id, item.spent())
         elif isinstance(ending, Good):
             status = "retried" if ending.fallback or item.attempts > 1 else "succeeded"
@@ -43,8 +53,9 @@ class Tally:
             status, failure = "failed" if failing else "skipped", ending.failure
             kind = failure.type if failing else "Skip"
             reason = failure.message if kind == failure.type else str(failure)
+            could_pass = kind in TRANSIENT_TYPES | SETUP_TYPES
             journal.no_result(
-                queued.work_id, item.spent(), status, kind, reason, kind in TRANSIENT_TYPES | SETUP_TYPES
+                queued.work_id, item.spent(), status, kind, reason, could_pass, failure.step or "task"
             )
         self.counts[queued.status] -= 1
         self.counts[status] += 1

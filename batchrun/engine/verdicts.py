@@ -8,12 +8,10 @@ from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.history import History
-from ..checkpoint.journal import Event, Journal, Step
+from ..checkpoint.journal import Event, Journal
 from ..errors import Failure, UsageError
 from ..review.summary import Summary, publish
 from ..tasks.acceptance import storable
-from .actions import ACTION
-from .item import work_key
 
 
 def resolve_item(
@@ -30,7 +28,7 @@ def resolve_item(
         stored = storable(output)
     except Failure as failure:
         raise UsageError(f"--output: {failure.message}.") from None
-    spent = item["attempts"], 0, 0
+    spent = item["attempts"], 0, 0, 0, None
     with db.transaction():
         run_id = batches.begin_run(db, batch, "resolve")
         journal = Journal(db, run_id, batches.version_in_use(db, batch))
@@ -43,10 +41,11 @@ def resolve_item(
                 None,
                 False,
             )
-            lineage = next(lineage for lineage in batches.lineages(db) if lineage.id == batch.lineage_id)
-            identity = work_key((folder.name, lineage.name), history.digest(item), item["occurrence"])
-            if journal.step(identity, ACTION):
-                journal.set_step(identity, ACTION, Step("confirmed", None, stored))
+            for step, _ in journal.steps(item["work_id"], history.work_key(item)):
+                # The verdict's output is the item's, and so no tool's or step's.
+                if step.kind == "task" or step.state == "intended":
+                    output = stored if step.kind == "task" else None
+                    journal.put_step(item["work_id"], step._replace(state="confirmed", output=output))
         else:
             reason = f"resolved by hand after {item['error_type']}"
             journal.no_result(item["work_id"], spent, "skipped", "Skip", reason, False)

@@ -7,10 +7,17 @@ _SUGGESTIONS = {
     "Server": _AGAIN,
     "Transient": _AGAIN,
     "RateLimit": "Run `batchrun retry` later, or set limits.rpm.",
-    "Empty": "Make the task give an answer. A function that has none needs `-> None`; see also task.empty.",
+    "Empty": (
+        "Fix the row or the task, which gave no answer. If none is needed, annotate it `-> None` or set "
+        "task.empty."
+    ),
     "Invalid": "Fix the task, its `output` or its `check`, then run `batchrun retry`.",
     "Truncated": "Raise task.params.max_tokens or ask for less, then run `batchrun retry`.",
     "TooLong": "Shorten this row, or add a fallback model with a larger context.",
+    "Limit": (
+        "`batchrun show KEY` has the conversation. Raise the bound or fix the task, then run `batchrun "
+        "retry`."
+    ),
     "Refused": "Reword the prompt or the row, or add a fallback model.",
     "BadRequest": "The server rejects this row as it is. Fix the row or the task.",
     "Permanent": "Fix the row in the input and run again, or run `batchrun resolve KEY --skip`.",

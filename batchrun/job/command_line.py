@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from typing import Any
 
 from ..errors import Failure, UsageError
 from .row import Row
@@ -40,9 +41,9 @@ class CommandLine:
             for index, word in enumerate(self.words)
         ]
 
-    def render(self, row: Row) -> tuple[list[str], dict[str, str]]:
+    def render(self, row: Row, steps: dict[str, Any] | None) -> tuple[list[str], dict[str, str]]:
         """The arguments, and the environment variables that they refer to."""
-        arguments = [template.render(row) for template in self.templates]
+        arguments = [template.render(row, steps) for template in self.templates]
         variables: dict[str, str] = {}
         if self._script is not None:
             arguments[self._script] = _by_reference(arguments[self._script], variables)

@@ -4,8 +4,9 @@ import dis
 import functools
 import hashlib
 import inspect
+import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +16,47 @@ from .code import label, source_text
 from .settings import Code, TaskSettings
 
 # Only scripts count: a command also names logs and databases, which change as it runs.
-_SCRIPTS = {
-    ".awk",
-    ".bash",
-    ".jq",
-    ".js",
-    ".lua",
-    ".mjs",
-    ".php",
-    ".pl",
-    ".py",
-    ".r",
-    ".rb",
-    ".sh",
-    ".sql",
-    ".ts",
-}
+_SCRIPT = re.compile(r".*\.(awk|bash|jq|js|lua|mjs|php|pl|py|r|rb|sh|sql|ts)", re.IGNORECASE)
 
 
 def fingerprint_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     """A digest for each part, under the name that a person knows it by."""
-    parts: dict[str, Any] = {
-        key: getattr(task, key) for key in ("prompt", "system", "model", "params", "output")
-    }
+    return {name: digest(value) for name, value in _parts(task, folder, "task") if value is not None}
+
+
+def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, Any]]:
+    yield from (
+        (f"{where}.{key}", getattr(task, key)) for key in ("prompt", "system", "model", "params", "output")
+    )
+    yield f"{where}.attachments", task.attachments or None
+    yield f"{where}.steps", [step.name for step in task.steps] or None
+    yield (
+        f"{where}.tools",
+        [[tool.name, tool.description, tool.mcp and tool.mcp.only] for tool in task.tools] or None,
+    )
     for key in ("python", "check"):
         code: Code | None = getattr(task, key)
         if isinstance(code, str):
-            parts[key] = label(code)
-            parts[f"{key} ({Path(code.rpartition(':')[0]).name})"] = source_text(code, folder)
+            yield f"{where}.{key}", label(code)
+            yield f"{where}.{key} ({Path(code.rpartition(':')[0]).name})", source_text(code, folder)
         elif code:
-            parts[key] = _describe(code, folder)
+            yield f"{where}.{key}", _describe(code, folder)
     if task.command:
-        words = parts["command"] = command_line.split(task.command, "task.command")
-        for index, word in enumerate(words):
-            is_script = Path(word).suffix.lower() in _SCRIPTS or (index == 0 and word.startswith("."))
-            if is_script and len(word) < 255 and (folder / word).is_file():
-                parts[f"command ({Path(word).name})"] = hashlib.sha256(
-                    (folder / word).read_bytes()
-                ).hexdigest()
-    return {f"task.{key}": digest(value) for key, value in parts.items() if value is not None}
+        yield from _program(command_line.split(task.command, f"{where}.command"), folder, f"{where}.command")
+    if task.reflect:
+        yield from _parts(task.reflect, folder, f"{where}.reflect")
+    for part in (*task.steps, *task.tools):
+        yield from _parts(part.task, folder, part.where)
+    for tool in task.tools:
+        yield from _program(tool.mcp.command, folder, f"{tool.where}.mcp") if tool.mcp else ()
+
+
+def _program(words: tuple[str, ...], folder: Path, where: str) -> Iterator[tuple[str, Any]]:
+    yield where, words
+    for index, word in enumerate(words):
+        is_script = _SCRIPT.fullmatch(word) or (index == 0 and word.startswith("."))
+        if is_script and len(word) < 255 and (folder / word).is_file():
+            yield f"{where} ({Path(word).name})", hashlib.sha256((folder / word).read_bytes()).hexdigest()
 
 
 def _describe(function: Callable[..., Any], folder: Path) -> Any:

@@ -14,22 +14,11 @@ from ..errors import UsageError
 from . import values as v
 from .code import label
 from .fingerprint import fingerprint_parts
-from .settings import FallbackSettings, Settings, TaskSettings
+from .resolve import parts_of, resolve_fallbacks, resolve_task
+from .settings import FallbackSettings, Settings
 
-_MODEL_KEYS = ("prompt", "system", "model", "base_url", "api_key_env", "params")
-_FALLBACK_KEYS = (
-    *_MODEL_KEYS,
-    "name",
-    "python",
-    "command",
-    "cached",
-    "value",
-    "timeout",
-    "idempotent",
-    "confirm",
-)
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
-_TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name"}
+_TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name", "sheet"}
 _SHORTHANDS = {"key": "input.key", "concurrency": "limits.concurrency"}
 
 
@@ -129,10 +118,11 @@ def load_job(source: JobSource) -> Job:
         for path, value in source.overrides.items():
             raw = _with_value(raw, path.split("."), value, path)
         settings = v.build(Settings, raw, "")
-        _check_task(settings.task, raw.get("task") or {}, "task")
-        if settings.limits.tpm and settings.task.kind != "prompt":
+        task = resolve_task(settings.task, raw.get("task") or {}, "task")
+        settings = dataclasses.replace(settings, task=task)
+        if settings.limits.tpm and not any(part.prompt for part in parts_of(task)):
             raise UsageError("limits.tpm needs a prompt task: only there are tokens known. Use limits.rpm.")
-        fallbacks = _fallbacks(settings)
+        fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
     except UsageError as error:
         raise UsageError(f"{source.file.name}: {error}" if source.file else str(error)) from None
     return Job(settings.name or source.name, source, settings, fallbacks)
@@ -192,61 +182,3 @@ def _parse_yaml(text: str, where: str) -> Any:
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         hint = "Indent with spaces, and put text that holds `: ` or `{{` in quotes."
         raise UsageError(f"{where} is not valid YAML{place}: {problem}. {hint}") from None
-
-
-def _check_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> None:
-    kinds = [kind for kind in ("prompt", "python", "command") if getattr(task, kind)]
-    if len(kinds) != 1:
-        raise UsageError(
-            f"{where} needs one of prompt, python or command; it has {' and '.join(kinds) or 'none'}."
-        )
-    if task.prompt and not task.model:
-        raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
-    for key in _MODEL_KEYS:
-        if key in given and not task.prompt:
-            raise UsageError(f"{where}.{key} is only for prompts, and this is a {kinds[0]} task. Remove it.")
-    if task.confirm and task.idempotent:
-        raise UsageError(
-            f"{where}.confirm is only asked with `idempotent: false`. Add that, or remove confirm."
-        )
-
-
-def _fallbacks(settings: Settings) -> tuple[FallbackSettings, ...]:
-    made: dict[str, FallbackSettings] = {}
-    for index, raw in enumerate(settings.fallback):
-        fallback = _fallback(dict(raw), settings.task, f"fallback.{index}")
-        name = fallback.name
-        if name in made or name == "task":
-            if "name" in raw:
-                raise UsageError(f"fallback.{index}.name {name!r} is taken. Give each fallback its own.")
-            name = f"{name}-{index + 1}"
-        made[name] = dataclasses.replace(fallback, name=name)
-    return tuple(made.values())
-
-
-def _fallback(raw: dict[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
-    v.reject_unknown(raw, _FALLBACK_KEYS, where)
-    name = v.text(raw.pop("name"), f"{where}.name") if "name" in raw else None
-    if raw.keys() == {"value"}:
-        return FallbackSettings(name or "value", value=raw["value"])
-    if raw.keys() == {"cached"}:
-        return FallbackSettings(name or "cached", cached=v.duration(raw["cached"], f"{where}.cached"))
-    if not raw or raw.keys() & {"value", "cached"}:
-        raise UsageError(f"{where} needs exactly one of model, python, command, cached or value.")
-    own = v.build(TaskSettings, raw, where)
-    inherited = ["timeout", "output", "check", "empty"]
-    if own.kind != "prompt":
-        inherited.append("idempotent")
-    else:
-        inherited += ["prompt", "system", "model", "params"]
-        # Another provider's model must not get this one's address, nor its key.
-        provider, slash, _ = (own.model or "").partition("/")
-        if not own.base_url and (not slash or (task.model or "").startswith(f"{provider}/")):
-            inherited += ["base_url", "api_key_env"]
-        if not own.prompt and not task.prompt:
-            raise UsageError(f"{where}.prompt is missing: the task has none for the model to inherit.")
-    merged = dataclasses.replace(own, **{key: getattr(task, key) for key in inherited if key not in raw})
-    _check_task(merged, raw, where)
-    return FallbackSettings(
-        name or (label(merged.python) if merged.python else merged.model or "command"), merged
-    )

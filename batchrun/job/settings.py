@@ -17,6 +17,7 @@ from .values import setting
 
 Code = str | Callable[..., Any]
 MAX_CONCURRENCY = 10_000
+TOKEN_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
 def code(value: Any, where: str) -> Code:
@@ -49,7 +50,7 @@ def _url(value: Any, where: str) -> str:
     raise v.bad(where, value, "a URL such as http://localhost:8080/v1")
 
 
-def _variable(value: Any, where: str) -> str:
+def variable(value: Any, where: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_]\w*", value):
         # The value is left out of the message: it is most likely the key itself.
         raise UsageError(
@@ -67,14 +68,14 @@ def _json(value: Any, where: str) -> Any:
 
 def _params(value: Any, where: str) -> dict[str, Any]:
     params = v.mapping(_json(value, where), where)
-    for name in sorted(params.keys() & {"model", "messages", "stream", "tools"}):
+    for name in sorted(params.keys() & {"model", "messages", "input", "stream", "tools"}):
         raise UsageError(f"{where}.{name} is not a parameter that a job can set. Remove it.")
-    for name in params.keys() & {"max_tokens", "max_completion_tokens"}:
+    for name in params.keys() & TOKEN_CAPS:
         v.count(params[name], f"{where}.{name}")
     return params
 
 
-def _command(value: Any, where: str) -> str | tuple[str, ...]:
+def command_words(value: Any, where: str) -> str | tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value:
         return v.text(value, where)
     for index, argument in enumerate(value):
@@ -108,25 +109,59 @@ def _when(value: Any, where: str) -> Code:
 
 
 @dataclass(frozen=True)
+class PriceSettings:
+    """US dollars for a million tokens. Cached tokens cost as much as others unless they are priced."""
+
+    input: float = setting(v.amount)
+    output: float = setting(v.amount)
+    cached_input: float | None = setting(v.amount)
+    cache_write: float | None = setting(v.amount)
+
+
+def _price(value: Any, where: str) -> PriceSettings:
+    price = v.build(PriceSettings, value, where)
+    if None in (price.input, price.output):
+        raise v.bad(where, value, "dollars for a million tokens, as in {input: 0.25, output: 2}")
+    return price
+
+
+@dataclass(frozen=True)
 class TaskSettings:
     prompt: str | None = setting(v.text)
     system: str | None = setting(v.text)
+    attachments: tuple[str, ...] = setting(v.list_of(v.text), ())
     model: str | None = setting(v.text)
     base_url: str | None = setting(_url)
-    api_key_env: str | None = setting(_variable)
+    api_key_env: str | None = setting(variable)
+    protocol: str | None = setting(v.one_of("chat", "messages", "responses"))
     params: dict[str, Any] | None = setting(_params)
+    price: PriceSettings | None = setting(_price)
+    stream: bool = setting(v.boolean, False)
+    idle_timeout: float = setting(v.time_limit, 120.0)
+    max_steps: int = setting(v.count, 20)
+    max_tool_errors: int = setting(v.whole, 10)
+    max_tool_result: int = setting(v.count, 50_000)
+    max_item_cost: float | None = setting(v.positive)
     python: Code | None = setting(code)
-    command: str | tuple[str, ...] | None = setting(_command)
+    command: str | tuple[str, ...] | None = setting(command_words)
     timeout: float = setting(v.time_limit, 600.0)
     idempotent: bool = setting(v.boolean, True)
     confirm: Code | None = setting(code)
     output: dict[str, Any] | None = setting(output_schema)
     check: Code | None = setting(code)
     empty: tuple[Any, ...] = setting(v.list_of(_json), (None, "", {}))
+    # These inherit from the task around them, so `resolve_task` makes them from what is written.
+    tools: tuple["ToolSettings", ...] = setting(v.list_of(v.anything), ())
+    steps: tuple["StepSettings", ...] = setting(v.list_of(v.anything), ())
+    reflect: "TaskSettings | None" = setting(v.anything)
 
     @property
     def kind(self) -> str:
-        return "python" if self.python else "command" if self.command else "prompt"
+        return "steps" if self.steps else "python" if self.python else "command" if self.command else "prompt"
+
+    @property
+    def is_agent(self) -> bool:
+        return bool(self.tools or self.reflect)
 
 
 @dataclass(frozen=True)
@@ -159,23 +194,58 @@ class RuleSettings:
     then: str | None = setting(v.one_of("fail", "fallback", "skip", "stop"))
     # Only the retry keys that the rule itself sets.
     retry: dict[str, Any] = dataclasses.field(default_factory=dict)
+    name: str = ""
 
 
 RETRY_KEYS = tuple(field.name for field in dataclasses.fields(RetrySettings))
 
 
-def _rule(value: Any, where: str) -> RuleSettings:
+def rule(value: Any, where: str) -> RuleSettings:
     raw = v.mapping(value, where)
     v.reject_unknown(raw, ("when", "then", *RETRY_KEYS), where)
-    given = {key: raw.pop(key) for key in RETRY_KEYS if key in raw}
-    rule, retry = v.build(RuleSettings, raw, where), v.build(RetrySettings, given, where)
-    if not rule.when:
+    given = retry_keys({key: raw.pop(key) for key in RETRY_KEYS if key in raw}, where)
+    made = v.build(RuleSettings, raw, where)
+    if not made.when:
         raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
-    if "InDoubt" in rule.when and (given or rule.then not in ("fail", "stop")):
+    if "InDoubt" in made.when and (given or made.then not in ("fail", "stop")):
         raise UsageError(
             f"{where}: InDoubt takes only `then: fail` or `then: stop`, as the row may have acted."
         )
-    return dataclasses.replace(rule, retry={key: getattr(retry, key) for key in given})
+    return dataclasses.replace(made, retry=given, name=where)
+
+
+def retry_keys(value: Any, where: str) -> dict[str, Any]:
+    """Only those that are given: the rest come from the job."""
+    retry = v.build(RetrySettings, value, where)
+    return {key: getattr(retry, key) for key in value or ()}
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """A part of a task, with a policy of its own on top of the job's."""
+
+    name: str
+    task: TaskSettings
+    where: str
+    retry: dict[str, Any]
+    errors: tuple[RuleSettings, ...]
+    fallbacks: tuple[FallbackSettings, ...]
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class McpSettings:
+    command: tuple[str, ...]
+    env: tuple[str, ...]
+    only: tuple[str, ...]
+    # None leaves it to each tool's annotations.
+    idempotent: bool | None
+
+
+@dataclass(frozen=True)
+class ToolSettings(StepSettings):
+    description: str | None = None
+    mcp: McpSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -199,6 +269,7 @@ class LimitSettings:
     concurrency: int | None = setting(_concurrency)
     rpm: float | None = setting(v.positive)
     tpm: float | None = setting(v.positive)
+    max_cost: float | None = setting(v.positive)
     max_runtime: float | None = setting(v.time_limit)
 
 
@@ -208,7 +279,7 @@ class Settings:
     input: InputSettings = setting(v.section_of(InputSettings), InputSettings())
     task: TaskSettings = setting(v.section_of(TaskSettings), TaskSettings())
     retry: RetrySettings = setting(v.section_of(RetrySettings), RetrySettings())
-    errors: tuple[RuleSettings, ...] = setting(v.list_of(_rule), ())
+    errors: tuple[RuleSettings, ...] = setting(v.list_of(rule), ())
     # As written; each becomes FallbackSettings once the task that it inherits from is known.
     fallback: tuple[dict[str, Any], ...] = setting(v.list_of(v.mapping), ())
     stop: StopSettings = setting(v.section_of(StopSettings), StopSettings())

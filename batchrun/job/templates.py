@@ -39,7 +39,17 @@ class _RowCode:
         read = {name for node in lookups if (name := _column_of(node, free))}
         guards = [node for node in tree.find_all((nodes.Filter, nodes.Test)) if node.name in _GUARDS]
         self.required = read - {_column_of(guard.node, free) for guard in guards}
+        self._steps = {
+            name for node in tree.find_all((nodes.Getitem, nodes.Getattr)) if (name := _key_of(node, "steps"))
+        }
         self._names = {node.name for node in tree.find_all(nodes.Name)} - {"row"}
+
+    def allow_steps(self, earlier: Collection[str]) -> None:
+        """From here on `steps` is no column, but the outputs of these."""
+        self.required.discard("steps")
+        for name in sorted(self._steps.difference(earlier)):
+            hint = nearest(name, earlier) if earlier else "No step comes before this one."
+            raise UsageError(f"{self.where} uses steps.{name}, which is no earlier step. {hint}")
 
     def check_columns(self, columns: Collection[str], hidden: Collection[str] = ()) -> None:
         for name in sorted(self.required):
@@ -60,7 +70,11 @@ _GUARDS = ("default", "d", "defined", "undefined")
 def _column_of(node: nodes.Node | None, free: set[str]) -> str | None:
     if isinstance(node, nodes.Name):
         return node.name if node.name in free and node.name != "row" else None
-    if not isinstance(node, nodes.Getitem | nodes.Getattr) or node.node != nodes.Name("row", "load"):
+    return _key_of(node, "row")
+
+
+def _key_of(node: nodes.Node | None, holder: str) -> str | None:
+    if not isinstance(node, nodes.Getitem | nodes.Getattr) or node.node != nodes.Name(holder, "load"):
         return None
     if isinstance(node, nodes.Getattr):
         return None if hasattr(dict, node.attr) else node.attr
@@ -73,9 +87,12 @@ class Template(_RowCode):
         jinja = _JINJA.overlay(finalize=lambda value: escape(str(_finalize(value)))) if escape else _JINJA
         self._template = jinja.from_string(source)
 
-    def render(self, row: Row) -> str:
+    def render(self, row: Row, steps: dict[str, Any] | None = None) -> str:
+        variables = self._variables(row)
+        if steps is not None:
+            variables["steps"] = steps
         try:
-            return self._template.render(self._variables(row))
+            return self._template.render(variables)
         except Exception as error:
             raise Failure("BadRow", f"{self.where} cannot be filled in: {error}") from None
 

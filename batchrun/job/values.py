@@ -95,6 +95,18 @@ def count(value: Any, where: str) -> int:
     return int(value)
 
 
+def whole(value: Any, where: str) -> int:
+    if not _is_number(value) or value < 0 or value != int(value):
+        raise bad(where, value, "a whole number, 0 or more")
+    return int(value)
+
+
+def amount(value: Any, where: str) -> float:
+    if not _is_number(value) or value < 0:
+        raise bad(where, value, "a number, 0 or more")
+    return float(value)
+
+
 def positive(value: Any, where: str) -> float:
     if not _is_number(value) or value <= 0:
         raise bad(where, value, "a number above 0")
@@ -122,6 +134,8 @@ def time_limit(value: Any, where: str) -> float:
 
 
 def show_duration(seconds: float) -> str:
+    if seconds == math.inf:
+        return "none"
     if seconds < 1:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 60:

@@ -1,30 +1,28 @@
-"""Ask for structured output in the form that a provider accepts. The answer is always checked here too."""
+"""What providers accept of JSON Schema. The answer is always checked here against the whole of it."""
 
 from typing import Any
 
-from .. import jsontext
-from .providers import Provider
-
 _NOT_STRICT = {"allOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas", "patternProperties"}
+_UNBOUNDED = {"type", "enum", "const", "required", "description", "title", "default"}
 
 
-def response_format(schema: dict[str, Any], provider: Provider) -> dict[str, Any] | None:
-    is_object = schema.get("type") == "object"
-    if provider.schemas == "object":
-        return {"type": "json_object"} if is_object else None
-    if not is_object and provider.schemas != "grammar":
+def without_bounds(schema: Any) -> dict[str, Any] | None:
+    """For Anthropic, which takes only closed objects and refuses bounds. None if the shape would be lost."""
+    if not isinstance(schema, dict) or schema.keys() & {*_NOT_STRICT, "$ref"}:
         return None
-    return {
-        "type": "json_schema",
-        "json_schema": {"name": "output", "schema": schema, "strict": is_strict(schema)},
-    }
-
-
-def instruction(schema: dict[str, Any], provider: Provider) -> str | None:
-    """For a model that would otherwise never see the schema."""
-    if provider.schemas == "native" and schema.get("type") == "object":
-        return None
-    return f"Answer with JSON only, matching this JSON Schema: {jsontext.as_text(schema)}"
+    kept = {name: value for name, value in schema.items() if name in _UNBOUNDED}
+    kind, inner = schema.get("type", ()), []
+    if "object" in kind:
+        if not schema.get("properties") or schema.get("additionalProperties"):
+            return None
+        kept["properties"] = {name: without_bounds(field) for name, field in schema["properties"].items()}
+        kept["additionalProperties"] = False
+        inner += kept["properties"].values()
+    if "array" in kind:
+        inner.append(kept.setdefault("items", without_bounds(schema.get("items"))))
+    if "anyOf" in schema:
+        inner += kept.setdefault("anyOf", list(map(without_bounds, schema["anyOf"])))
+    return kept if None not in inner and kept.keys() & {"type", "enum", "const", "anyOf"} else None
 
 
 def is_strict(schema: Any) -> bool:

@@ -1,5 +1,6 @@
 """HTTP to one model server."""
 
+import asyncio
 import ipaddress
 import time
 import urllib.request
@@ -14,6 +15,8 @@ from .. import __version__, jsontext
 from ..errors import Failure
 from ..policy.classify import classify_reply
 from ..policy.exceptions import classify_exception
+from .events import EventParser
+from .wire import Stream
 
 CONNECT_TIMEOUT = 10.0
 
@@ -21,7 +24,9 @@ CONNECT_TIMEOUT = 10.0
 class Transport:
     def __init__(self, base_url: str, path: str, headers: Mapping[str, str]) -> None:
         base = URL(base_url)
-        self.url = base.with_path(base.path.rstrip("/").removesuffix(path) + path).with_query(base.query)
+        # The address may be given with the start of the path, or all of it.
+        root = base.path.rstrip("/").removesuffix(path).removesuffix(path.rpartition("/")[0])
+        self.url = base.with_path(root + path).with_query(base.query)
         self._headers = {
             "Content-Type": "application/json",
             "User-Agent": f"batchrun/{__version__}",
@@ -40,19 +45,23 @@ class Transport:
         )
         return self._session
 
-    async def post(self, body: Any) -> tuple[Any, Mapping[str, str]]:
+    async def post(
+        self, body: Any, stream: Stream | None = None, idle_timeout: float = 0
+    ) -> tuple[Any, Mapping[str, str]]:
         """The reply's JSON and headers. Raises Failure."""
         session = self._session or self._open()
+        request = session.post(self.url, data=jsontext.encode(body), allow_redirects=False, proxy=self._proxy)
         try:
-            async with session.post(
-                self.url, data=jsontext.encode(body), allow_redirects=False, proxy=self._proxy
-            ) as response:
-                content = await response.read()
+            if stream:
+                response, content = await _follow(request, stream, idle_timeout)
+            else:
+                async with request as response:
+                    content = await response.read()
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error) from None
         if response.status == 200:
             try:
-                return jsontext.loads(content), response.headers
+                return jsontext.loads(content) if isinstance(content, bytes) else content, response.headers
             except (ValueError, RecursionError):
                 pass
         raise classify_reply(response.status, response.headers, content, time.time())
@@ -72,6 +81,35 @@ class Transport:
         if self._session:
             await self._session.close()
             self._session = None
+
+
+async def _follow(request: Any, stream: Stream, idle_timeout: float) -> tuple[aiohttp.ClientResponse, Any]:
+    """Keep-alives are not progress, so the socket's own timeout would never notice a stall."""
+    parser, clock = EventParser(), asyncio.get_running_loop().time
+    watch = asyncio.timeout(idle_timeout)
+    try:
+        async with watch, request as response:
+            if response.status != 200 or response.content_type in ("application/json", "text/html"):
+                return response, await response.read()
+            while not stream.is_over:
+                chunk = await response.content.readany()
+                events = parser.feed(chunk or b"\n\n")
+                if sum(stream.feed(jsontext.loads(data)) for data in events if data.startswith(b"{")):
+                    watch.reschedule(clock() + idle_timeout)
+                if not chunk or b"[DONE]" in events:
+                    break
+        body = stream.body()
+    except TimeoutError:
+        if not watch.expired():
+            raise
+        raise Failure(
+            "Timeout", f"the stream made no progress for {idle_timeout:g}s", uncertain=True
+        ) from None
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise Failure("Connection", f"the stream is malformed: {error!r}", uncertain=True) from None
+    if body is None:
+        raise Failure("Connection", "the stream ended before the reply did", uncertain=True)
+    return response, body
 
 
 def _proxy_for(url: str) -> str | None:

@@ -44,6 +44,9 @@ _STATUS_BY_NAME = [
 _ENDINGS = {
     "length": "Truncated",
     "max_tokens": "Truncated",
+    "max_output_tokens": "Truncated",
+    "model_context_window_exceeded": "Truncated",
+    "schema_enforcement_failed": "Invalid",
     "content_filter": "Refused",
     "refusal": "Refused",
 }
@@ -147,7 +150,9 @@ def _ending(body: Any) -> str:
         case {"message": {"refusal": str(refusal)}} if refusal:
             return "refusal"
         case choice:
-            return _as_text(choice.get("finish_reason") or body.get("stop_reason"))
+            details = body.get("incomplete_details")
+            incomplete = details.get("reason") if isinstance(details, dict) else None
+            return _as_text(choice.get("finish_reason") or body.get("stop_reason") or incomplete)
 
 
 def _inner_status(error: Any, evidence: str) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import OUTAGE_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES, Failure
 from ..job.row import Row
@@ -42,12 +42,20 @@ class Rules:
         self._rules = rules
         self._predicates = predicates or {}
 
+    def under(
+        self, retry: dict[str, Any], rules: Sequence[RuleSettings], predicates: dict[object, Predicate]
+    ) -> "Rules":
+        """With a step's own settings first."""
+        return Rules(
+            dataclasses.replace(self._retry, **retry), [*rules, *self._rules], self._predicates | predicates
+        )
+
     def match(self, failure: Failure, row: Row, *, is_model: bool) -> Rule:
         """The first of the job's rules that matches, else the default."""
         if failure.type != "Skip":
             for index, rule in enumerate(self._rules):
                 if any(self._matches(when, failure, row) for when in rule.when):
-                    return self.merge(failure.type, is_model, rule, f"errors.{index}")
+                    return self.merge(failure.type, is_model, rule, rule.name or f"errors.{index}")
         return self.merge(failure.type, is_model)
 
     def _matches(self, when: object, failure: Failure, row: Row) -> bool:

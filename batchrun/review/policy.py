@@ -1,12 +1,14 @@
 """A job's effective error policy, in words."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..errors import ERROR_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES
 from ..job.code import label
 from ..job.load import Job
-from ..job.settings import TaskSettings
+from ..job.resolve import parts_of
+from ..job.settings import FallbackSettings, StepSettings, TaskSettings
 from ..job.values import show_duration
 from ..policy.rules import Rule, Rules, worst_case
 
@@ -20,13 +22,13 @@ _TYPES = [
 
 def effective_rules(job: Job, task: TaskSettings) -> Iterator[tuple[str, Rule]]:
     """What each rule is for, in the order that they are tried."""
-    settings, is_model = job.settings, task.kind == "prompt"
-    rules, covered = Rules(settings.retry), {"Limit"}
-    for index, rule in enumerate(settings.errors):
+    settings, is_model = job.settings, any(part.prompt for part in parts_of(task))
+    rules, covered = Rules(settings.retry), set() if task.is_agent or task.steps else {"Limit"}
+    for rule in settings.errors:
         for when in rule.when:
             name = when if isinstance(when, str) else label(when)
             covered.add(name)
-            yield name, rules.merge(_usual_type(name), is_model, rule, f"errors.{index}")
+            yield name, rules.merge(_usual_type(name), is_model, rule, rule.name)
     yield from ((kind, rules.merge(kind, is_model)) for kind in _TYPES if kind not in covered)
 
 
@@ -60,13 +62,25 @@ def _describe(rule: Rule, job: Job) -> str:
 
 
 def worst_item(job: Job) -> tuple[int, float]:
-    """The most calls and seconds for one item, apart from waits for rate limits and outages."""
-    tasks = [job.settings.task, *(fallback.task for fallback in job.fallbacks if fallback.task)]
-    calls, seconds = 0, 0.0
-    for task in tasks:
-        cases = [
-            worst_case(rule, task.timeout) for _, rule in effective_rules(job, task) if rule.uses_attempts
-        ]
-        calls += max(count for count, _ in cases)
-        seconds += max(time for _, time in cases)
-    return calls, seconds
+    """The most calls and seconds for one item, apart from tool calls, rate limits and outages."""
+    return _worst_chain(job, job.settings.task, job.fallbacks)
+
+
+def _worst_chain(job: Job, main: TaskSettings, fallbacks: Sequence[FallbackSettings]) -> tuple[int, float]:
+    cases = [_worst_task(job, task) for task in (main, *(spare.task for spare in fallbacks)) if task]
+    return sum(calls for calls, _ in cases), sum(seconds for _, seconds in cases)
+
+
+def _worst_task(job: Job, task: TaskSettings) -> tuple[int, float]:
+    if task.steps:
+        cases = [_worst_chain(_as_seen_by(step, job), step.task, step.fallbacks) for step in task.steps]
+        return sum(calls for calls, _ in cases), sum(seconds for _, seconds in cases)
+    cases = [worst_case(rule, task.timeout) for _, rule in effective_rules(job, task) if rule.uses_attempts]
+    turns = (task.max_steps if task.tools else 1) + 2 * bool(task.reflect)
+    return turns * max(calls for calls, _ in cases), max(seconds for _, seconds in cases)
+
+
+def _as_seen_by(step: StepSettings, job: Job) -> Job:
+    settings = job.settings
+    own = replace(settings, retry=replace(settings.retry, **step.retry), errors=step.errors + settings.errors)
+    return replace(job, settings=own)

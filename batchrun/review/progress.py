@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TextIO
 
 from ..job.values import show_duration
-from .text import count_list, plural
+from .text import count_list, dollars, plural
 
 FIRST_LINE_AFTER = 10.0
 LONGEST_SILENCE = 900.0
@@ -16,7 +16,7 @@ LONGEST_SILENCE = 900.0
 class Progress:
     """Shows nothing."""
 
-    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str) -> None:
+    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
         pass
 
     def say(self, text: str) -> None:
@@ -42,7 +42,7 @@ class Lines(Progress):
         self._due = self._began + self._gap
         self._told: set[str] = set()
 
-    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str) -> None:
+    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
         now, cause = time.monotonic(), waiting_for.partition(",")[0]
         if cause.startswith(("outage", "rate limit")) and cause not in self._told:
             self._told.add(cause)
@@ -52,7 +52,10 @@ class Lines(Progress):
             self._due, rate = now + self._gap, finished / (now - self._began)
             left = f", {show_duration((self._to_do - finished) / rate)} left" if rate else ""
             waiting = f"; waiting: {waiting_for}" if waiting_for else ""
-            self.say(f"{count_list(counts)}; {rate:,.1f} rows/s{left}{waiting}")
+            self.say(
+                f"{count_list(counts)}; {dollars(cost) + '; ' if cost else ''}{rate:,.1f} "
+                f"rows/s{left}{waiting}"
+            )
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # a closed pipe must not end the run
@@ -74,13 +77,18 @@ class Bar(Progress):
         self._bar = tqdm(total=to_do, unit="row", bar_format=layout, smoothing=0.05, mininterval=0, **common)
         self._counts = tqdm(bar_format="{desc}", position=1, **common) if self._has_two_lines else self._bar
 
-    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str) -> None:
+    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
         shown = count_list({**counts, "pending": 0})
         with contextlib.suppress(OSError):
             if finished > self._bar.n:
                 self._bar.update(finished - self._bar.n)
             self._counts.set_description_str(
-                "; ".join(filter(None, [waiting_for and f"waiting: {waiting_for}", shown]))
+                "; ".join(
+                    filter(
+                        None,
+                        [waiting_for and f"waiting: {waiting_for}", shown, dollars(cost) if cost else ""],
+                    )
+                )
             )
             self._bar.refresh()
 

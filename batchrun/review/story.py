@@ -1,13 +1,14 @@
 """What happened to one item."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
 from ..files.suggestions import suggestion
 from ..job.values import show_duration
-from .text import one_line, plural
+from .conversation import conversation, step_lines
+from .text import one_line, plural, timestamp, usage_text
 
 if TYPE_CHECKING:
     from ..checkpoint.history import History
@@ -17,7 +18,7 @@ Story = dict[str, Any]
 
 def _public(event: dict[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in event.items() if name not in ("id", "work_id", "at")}
-    return {"at": datetime.fromtimestamp(event["at"], UTC).isoformat(timespec="milliseconds"), **own}
+    return {"at": timestamp(event["at"]), **own}
 
 
 def event_line(event: dict[str, Any]) -> bytes:
@@ -30,7 +31,13 @@ def story_of(history: "History", item: dict[str, Any]) -> Story:
         "input": jsontext.loads(item["input"]) | jsontext.loads(item["ignored"] or "{}"),
         "output": jsontext.loads(item["output"] or "null"),
         "error": item["error_type"] and {"type": item["error_type"], "message": item["error"]},
-        "tokens": {"input": item["input_tokens"], "output": item["output_tokens"]},
+        "tokens": {
+            "input": item["input_tokens"],
+            "output": item["output_tokens"],
+            "cached": item["cached_tokens"],
+        },
+        "cost_usd": item["cost_usd"],
+        "steps": conversation(history.steps(item)),
         "events": [_public(event) for event in history.events(item)],
     }
 
@@ -44,12 +51,17 @@ def tell(story: Story, *, brief: bool = False) -> Iterator[str]:
     yield f"{story['key']}: {story['status']} ({', '.join(facts)})"
     yield f"  Input   {clipped(jsontext.as_text(story['input']))}"
     last_traceback = None
-    for event in story["events"]:
-        when = "" if brief else f"{datetime.fromisoformat(event['at']).astimezone():%Y-%m-%d %H:%M:%S}  "
-        yield f"  {when}{clipped(_sentence(event))}"
-        if event["traceback"] and event["traceback"] != last_traceback and not brief:
-            last_traceback = event["traceback"]
-            yield from (f"      {line}" for line in event["traceback"].splitlines())
+    for entry in sorted([*story["events"], *story["steps"]], key=lambda entry: entry["at"]):
+        if "state" in entry:
+            yield from (f"  {who:<7} {clipped(text)}" for who, text in step_lines(entry))
+            continue
+        when = "" if brief else f"{datetime.fromisoformat(entry['at']).astimezone():%Y-%m-%d %H:%M:%S}  "
+        yield f"  {when}{clipped(sentence(entry))}"
+        if entry["traceback"] and entry["traceback"] != last_traceback and not brief:
+            last_traceback = entry["traceback"]
+            yield from (f"      {line}" for line in entry["traceback"].splitlines())
+    if story["tokens"]["input"] and not brief:
+        yield f"  Tokens  {usage_text(story['tokens'], story['cost_usd'])}"
     if story["status"] in ("succeeded", "retried"):
         yield f"  Output  {clipped(jsontext.as_text(story['output']) or jsontext.dumps(story['output']))}"
     elif error := story["error"]:
@@ -63,8 +75,8 @@ def tell(story: Story, *, brief: bool = False) -> Iterator[str]:
             yield f"  Next    {suggestion(error['type'])}"
 
 
-def _sentence(event: dict[str, Any]) -> str:
-    who = "task" if event["step"] == "task" else f"fallback {event['step']}"
+def sentence(event: dict[str, Any]) -> str:
+    who = "fallback " * (event["kind"] == "fallback") + event["step"]
     if event["kind"] == "fallback" or not event["error_type"]:
         return f"{who}: {event['action']}"
     attempt = f", attempt {event['attempt']}" if event["attempt"] else ""

@@ -8,6 +8,7 @@ from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch, update_batch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
+from ..checkpoint.journal import ledger_of
 from ..checkpoint.outcomes import Totals
 from ..files import results
 from ..files.atomic import replacing
@@ -30,7 +31,7 @@ def _paths(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
 
 def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals | None = None) -> Summary:
     totals = totals or outcomes.totals(db, batch)
-    state = batch.state
+    state, ledger = batch.state, ledger_of(db, batch.id)
     if state == "running" and not folder.is_locked():
         state = "interrupted"
     elif state == "partial" and not totals.counts["pending"]:  # a later batch did the rest
@@ -47,8 +48,12 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "fallbacks": totals.fallbacks,
         "new_failures": totals.new_failures,
         "errors": [{"type": kind, "count": count, "message": message} for kind, count, message in errors],
-        "tokens": {"input": totals.input_tokens, "output": totals.output_tokens},
-        "cost_usd": None,
+        "tokens": {
+            "input": ledger.input_tokens,
+            "output": ledger.output_tokens,
+            "cached": ledger.cached_tokens,
+        },
+        "cost_usd": ledger.cost_usd and round(ledger.cost_usd, 10),
         "files": {name: str(path) for name, path in _paths(folder, batch).items()},
     }
 

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import TextIO
 
 from ..checkpoint.outcomes import STATUSES
@@ -37,3 +38,18 @@ def count_list(counts: Mapping[str, int]) -> str:
     return ", ".join(
         f"{counts[status]:,} {status}" for status in (*STATUSES[1:], "pending") if counts[status]
     )
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.{2 if amount >= 1 or not amount else 4 if amount >= 0.001 else 6}f}"
+
+
+def usage_text(tokens: Mapping[str, int], cost: float | None) -> str:
+    cached = f" ({tokens['cached']:,} cached)" if tokens["cached"] else ""
+    return f"{tokens['input']:,} in{cached}, {tokens['output']:,} out" + (
+        "" if cost is None else f"; {dollars(cost)}"
+    )
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")

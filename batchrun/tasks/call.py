@@ -1,9 +1,8 @@
 """One call of a task: what it is given, and what it reports besides its output."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import jsontext
 from ..errors import Failure
@@ -12,31 +11,28 @@ from ..policy.headers import Allowance
 
 if TYPE_CHECKING:
     from ..job.templates import Template
-
-
-@dataclass(frozen=True)
-class Context:
-    """The second argument of a function that takes `(row, ctx)`."""
-
-    key: str
-    # Counts from 1.
-    attempt: int
-    # The same for this row across retries, resumes and batches.
-    idempotency_key: str
-    # In a fallback, why the task failed.
-    error: Failure | None = None
+    from ..models.prices import Usage
 
 
 class Subject(Protocol):
-    """The item that a call is for."""
+    """What a call is for: an item, or one of its steps."""
 
     key: str
     input: str
+    name: str
     # Its code runs in a child process.
     isolated: bool
+    # A tool's arguments, or a model turn's history.
+    arguments: Any
+    # The outputs of the named steps before it; None outside `steps`.
+    steps: dict[str, Any] | None
 
     @property
-    def work_key(self) -> str: ...
+    def idempotency_key(self) -> str: ...
+
+    @property
+    def broken_streams(self) -> set[object]:
+        """The tasks that this item no longer streams from."""
 
 
 class Call:
@@ -44,13 +40,15 @@ class Call:
     # The model's last answer and why it was turned down.
     rejected: tuple[str, str] | None = None
     answer: str | None = None
-    input_tokens = output_tokens = 0
+    usage: "Usage | None" = None
     allowances: Sequence[Allowance] = ()
     # False if it ended before it reached the endpoint, and so says nothing about it.
     reached = True
     timed_out = False
     # Set when it gave up on a thread, and done once that thread has ended.
     abandoned: "asyncio.Future[None] | None" = None
+    # The names of the steps that it has taken, in order.
+    taken: Sequence[str] = ()
 
     def __init__(
         self, subject: Subject, attempt: int, error: Failure | None, timeout: float, now: float
@@ -65,8 +63,53 @@ class Call:
         """A fresh one each time, so that no attempt sees another's changes."""
         return Row(jsontext.loads(self.subject.input))
 
-    def context(self) -> Context:
-        return Context(self.subject.key, self.attempt, self.subject.work_key, self.error)
+
+class Draft(NamedTuple):
+    """A model turn. If it has an answer, that is judged and joins the record as `output`."""
+
+    record: dict[str, Any]
+    answer: str | None
+
+
+class Taken(NamedTuple):
+    """A step's output, or its error if the task goes on without it."""
+
+    value: Any
+    failed: bool
+    # False if it was replayed.
+    is_new: bool
+
+
+class StepStore(Protocol):
+    """Runs the parts of a task under their own policy, and remembers them. A `chain` is its own to read."""
+
+    async def take(
+        self,
+        call: Call,
+        chain: Any,
+        name: str,
+        arguments: Any = None,
+        *,
+        basis: str = "",
+        steps: dict[str, Any] | None = None,
+    ) -> Taken:
+        """Replay the step if it has the same `basis` as before; else do it, and wait for its commit."""
+
+    def refuse(self, call: Call, name: str, label: str, arguments: str, failure: Failure) -> Taken:
+        """Record a tool call that could not be made."""
+
+    async def together(self, call: Call, steps: Sequence[Coroutine[Any, Any, Taken]]) -> list[Taken]: ...
+
+    def finished_tools(self, call: Call) -> list[tuple[str, str, Any]]:
+        """The name, arguments and result of each that this item has from another conversation."""
+
+    def start_over(self, call: Call) -> bool:
+        """If a person has asked for another try, forget the call's turns and errors."""
+
+    def count_retry(self, call: Call) -> None: ...
+
+    async def serve(self, call: Call, verb: str, *details: Any) -> Any:
+        """Answer a request from `ctx.step`. A Failure is returned, for it to raise."""
 
 
 class Task:

@@ -55,10 +55,10 @@ class CommandTask(Task):
 
     async def run(self, call: Call) -> Any:
         call.reached = False
-        arguments, variables = self._line.render(call.row())
+        arguments, variables = self._line.render(call.row(), call.subject.steps)
         variables |= {
             "BATCHRUN_ATTEMPT": str(call.attempt),
-            "BATCHRUN_IDEMPOTENCY_KEY": call.subject.work_key,
+            "BATCHRUN_IDEMPOTENCY_KEY": call.subject.idempotency_key,
         }
         try:
             process, running = await asyncio.get_running_loop().subprocess_exec(
@@ -88,7 +88,7 @@ class CommandTask(Task):
         return _output(running, code)
 
     def describe(self, call: Call) -> str:
-        arguments, variables = self._line.render(call.row())
+        arguments, variables = self._line.render(call.row(), call.subject.steps)
         return " ".join(
             [
                 "run",

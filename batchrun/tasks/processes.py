@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import Failure
-from .call import Call
+from .call import Call, StepStore
 from .worker import LENGTH
 
 
@@ -59,10 +59,12 @@ class _Worker:
 
 
 class Processes:
-    def __init__(self) -> None:
+    def __init__(self, store: StepStore) -> None:
+        self._store = store
         self._idle: list[_Worker] = []
 
-    async def run(self, call: Call, packed_function: bytes, arguments: tuple[Any, ...]) -> Any:
+    async def run(self, call: Call, packed_function: bytes, *arguments: Any) -> Any:
+        """`arguments` are those by position and those by name."""
         worker = self._take()
         try:
             reply = await self._ask(worker, call, packed_function, arguments)
@@ -99,7 +101,10 @@ class Processes:
                 return number
             worker.loaded[packed_function] = number
             call.deadline = time.monotonic() + left
-        return await worker.ask("call", worker.loaded[packed_function], arguments)
+        reply = await worker.ask("call", worker.loaded[packed_function], *arguments)
+        while isinstance(reply, tuple):  # a request from `ctx.step`
+            reply = await worker.ask(await self._store.serve(call, *reply))
+        return reply
 
     def close(self) -> None:
         while self._idle:

@@ -15,7 +15,8 @@ from ..errors import UsageError
 from ..job.code import label, load_function, source_text, takes_extra
 from ..job.settings import Code
 from ..policy.exceptions import classify_exception
-from .call import Call, Task
+from .call import Call, StepStore, Task
+from .context import Context
 from .threads import Threads
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 
 class Executors:
-    def __init__(self, folder: Path, executor: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, executor: str, store: StepStore) -> None:
+        self.folder, self.store = folder, store
         self.always_isolates = executor == "process"
         self.threads = Threads()
         self._processes: Processes | None = None
@@ -33,7 +34,7 @@ class Executors:
     def processes(self) -> "Processes":
         from .processes import Processes
 
-        self._processes = self._processes or Processes()
+        self._processes = self._processes or Processes(self.store)
         return self._processes
 
     def close(self) -> None:
@@ -43,11 +44,11 @@ class Executors:
 
 
 class UserFunction:
-    def __init__(self, code: Code, executors: Executors, parameters: str, where: str) -> None:
+    def __init__(self, code: Code, executors: Executors, parameters: str | None, where: str) -> None:
         """The last of `parameters`, as in `row, ctx`, is optional."""
         self.code, self._executors, self._where = code, executors, where
         self.function = load_function(code, executors.folder, where)
-        self.takes_extra = takes_extra(self.function, parameters, where)
+        self.takes_extra = takes_extra(self.function, parameters, where) if parameters else False
         self._is_async = inspect.iscoroutinefunction(self.function)
         if executors.always_isolates and not self._packed:
             raise UsageError(
@@ -63,24 +64,28 @@ class UserFunction:
             return bytes(cloudpickle.dumps((self.code, self._executors.folder, self._where)))
         return None
 
-    async def __call__(self, call: Call, *arguments: Any) -> Any:
+    async def __call__(self, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
         """Raises Failure."""
         if (call.subject.isolated or self._executors.always_isolates) and self._packed:
-            return await self._executors.processes.run(call, self._packed, arguments)
+            return await self._executors.processes.run(call, self._packed, arguments, keywords)
+        function = functools.partial(self.function, **keywords) if keywords else self.function
         if not self._is_async:
-            value = await self._executors.threads.run(call, self.function, arguments)
+            value = await self._executors.threads.run(call, function, arguments)
             if not isinstance(value, types.CoroutineType):  # as from a lambda around an async function
                 return value
         try:
-            return await (self.function(*arguments) if self._is_async else value)
+            return await (function(*arguments) if self._is_async else value)
         except BaseException as error:
             task = asyncio.current_task()
             if isinstance(error, GeneratorExit) or (task and task.cancelling()):
                 raise
             raise classify_exception(error, time.time()) from None
 
+    def context(self, call: Call) -> Context:
+        return Context.of(call, self._executors.store)
+
     def with_row(self, call: Call) -> Awaitable[Any]:
-        return self(call, call.row(), call.context()) if self.takes_extra else self(call, call.row())
+        return self(call, call.row(), self.context(call)) if self.takes_extra else self(call, call.row())
 
 
 class PythonTask(Task):

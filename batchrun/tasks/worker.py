@@ -11,12 +11,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from ..errors import Failure
 from ..job.code import load_function
 from ..policy.exceptions import classify_exception
 from .acceptance import storable
+from .context import Context
 
 LENGTH = struct.Struct("!Q")
 
@@ -39,25 +41,45 @@ class _Server:
             return Failure("Fatal", f"a worker process cannot load the function: {error}")
         return len(self._functions) - 1
 
-    def call(self, number: int, arguments: tuple[Any, ...]) -> str | Failure:
+    def call(self, number: int, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | Failure:
         try:
-            value = self._functions[number](*arguments)
+            value = self._functions[number](*arguments, **keywords)
             return storable(self._runner.run(value) if inspect.iscoroutine(value) else value)
         except BaseException as error:
             return classify_exception(error, time.time())
 
 
+class _Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._incoming = connection, connection.makefile("rb")
+        self._turn = threading.Lock()
+
+    def send(self, value: Any) -> None:
+        message = pickle.dumps(value)
+        self._connection.sendall(LENGTH.pack(len(message)) + message)
+
+    def receive(self) -> Any:
+        header = self._incoming.read(LENGTH.size)
+        return header and pickle.loads(self._incoming.read(*LENGTH.unpack(header)))
+
+    def ask(self, *request: Any) -> Future[Any]:
+        answer: Future[Any] = Future()
+        with self._turn:
+            self.send(request)
+            answer.set_result(*self.receive())
+        return answer
+
+
 def main() -> None:
     threading.Thread(target=_die_with_parent, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    server = _Server()
-    with socket.socket(fileno=int(sys.argv[1])) as connection, connection.makefile("rb") as incoming:
+    with socket.socket(fileno=int(sys.argv[1])) as connection:
         # A child that kept it open would hide this process's death.
         connection.set_inheritable(False)
-        while header := incoming.read(LENGTH.size):
-            verb, *arguments = pickle.loads(incoming.read(*LENGTH.unpack(header)))
-            reply = pickle.dumps(getattr(server, verb)(*arguments))
-            connection.sendall(LENGTH.pack(len(reply)) + reply)
+        server, line = _Server(), _Line(connection)
+        Context.worker_link.append(line.ask)
+        while request := line.receive():
+            line.send(getattr(server, request[0])(*request[1:]))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,53 @@
+"""The steps and actions on record for one item, and which of them still hold."""
+
+from collections.abc import Iterator
+
+from ..checkpoint.journal import Journal, Step
+from ..checkpoint.queue import QueuedItem
+from ..tasks.call import Call
+
+
+class Records:
+    def __init__(self, journal: Journal, queued: QueuedItem, work_key: str) -> None:
+        self._journal, self._work_id = journal, queued.work_id
+        self._steps: dict[str, Step] = {}
+        self._used: set[str] = set()
+        # The actions begun in this run, each with the call that it was part of.
+        self.begun: dict[str, Call] = {}
+        for step, is_current in journal.steps(queued.work_id, work_key):
+            if step.work_key or (is_current and _still_holds(step, queued)):
+                self._steps[step.name] = step
+            else:
+                journal.forget_step(self._work_id, step)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(list(self._steps.values()))
+
+    def get(self, name: str) -> Step | None:
+        self._used.add(name)
+        return self._steps.get(name)
+
+    def put(self, step: Step) -> None:
+        self._used.add(step.name)
+        self._steps[step.name] = step
+        self._journal.put_step(self._work_id, step)
+
+    def forget(self, step: Step) -> None:
+        if self._steps.pop(step.name, None):
+            self._journal.forget_step(self._work_id, step)
+
+    def forget_dead_ends(self) -> None:
+        """Drop the turns of a conversation that went another way this time."""
+        spoken = {step.label for step in self if step.kind == "turn" and step.name in self._used}
+        for step in self:
+            if step.kind == "turn" and step.label in spoken and step.name not in self._used:
+                self.forget(step)
+
+
+def _still_holds(step: Step, queued: QueuedItem) -> bool:
+    if queued.work_status == "pending":
+        return True
+    if step.kind == "step" and step.state == "failed":
+        return False
+    # A good result is being redone: all of it, or what it owes to a fallback.
+    return queued.work_status in ("failed", "skipped") or bool(queued.fallback and not step.fallback)

@@ -1,0 +1,210 @@
+"""Tasks within tasks: steps, tools, reviewers and fallbacks, and what each inherits."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import UsageError
+from . import command_line
+from . import values as v
+from .code import label
+from .settings import (
+    FallbackSettings,
+    McpSettings,
+    StepSettings,
+    TaskSettings,
+    ToolSettings,
+    command_words,
+    retry_keys,
+    rule,
+    variable,
+)
+
+TOOL_TIMEOUT = 120.0
+
+_KINDS = ("prompt", "python", "command", "steps")
+_ADDRESS = ("base_url", "api_key_env", "protocol")
+_ENDPOINT = ("model", *_ADDRESS, "params", "price", "stream", "idle_timeout")
+_BOUNDS = ("max_steps", "max_tool_errors", "max_tool_result")
+_CONVERSATION = ("prompt", "system", "attachments", "tools", "reflect", *_BOUNDS)
+_CHECKS = ("output", "check", "empty")
+_CODE = ("timeout", "idempotent", "confirm")
+_POLICY = ("retry", "errors", "fallback")
+_STEP_KEYS = ("name", "optional", "python", "command", *_ENDPOINT, *_CONVERSATION, *_CHECKS, *_CODE, *_POLICY)
+_FALLBACK_KEYS = ("name", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
+_TOOL_FALLBACK_KEYS = ("name", "python", "cached", "value", *_CODE)
+
+
+def parts_of(task: TaskSettings) -> Iterator[TaskSettings]:
+    """The task and its steps."""
+    yield task
+    yield from (step.task for step in task.steps)
+
+
+def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
+    """`given` is the task as written; what it does not name may be inherited, and so resolved already."""
+    kinds = [kind for kind in _KINDS if getattr(task, kind)]
+    if len(kinds) != 1:
+        raise UsageError(
+            f"{where} needs one of prompt, python, command or steps; it has {' and '.join(kinds) or 'none'}."
+        )
+    if task.prompt and not task.model:
+        raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
+    shared = (*_ENDPOINT, *_BOUNDS, "system", "max_item_cost")
+    for key in () if task.prompt else (*_CONVERSATION, *shared):
+        if key in given and not (task.steps and key in shared):
+            move = "Move it to a step" if task.steps else "Remove it"
+            raise UsageError(f"{where}.{key} is only for prompts, and this is a {kinds[0]} task. {move}.")
+    if "idle_timeout" in given and not task.stream:
+        raise UsageError(f"{where}.idle_timeout watches a stream. Add `stream: true`, or use `timeout`.")
+    if task.confirm and task.idempotent:
+        raise UsageError(
+            f"{where}.confirm is only asked with `idempotent: false`. Add that, or remove confirm."
+        )
+    if not task.idempotent and (task.steps or task.is_agent):
+        part = "step" if task.steps else "tool"
+        raise UsageError(f"{where}.idempotent belongs on each {part} that must not be repeated. Move it.")
+    if "tools" in given:
+        task = dataclasses.replace(task, tools=_tools(task.tools, f"{where}.tools"))
+    if "reflect" in given:
+        task = dataclasses.replace(task, reflect=_reviewer(given["reflect"], task, f"{where}.reflect"))
+    return _with_steps(task, given, where) if task.steps else task
+
+
+def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], where: str) -> TaskSettings:
+    own = v.build(TaskSettings, raw, where)
+    return dataclasses.replace(own, **{key: getattr(parent, key) for key in keys if key not in raw})
+
+
+def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
+    keys = ["model", "params", "stream", "idle_timeout"]
+    model = str(raw.get("model", parent.model))
+    provider, slash, _ = model.partition("/")
+    # Another provider's model must not get this one's address, nor its key.
+    if "base_url" not in raw and (not slash or (parent.model or model).startswith(f"{provider}/")):
+        keys += _ADDRESS
+    return keys + ["price"] * (model == (parent.model or model))
+
+
+def _reviewer(written: Any, task: TaskSettings, where: str) -> TaskSettings | None:
+    """Its `prompt` is what to look for."""
+    if written is None or written is False:
+        return None
+    raw = {} if written is True else {"prompt": written} if isinstance(written, str) else written
+    v.reject_unknown(v.mapping(raw, where), ("prompt", *_ENDPOINT), where)
+    return _inherit(raw, task, [*_endpoint_keys(raw, task), "timeout"], where)
+
+
+def _take_policy(raw: dict[str, Any], where: str) -> tuple[dict[str, Any], Any, Any]:
+    return (
+        retry_keys(raw.pop("retry", None), f"{where}.retry"),
+        v.list_of(rule)(raw.pop("errors", []), f"{where}.errors"),
+        v.list_of(v.mapping)(raw.pop("fallback", []), f"{where}.fallback"),
+    )
+
+
+def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
+    steps: list[StepSettings] = []
+    for index, written in enumerate(task.steps):
+        place, is_last = f"{where}.steps.{index}", index == len(task.steps) - 1
+        raw = v.mapping(written, place)
+        v.reject_unknown(raw, _STEP_KEYS, place)
+        name = raw.pop("name", None)
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
+            raise v.bad(f"{place}.name", name, "a name such as `notes`, for later steps to refer to")
+        if name in ("task", "input", *(step.name for step in steps)):
+            raise UsageError(f"{place}.name {name!r} is taken. Give each step its own.")
+        optional = v.boolean(raw.pop("optional", False), f"{place}.optional")
+        retry, errors, fallbacks = _take_policy(raw, place)
+        keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if "prompt" in raw else []
+        if is_last:
+            for key in (key for key in _CHECKS if key in given and key in raw):
+                raise UsageError(f"{where}.{key} and {place}.{key} both judge the result. Keep one.")
+            if optional:
+                raise UsageError(f"{place} gives the result, so it cannot be optional. Give it a `fallback`.")
+            keys += _CHECKS
+        own = resolve_task(_inherit(raw, task, keys, place), raw, place)
+        spares = resolve_fallbacks(fallbacks, own, f"{place}.fallback")
+        steps.append(StepSettings(name, own, place, retry, errors, spares, optional))
+    checks = {key: getattr(steps[-1].task, key) for key in _CHECKS}
+    timeout = task.timeout if "timeout" in given else math.inf
+    return dataclasses.replace(task, steps=tuple(steps), timeout=timeout, **checks)
+
+
+def _tools(written: Iterable[Any], where: str) -> tuple[ToolSettings, ...]:
+    return tuple(_tool(entry, f"{where}.{index}") for index, entry in enumerate(written))
+
+
+def _tool(written: Any, where: str) -> ToolSettings:
+    raw = v.mapping(written, where) if isinstance(written, Mapping) else {"python": written}
+    own_keys = ("mcp", "env", "only") if "mcp" in raw else ("python", "name", "description")
+    v.reject_unknown(raw, (*own_keys, *_CODE, *_POLICY), where)
+    retry, errors, fallbacks = _take_policy(raw, where)
+    extra = {key: raw.pop(key) for key in own_keys if key in raw and key != "python"}
+    task = v.build(TaskSettings, {"timeout": TOOL_TIMEOUT, "empty": [], **raw}, where)
+    for index, fallback in enumerate(fallbacks):
+        v.reject_unknown(fallback, _TOOL_FALLBACK_KEYS, f"{where}.fallback.{index}")
+    if "mcp" in extra:
+        server = McpSettings(
+            command_line.split(command_words(extra["mcp"], f"{where}.mcp"), f"{where}.mcp"),
+            v.list_of(variable)(extra.get("env", []), f"{where}.env"),
+            v.list_of(v.text)(extra.get("only", []), f"{where}.only"),
+            task.idempotent if "idempotent" in raw else None,
+        )
+        task = dataclasses.replace(task, idempotent=bool(server.idempotent))
+        spares = resolve_fallbacks(fallbacks, task, f"{where}.fallback")
+        return ToolSettings("", task, where, retry, errors, spares, mcp=server)
+    if not task.python:
+        raise UsageError(f"{where} needs `python: file.py:function` or `mcp: [command, argument]`.")
+    name = v.text(extra.get("name", label(task.python)), f"{where}.name")
+    if "idempotent" not in raw:
+        raise UsageError(
+            f"{where} ({name}) must say whether it is safe to repeat. Add `idempotent: true` if it only "
+            "looks things up, or `idempotent: false` if it pays, sends or changes something."
+        )
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise v.bad(f"{where}.name", name, "up to 64 plain letters, digits, '_' and '-'")
+    description = v.text(extra["description"], f"{where}.description") if "description" in extra else None
+    spares = resolve_fallbacks(fallbacks, resolve_task(task, raw, where), f"{where}.fallback")
+    return ToolSettings(name, task, where, retry, errors, spares, description=description)
+
+
+def resolve_fallbacks(
+    written: Iterable[Mapping[str, Any]], task: TaskSettings, where: str
+) -> tuple[FallbackSettings, ...]:
+    made: dict[str, FallbackSettings] = {}
+    for index, raw in enumerate(written):
+        fallback = _fallback(dict(raw), task, f"{where}.{index}")
+        name = fallback.name
+        if name in made or name in ("task", *(step.name for step in task.steps)):
+            if "name" in raw:
+                raise UsageError(f"{where}.{index}.name {name!r} is taken. Give each fallback its own.")
+            name = f"{name}-{index + 1}"
+        made[name] = dataclasses.replace(fallback, name=name)
+    return tuple(made.values())
+
+
+def _fallback(raw: dict[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
+    v.reject_unknown(raw, _FALLBACK_KEYS, where)
+    name = v.text(raw.pop("name"), f"{where}.name") if "name" in raw else None
+    if raw.keys() == {"value"}:
+        return FallbackSettings(name or "value", value=raw["value"])
+    if raw.keys() == {"cached"}:
+        return FallbackSettings(name or "cached", cached=v.duration(raw["cached"], f"{where}.cached"))
+    if not raw or raw.keys() & {"value", "cached"}:
+        raise UsageError(f"{where} needs exactly one of model, python, command, cached or value.")
+    keys = [*_CHECKS, *["timeout"] * (task.timeout < math.inf)]
+    if raw.keys() & {"python", "command"}:
+        keys.append("idempotent")
+    elif "prompt" in raw or task.prompt:
+        keys += [*_endpoint_keys(raw, task), *_CONVERSATION]
+    else:
+        raise UsageError(f"{where}.prompt is missing: the task has none for the model to inherit.")
+    own = _inherit(raw, task, keys, where)
+    if own.reflect and "reflect" not in raw and own.reflect.model == task.model:
+        # Or its reviewer would be the very model that has just failed.
+        own = dataclasses.replace(own, reflect=_reviewer(own.reflect.prompt or True, own, where))
+    own = resolve_task(own, raw, where)
+    return FallbackSettings(name or (label(own.python) if own.python else own.model or "command"), own)

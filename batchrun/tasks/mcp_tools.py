@@ -1,0 +1,156 @@
+"""The tools of an MCP server, over stdio."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import anyio.from_thread
+import jsonschema
+import mcp
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from ..errors import Failure, UsageError, nearest
+from ..job.settings import McpSettings
+from ..models.wire import ToolSpec
+from ..policy.exceptions import classify_exception
+from .call import Call
+from .tools import Tool
+
+START_TIMEOUT = 120.0
+
+
+class McpServer:
+    """Lives on a loop of its own, since it is asked for its tools before the run has one."""
+
+    def __init__(self, settings: McpSettings, folder: Path, where: str) -> None:
+        self._settings, self._where = settings, where
+        for name in settings.env:
+            if name not in os.environ:
+                raise UsageError(f"{where}.env names {name}, which is not set. Export it.")
+        program, *arguments = settings.command
+        self._parameters = mcp.StdioServerParameters(
+            command=program, args=arguments, env={name: os.environ[name] for name in settings.env}, cwd=folder
+        )
+        self._client: asyncio.Future[mcp.Client] | None = None
+        self._keepers: list[asyncio.Task[None]] = []
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[list["McpTool"]]:
+        with anyio.from_thread.start_blocking_portal() as self._portal:
+            try:
+                yield self._chosen(self._portal.call(self._list))
+            finally:
+                self._portal.call(self._close)
+
+    def _chosen(self, listed: list[Any]) -> list["McpTool"]:
+        names, only = [tool.name for tool in listed], self._settings.only
+        for name in set(only).difference(names):
+            raise UsageError(
+                f"{self._where}.only names {name!r}, which the server lacks. {nearest(name, names)}"
+            )
+        return [
+            McpTool(self, tool, self._settings.idempotent) for tool in listed if not only or tool.name in only
+        ]
+
+    async def _keep(self, ready: "asyncio.Future[mcp.Client]") -> None:
+        """The SDK wants one task to open and close a connection."""
+        try:
+            async with (
+                asyncio.timeout(START_TIMEOUT) as starting,
+                mcp.Client(mcp.stdio_client(self._parameters, sys.__stderr__ or sys.stderr)) as client,
+            ):
+                starting.reschedule(None)
+                ready.set_result(client)
+                await asyncio.Future()
+        except Exception as error:
+            if not ready.done():
+                reason = classify_exception(error, time.time()).message
+                self._client = None
+                ready.set_exception(
+                    Failure("Connection", f"the MCP server did not start: {reason}", unsent=True)
+                )
+
+    async def _connected(self) -> mcp.Client:
+        if not self._client:
+            self._client = asyncio.get_running_loop().create_future()
+            self._keepers.append(asyncio.create_task(self._keep(self._client)))
+        return await asyncio.shield(self._client)
+
+    async def _list(self) -> list[Any]:
+        try:
+            client = await self._connected()
+            async with asyncio.timeout(START_TIMEOUT):
+                page = await client.list_tools()
+                tools = list(page.tools)
+                while page.next_cursor:
+                    page = await client.list_tools(cursor=page.next_cursor)
+                    tools += page.tools
+        except Exception as error:
+            raise UsageError(
+                f"{self._where}.mcp: {classify_exception(error, time.time()).message}. Check that "
+                f"`{shlex.join(self._settings.command)}` runs, and name the variables that it needs in `env`."
+            ) from None
+        return tools
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        client = await self._connected()
+        connection, keeper = self._client, self._keepers[-1]
+        try:
+            return await client.call_tool(name, arguments)
+        except mcp.ConnectionClosedError:
+            if self._client is connection:  # the next call starts it again
+                self._client = None
+                keeper.cancel()
+            raise Failure("Connection", "the MCP server has ended", uncertain=True) from None
+        except Exception as error:
+            raise classify_exception(error, time.time()) from None
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        return await asyncio.wrap_future(self._portal.start_task_soon(self._call, name, arguments))
+
+    async def _close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+
+
+class McpTool(Tool):
+    def __init__(self, server: McpServer, listed: Any, idempotent: bool | None) -> None:
+        self._server, self._name = server, listed.name
+        hints = listed.annotations
+        claimed = bool(hints and (hints.read_only_hint or hints.idempotent_hint))
+        self.idempotent = claimed if idempotent is None else idempotent
+        # Models take fewer characters in a name than MCP allows.
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", listed.name)[:64]
+        self.spec = ToolSpec(name, listed.description or "", listed.input_schema)
+        self._validator = jsonschema.validators.validator_for(listed.input_schema)(
+            listed.input_schema, registry=Registry()
+        )
+
+    def validated(self, arguments: dict[str, Any]) -> Any:
+        with contextlib.suppress(Unresolvable):  # then the server is the judge
+            if error := jsonschema.exceptions.best_match(self._validator.iter_errors(arguments)):
+                raise Failure(
+                    "BadArguments", f"{error.json_path.replace('$', 'arguments', 1)}: {error.message}"
+                )
+        return arguments
+
+    async def run(self, call: Call) -> Any:
+        result = await self._server.call(self._name, call.subject.arguments)
+        text = "\n".join(map(_text, result.content))
+        if result.is_error:
+            raise Failure("ToolError", text)
+        return text or result.structured_content
+
+
+def _text(block: Any) -> str:
+    text = getattr(getattr(block, "resource", block), "text", None)
+    return text if isinstance(text, str) else str(getattr(block, "uri", f"[{block.type}, not shown]"))
