@@ -17,8 +17,9 @@ from .engine.admission import Choices
 from .engine.routes import Plan
 from .engine.session import Request, run_batch
 from .errors import ERROR_TYPES, Interrupted, UsageError, nearest
-from .files.results import format_of
-from .files.source import STDIN, Data
+from .files.folder import find_file_set
+from .files.formats import check_room, output_format
+from .files.source import STDIN, Data, named_after
 from .job import values
 from .job.load import Job, JobSource, is_job_file, load_job
 from .review import policy
@@ -68,7 +69,7 @@ class Batch:
             return results_frame(outcomes.results(db, batch), outcomes.result_columns(db, batch))
 
     def export(self, path: PathLike, status: str | None = None) -> None:
-        """Write the results as .csv, .tsv or .jsonl."""
+        """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet."""
         with self._opened() as (db, batch):
             check_target(Path(path), "-o", batch.input_path)
             export_to(Path(path), db, batch, status and values.one_of(*outcomes.STATUSES)(status, "status"))
@@ -90,8 +91,9 @@ def run(
 ) -> Batch:
     """Start or continue a batch. The same call is always safe to make again.
 
-    `job` is a job file, its settings as a dict, or a function. `data` is a path, rows as dicts, or a
-    DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and `concurrency`.
+    `job` is a job file, its settings as a dict, or a function. `data` is a file, a folder, a glob, rows as
+    dicts, or a DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and
+    `concurrency`.
     """
     plan, rows, folder = _prepare(job, data, state, settings)
     request = Request("run", Choices(batch, keep, redo), _selection(limit), progress=progress)
@@ -186,20 +188,21 @@ def _prepare(
     job: JobLike, data: Input, state: State, settings: Mapping[str, Any]
 ) -> tuple[Plan, Data, JobFolder]:
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
-    loaded = load_job(JobSource.of(job, path).with_settings(settings))
+    loaded = load_job(JobSource.of(job, path and named_after(path)).with_settings(settings))
     rows = _input_of(loaded) if data is None else path or data
     assert not isinstance(rows, str | os.PathLike) or isinstance(rows, Path)
-    is_file = isinstance(rows, Path) and rows != STDIN
-    if is_file and not os.path.exists(str(rows)):
-        raise UsageError(f"There is no input file {rows}. Check the path.")
-    near = (
-        loaded.source.folder
-        if loaded.source.file
-        else Path(str(rows)).parent
-        if is_file and os.path.isfile(str(rows))
-        else None
-    )
+    home = _home_of(rows) if isinstance(rows, Path) and rows != STDIN else None
+    near = loaded.source.folder if loaded.source.file else home
     return Plan(loaded), rows, JobFolder(find_state(state, near) / loaded.name)
+
+
+def _home_of(path: Path) -> Path | None:
+    """The folder that an input lies in; a pipe has none."""
+    if files := find_file_set(path):
+        return files.root
+    if not os.path.exists(path):
+        raise UsageError(f"There is no input file {path}. Check the path.")
+    return path.parent if path.is_file() else None
 
 
 def _input_of(job: Job) -> Path:
@@ -221,7 +224,7 @@ def _with_targets(
     for name, path in targets.items():
         check_target(path, f"--{name}", source)
     if output:
-        format_of(targets["output"])
+        output_format(targets["output"])
     return dataclasses.replace(request, output=targets.get("output"), log=targets.get("log"))
 
 
@@ -291,6 +294,8 @@ def _check_selection(db: Checkpoint, batch: StoredBatch, selection: Selection) -
 def _work(
     folder: JobFolder, db: Checkpoint, plan: Plan, candidate: admission.Candidate, request: Request
 ) -> Batch:
+    if request.output:
+        check_room(request.output, candidate.layout)
     summary, signal = run_batch(folder, db, plan, candidate, request)
     batch = Batch(folder, summary, plan.job.source)
     if signal:

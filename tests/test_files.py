@@ -1,6 +1,7 @@
 """Files as people save them, in and out."""
 
 import csv
+import gzip
 import io
 import json
 import random
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from project import nonzero, read_csv, read_json_lines, rows
+from test_formats import rows_seen
 
 import batchrun
 
@@ -18,12 +20,7 @@ TABLE = "id,text\n" + BODY
 
 @pytest.fixture
 def read(project):
-    def read(content, name="in.csv", **settings):
-        batch = batchrun.run(lambda row: dict(row), project.write(name, content), input=settings)
-        batch.export("out.jsonl")
-        return [line["output"] or line["error"]["message"] for line in read_json_lines("out.jsonl")]
-
-    return read
+    return lambda content, name="in.csv", **settings: rows_seen(project.write(name, content), **settings)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +33,7 @@ def read(project):
         *(TABLE.replace(",", separator) for separator in (";", "\t", "|", ", ", "; ")),
         "id,text\n" + BODY.replace("\n", ",\n"),
         " id , text \n" + BODY,
+        "," + TABLE.replace("\n", "\n,"),
         "sep=;\n" + TABLE.replace(",", ";"),
         "\n\n" + TABLE,
         "Ticket export\n\n" + TABLE,
@@ -71,7 +69,19 @@ def test_an_ambiguous_file_names_the_setting_that_reads_it(read, content, settin
         ("in.csv", "id,text\n", "has no rows"),
         ("in.csv", "id,text\n1,2,3\n", "No row.*line 2"),
         ("in.jsonl", "\n", "has no rows"),
-        ("in.json", json.dumps(CLEAN, indent=1), "one JSON document"),
+        ("in.json", json.dumps({"items": CLEAN}, indent=1), "one JSON document"),
+        ("in.json", json.dumps({"items": CLEAN}), "one JSON object with a list"),
+        ("in.json", "[ ]", "has no rows"),
+        ("in.json", json.dumps(CLEAN, indent=1)[:-2], "line 13: expected ',' or ']' but found the end"),
+        ("in.json", '[{"a": 1},\n{"a": oops}]', "line 2: expecting value"),
+        ("in.json", '[{"a": 1}]\n[{"a": 2}]', "line 2: more follows"),
+        pytest.param("in.json", "[" * 100_000, "limit of 100 levels", id="deep"),
+        ("in.txt", TABLE, "looks like a table.*input.format=csv.*input.format=lines"),
+        ("in.xlsx", TABLE, "cannot be read as an xlsx workbook"),
+        ("in.parquet", TABLE, "cannot be read as Parquet"),
+        ("in.ods", "PK", "Save it as .xlsx or CSV"),
+        pytest.param("in.csv.gz", gzip.compress(TABLE.encode())[:-9], "damaged gzip", id="cut-gzip"),
+        pytest.param("in.csv.gz", gzip.compress(b"a" * 2**20) * 5000, "unpacks to more than", id="bomb"),
         ("in.pdf", "%PDF", "is a .pdf file"),
         pytest.param("in.csv", "text\n" + "x" * 17_000_000, "line 2 is longer than the limit", id="huge"),
     ],

@@ -148,7 +148,11 @@ def write_results(
 @click.command()
 @options.batch
 @click.option(
-    "-o", "--output", default="-", metavar="FILE", help="A .csv, .tsv or .jsonl file. Default: stdout."
+    "-o",
+    "--output",
+    default="-",
+    metavar="FILE",
+    help="A .csv, .tsv, .jsonl, .xlsx or .parquet file. Default: stdout.",
 )
 @click.option(
     "--format", type=click.Choice(["csv", "tsv", "jsonl"]), help="For stdout. Default: like the input."
@@ -165,13 +169,13 @@ def export(batch: str | None, output: str, format: str | None, status: str | Non
     \b
     batchrun export triage -o results.jsonl
     """
-    from ..files.results import format_of
+    from ..files.formats import output_format
     from ..review.exports import check_target, export_to
 
     if output == "-":
         write_results(sys.stdout, batch, state, format, status)
         return
-    if format and format != format_of(Path(output)):
+    if format and format != output_format(Path(output)):
         raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
     with _opened(batch, state) as (_, db, stored):
         check_target(Path(output), "-o", stored.input_path)

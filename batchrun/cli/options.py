@@ -60,7 +60,7 @@ running = together(
         "-o",
         "--output",
         metavar="FILE",
-        help="Also write the results here: .csv, .tsv, .jsonl, or - for stdout.",
+        help="Also write the results here: .csv, .tsv, .jsonl, .xlsx, .parquet, or - for stdout.",
     ),
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Do at most N items in this run."),
     click.option(
@@ -92,24 +92,30 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
     """Remove the flags that make up the job. Returns it, and the input."""
     from pathlib import Path
 
+    from ..files.source import named_after
     from ..job.load import JobSource, is_job_file
 
     paths, found = list(flags.pop("paths")), take_settings(flags)
     has_task = found.keys() & {"task.prompt", "task.python", "task.command"}
     job: Any = {}
-    if paths and (is_job_file(paths[0]) or (len(paths) == 2 and not has_task)):
+    # Two names that end alike are a glob's, and not a job and its input.
+    is_pair = len(paths) == 2 and not (
+        Path(paths[0]).suffix and Path(paths[0]).suffix == Path(paths[1]).suffix
+    )
+    if paths and (is_job_file(paths[0]) or (is_pair and not has_task)):
         job = paths.pop(0)
-    elif not has_task:
+    if len(paths) > 1:
+        raise UsageError(
+            f"A run takes one input, and got {len(paths)}: {', '.join(paths[:3])}. "
+            "For one item per file, put the pattern in quotes so that the shell leaves it alone, as in "
+            "'docs/*.txt'. For the rows of several tables, join them or run each in turn."
+        )
+    if not job and not has_task:
         job = "job.yaml"
         if not Path(job).is_file():
             raise UsageError(
                 "There is no job. Name a .yaml file, or give --prompt, --python or --command. "
                 "`batchrun init` writes an example."
             )
-    if len(paths) > 1:
-        raise UsageError(
-            f"A run takes one input, and got {len(paths)}: {', '.join(paths[:3])}. Join them, "
-            "or run each in turn."
-        )
     data = paths[0] if paths else None
-    return JobSource.of(job, Path(data) if data else None).overridden(found), data
+    return JobSource.of(job, named_after(Path(data)) if data else None).overridden(found), data

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..checkpoint import batches, staging
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
+from ..checkpoint.folder import MARKER
 from ..errors import UsageError
 from ..files.records import Layout
 from ..files.rows import input_digest, read_rows
@@ -56,7 +57,7 @@ def from_input(
 ) -> Candidate:
     settings = plan.job.settings.input
     lineage = _choose_lineage(db, choices.lineage_name(), plan.job.version, choices.redo)
-    with copy_input(data, settings.encoding) as source:
+    with copy_input(data, settings, plan.job.source.folder, MARKER) as source:
         digest = input_digest(source, settings)
         stored = _find(db, lineage, digest)
         if stored and not always_stage:

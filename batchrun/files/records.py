@@ -12,11 +12,15 @@ Record = tuple[int, dict[str, Any], str | None, str | None]
 class Layout:
     """What the result files need to know of the input."""
 
+    # Of the batch's own results file.
     format: str
     # For JSON these grow as it is read.
     columns: list[str] = field(default_factory=list)
     bom: bool = False
     hidden: tuple[str, ...] = ()
+    rows: int = 0
+    # The first row, and its column, with a cell that is too long for a spreadsheet.
+    long_cell: tuple[int, str] | None = None
 
 
 Table = tuple[Layout, Iterator[Record]]

@@ -4,16 +4,13 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from .. import jsontext
-from ..errors import UsageError
 from .records import Layout
 from .suggestions import suggestion
 
 BOM = "\ufeff"
-FORMATS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _OUTCOME = ("_status", "_attempts", "_fallback", "_error")
 _FAILURE = ("_step", "_error_type", "_error", "_retryable", "_attempts", "_failed_at", "_suggestion")
 _FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)
@@ -91,12 +88,6 @@ def _cell(value: Any) -> Any:
             return "'" + value
         return value
     return value if value is None or type(value) is int else jsontext.as_text(value)
-
-
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in FORMATS:
-        raise UsageError(f"{path} cannot be written: its name must end in .csv, .tsv or .jsonl.")
-    return FORMATS[path.suffix.lower()]
 
 
 def write_table(file: TextIO, results: Iterable[Result], columns: Columns, delimiter: str) -> None:

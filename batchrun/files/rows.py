@@ -11,7 +11,11 @@ from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
 from ..job.templates import Condition
 from .delimited import read_delimited
-from .json_lines import read_json_lines
+from .folder import read_listing
+from .formats import require_pyarrow
+from .json_rows import read_json_array, read_json_lines
+from .limits import ROW_LIMIT, SHEET_CELL_LIMIT, fits_sheet_cell, row_too_long
+from .lines import read_lines
 from .records import Layout, Record, Table
 from .source import Source
 
@@ -21,36 +25,63 @@ InputRow = tuple[int, int, str | None, bytes, str, str | None, str | None, str |
 
 
 def input_digest(source: Source, settings: InputSettings) -> str:
-    """What a batch is found by: the content and how it is read, but not where it lies."""
-    return jsontext.digest([source.digest, dataclasses.replace(settings, path=None)])
+    """What a batch is found by: the content and how it is read, but not where it lies.
+
+    Defaults are left out, so that a setting added in a later version finds the same batches.
+    """
+    chosen = {
+        field.name: value
+        for field in dataclasses.fields(settings)
+        if field.name not in ("path", "format") and (value := getattr(settings, field.name)) != field.default
+    }
+    return jsontext.digest([source.digest, source.format, chosen])
 
 
 def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
     """The layout is complete, and the settings are checked against it, once the rows are used up."""
     layout, records = _open(source, settings)
     layout.hidden = settings.ignore
-    return layout, _rows(records, layout, source.name, settings)
+    return layout, _rows(records, layout, source, settings)
 
 
 def _open(source: Source, settings: InputSettings) -> Table:
-    if source.suffix in (".jsonl", ".ndjson", ".json"):
-        return read_json_lines(source)
-    first = next((line for line in source.lines() if line.strip()), "")
-    if first.lstrip().startswith(('{"', '{ "', '[{"')) and not (settings.delimiter or settings.columns):
-        return read_json_lines(source)
+    match source.format:
+        case "jsonl":
+            return read_json_lines(source)
+        case "json":
+            return read_json_array(source)
+        case "lines":
+            return read_lines(source)
+        case "folder":
+            return read_listing(source.copy)
+        case "xlsx":
+            from .xlsx_in import read_xlsx
+
+            return read_xlsx(source, settings)
+        case "parquet":
+            require_pyarrow(source.name)
+            from .parquet import read_parquet
+
+            return read_parquet(source)
     return read_delimited(source, settings)
 
 
 def _rows(
-    records: Iterator[Record], layout: Layout, name: str, settings: InputSettings
+    records: Iterator[Record], layout: Layout, source: Source, settings: InputSettings
 ) -> Iterator[InputRow]:
     skip_if = Condition(settings.skip_if, "input.skip_if") if settings.skip_if else None
+    is_folder = source.format == "folder"
+    key_column = settings.key or ("name" if is_folder else None)
     number = bad = 0
     first_problem = ""
     for number, (line, values, text, problem) in enumerate(records, 1):
         key = verdict = reason = ignored = None
-        if settings.key:
-            key = jsontext.as_text(Row(values).get(settings.key)).strip() or None
+        text = text or jsontext.encode(values).decode()
+        if len(text) > SHEET_CELL_LIMIT // 2:
+            _measure(values, number, layout, f"{source.name}: {source.unit} {line}")
+        if key_column:
+            cell = values[key_column] if key_column in values else Row(values).get(key_column)
+            key = jsontext.as_text(cell).strip() or None
         if skip_if and not problem:
             try:
                 if skip_if.holds(Row(values)):
@@ -62,22 +93,33 @@ def _rows(
         if settings.ignore:
             hidden = [column for ignore in settings.ignore if (column := find_column(ignore, values))]
             ignored = jsontext.encode({c: values.pop(c) for c in hidden if c in values}).decode()
-            text = None
+            text = jsontext.encode(values).decode()
         if problem:
-            verdict, reason = "BadRow", f"line {line}: {problem}"
+            verdict, reason = "BadRow", f"{source.unit} {line}: {problem}"
             bad, first_problem = bad + 1, first_problem or reason
-        digest = _identity(values or {"": problem})
-        yield number, line, key, digest, text or jsontext.encode(values).decode(), ignored, verdict, reason
+        if is_folder:  # a file is its name and its bytes, from wherever the job looks at it
+            values.pop("path", None)
+        yield number, line, key, _identity(values or {"": problem}), text, ignored, verdict, reason
+    layout.rows = number
     if not number:
         raise UsageError(
-            f"{name} has no rows. Check that the export finished, and that this is the right file."
+            f"{source.name} has no rows. Check that the export finished, and that this is the right file."
         )
     if layout.columns:
         _check_names(settings, skip_if, layout.columns)
     if bad == number:
         raise UsageError(
-            f"No row of {name} can be read; {first_problem}. Fix the file, or the job's `input` section."
+            f"No row of {source.name} can be read; {first_problem}. "
+            "Fix the file, or the job's `input` section."
         )
+
+
+def _measure(values: dict[str, Any], number: int, layout: Layout, place: str) -> None:
+    cells = {name: jsontext.as_text(value) for name, value in values.items()}
+    if sum(map(len, cells.values())) > ROW_LIMIT:
+        raise row_too_long(place)
+    too_long = ((number, name) for name, cell in cells.items() if not fits_sheet_cell(cell))
+    layout.long_cell = layout.long_cell or next(too_long, None)
 
 
 def _identity(values: dict[str, Any]) -> bytes:

@@ -1,23 +1,29 @@
 """A private copy of the input, so that what is hashed is exactly what is read."""
 
+import dataclasses
+import gzip
 import hashlib
-import io
 import os
 import stat
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 from .. import jsontext
 from ..errors import UsageError
+from ..job.input_settings import InputSettings
+from .folder import find_file_set, write_listing
+from .formats import input_format
+from .limits import ROW_LIMIT, check_unpacked, row_too_long
 
-ROW_LIMIT = 16_000_000
 STDIN = Path("-")
-_OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip", ".pdf"}
+CHUNK = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
 
 # A path, rows as dicts, or a DataFrame.
 Data = Path | Iterable[Any]
@@ -26,72 +32,136 @@ Data = Path | Iterable[Any]
 @dataclass(frozen=True)
 class Source:
     name: str
-    suffix: str
+    # A value of `input.format`, or "folder".
+    format: str
     digest: str
     copy: IO[bytes]
     encoding: str
+
+    @property
+    def is_text(self) -> bool:
+        return self.format not in ("xlsx", "parquet", "folder")
+
+    @property
+    def unit(self) -> str:
+        """What a message counts to say where a record is."""
+        return "line" if self.is_text else "file" if self.format == "folder" else "row"
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.copy.fileno()).st_size
 
     @property
     def has_bom(self) -> bool:
         return os.pread(self.copy.fileno(), 3, 0) == b"\xef\xbb\xbf"
 
     def lines(self) -> Iterator[str]:
-        """Every line with its ending. Start one reading only when the last is done with."""
-        try:
-            yield from self._decoded("strict")
-        except UnicodeError:
-            damaged = (n for n, line in enumerate(self._decoded("replace"), 1) if "\ufffd" in line)
-            place = "" if self.encoding == "utf-16" else f" at line {next(damaged, 1)}"
-            raise UsageError(
-                f"{self.name} is not {self.encoding} text{place}. Save it as UTF-8, or name its encoding, "
-                "as in --set input.encoding=cp1252 (or utf-16, cp850, ...)."
-            ) from None
-
-    def _decoded(self, errors: str) -> Iterator[str]:
-        os.lseek(self.copy.fileno(), 0, os.SEEK_SET)
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        with open(self.copy.fileno(), encoding=encoding, errors=errors, newline="", closefd=False) as text:
+        """Every line with its ending."""
+        with self.text() as text:
             number = 0
             while line := text.readline(ROW_LIMIT + 1):
                 number += 1
                 if len(line) > ROW_LIMIT:
-                    raise UsageError(
-                        f"{self.name}: line {number} is longer than the limit of {ROW_LIMIT:,} characters "
-                        "a row. Keep large content in files, and put their paths in the rows."
-                    )
+                    raise row_too_long(f"{self.name}: line {number}")
                 yield line
+
+    def head(self) -> str:
+        with self.text() as text:
+            return text.read(65_536)
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """From the start. Begin one reading only when the last is done with."""
+        try:
+            with self._decoded("strict") as text:
+                yield text
+        except UnicodeError:
+            place = "" if self.encoding == "utf-16" else f" at line {self._first_damaged_line()}"
+            raise UsageError(
+                f"{self.name} is not {self.encoding} text{place}. Save it as UTF-8, or name its encoding, "
+                "as in --set input.encoding=cp1252 (or utf-16, cp850, ...). If it is no text at all, "
+                "set input.format."
+            ) from None
+
+    def _first_damaged_line(self) -> int:
+        with self._decoded("replace") as text:
+            return next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
+
+    def _decoded(self, errors: str) -> TextIO:
+        os.lseek(self.copy.fileno(), 0, os.SEEK_SET)
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        return open(self.copy.fileno(), encoding=encoding, errors=errors, newline="", closefd=False)
+
+
+def named_after(path: Path) -> Path:
+    """The path whose stem names a job that has no file."""
+    files = None if path == STDIN else find_file_set(path)
+    return files.root.resolve() if files else _without_gz(path)
+
+
+def _without_gz(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 @contextmanager
-def copy_input(data: Data, encoding: str) -> Iterator[Source]:
-    if isinstance(data, Path):
-        name, suffix = "standard input" if data == STDIN else str(data), data.suffix.lower()
-        chunks = _file_chunks(data)
-    else:
-        name, suffix, encoding, chunks = "the input", ".jsonl", "utf-8", _row_chunks(data)
-    if suffix in _OTHER_FORMATS:
-        raise UsageError(f"{name} is a {suffix} file; batchrun reads CSV, TSV and JSONL. Save it as CSV.")
-    digest = hashlib.sha256()
-    with tempfile.TemporaryFile() as copy:
-        try:
-            for chunk in chunks:
-                digest.update(chunk)
-                copy.write(chunk)
-            copy.flush()
-        except OSError as error:
-            raise UsageError(f"{name} cannot be read: {error.strerror or error}. Check the path.") from None
-        yield Source(name, suffix, digest.hexdigest(), copy, encoding)
+def copy_input(data: Data, settings: InputSettings, job_folder: Path, state_marker: str) -> Iterator[Source]:
+    """A folder's paths are given from `job_folder`, and any folder that holds `state_marker` is left out."""
+    name = "the input" if not isinstance(data, Path) else "standard input" if data == STDIN else str(data)
+    with ExitStack() as copies:
+
+        def keep(chunks: Iterable[bytes], format: str = "", encoding: str = "utf-8") -> Source:
+            copy, digest = copies.enter_context(tempfile.TemporaryFile()), hashlib.sha256()
+            try:
+                for chunk in chunks:
+                    digest.update(chunk)
+                    copy.write(chunk)
+                copy.seek(0)
+            except OSError as error:
+                raise UsageError(
+                    f"{error.filename or name} cannot be read: {error.strerror or error}. Check the path."
+                ) from None
+            return Source(name, format, digest.hexdigest(), copy, encoding)
+
+        if not isinstance(data, Path):
+            yield keep(_row_chunks(data), "jsonl")
+        elif data != STDIN and (files := find_file_set(data)):
+            if settings.format:
+                raise UsageError(
+                    f"input.format is {settings.format}, but {name} gives one item per file. "
+                    "Name one file, or remove input.format."
+                )
+            yield keep(write_listing(files, job_folder, state_marker, settings.encoding), "folder")
+        else:
+            source = keep(_file_chunks(data), encoding=settings.encoding)
+            # It is the unpacked bytes that are hashed: gzip's own hold the time of packing.
+            if os.pread(source.copy.fileno(), 2, 0) == _GZIP_MAGIC:
+                source = keep(_unpacked_chunks(source), encoding=settings.encoding)
+            format = input_format(name, _without_gz(data).suffix.lower(), settings, source.head)
+            yield dataclasses.replace(source, format=format)
 
 
 def _file_chunks(path: Path) -> Iterator[bytes]:
     with open(sys.stdin.fileno(), "rb", closefd=False) if path == STDIN else path.open("rb") as file:
         before = os.fstat(file.fileno())
-        while chunk := file.read(io.DEFAULT_BUFFER_SIZE * 128):
+        while chunk := file.read(CHUNK):
             yield chunk
         after = os.fstat(file.fileno())
     changed = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
     if changed and stat.S_ISREG(before.st_mode):
         raise UsageError(f"{path} changed while it was being read. Run again once it is fully written.")
+
+
+def _unpacked_chunks(packed: Source) -> Iterator[bytes]:
+    try:
+        with gzip.GzipFile(fileobj=packed.copy, mode="rb") as file:
+            while chunk := file.read(CHUNK):
+                # Against the part that is read so far, so that a bomb of any size is refused as soon.
+                check_unpacked(packed.name, packed.copy.tell(), file.tell())
+                yield chunk
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(
+            f"{packed.name} is a damaged gzip file ({error}). Copy or export it again."
+        ) from None
 
 
 def _row_chunks(rows: Iterable[Any]) -> Iterator[bytes]:

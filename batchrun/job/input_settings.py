@@ -33,3 +33,5 @@ class InputSettings:
     delimiter: str | None = setting(_delimiter)
     columns: tuple[str, ...] = setting(v.list_of(v.text), ())
     header_line: int | None = setting(v.count)
+    format: str | None = setting(v.one_of("csv", "tsv", "jsonl", "json", "lines", "xlsx", "parquet"))
+    sheet: str | None = setting(v.text)

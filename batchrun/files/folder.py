@@ -1,0 +1,127 @@
+"""A folder or a glob, as one row for each file."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO, Any
+
+from .. import jsontext
+from ..errors import UsageError
+from .limits import ROW_LIMIT
+from .records import Layout, Record, Table
+
+# Leaves room in the row for the other columns.
+TEXT_LIMIT = ROW_LIMIT - 1_000_000
+
+
+@dataclass(frozen=True)
+class FileSet:
+    root: Path
+    # One entry for each level below the root; "**" stands for any number of them.
+    pattern: tuple[str, ...]
+
+    def would_hold(self, path: Path) -> bool:
+        path, root = path.resolve(), self.root.resolve()
+        if not path.is_relative_to(root):
+            return False
+        parts = path.relative_to(root).parts
+        return not any(map(_is_hidden, parts)) and _matches(parts, self.pattern)
+
+    def names(self, state_marker: str) -> list[str]:
+        """Relative to the root, and in an order that no locale or file system changes."""
+        found = []
+
+        def visit(folder: str, above: tuple[str, ...]) -> None:
+            if os.path.exists(os.path.join(folder, state_marker)):
+                return
+            for entry in list(os.scandir(folder)):
+                parts = (*above, entry.name)
+                if _is_hidden(entry.name):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    if "**" in self.pattern or _matches(parts, self.pattern[:-1][: len(parts)]):
+                        visit(entry.path, parts)
+                elif entry.is_file() and _matches(parts, self.pattern):
+                    found.append("/".join(parts))
+
+        visit(str(self.root), ())
+        return sorted(found)
+
+
+def find_file_set(path: Path) -> FileSet | None:
+    """None for a path that names one file. What exists is no pattern, whatever characters its name has."""
+    if os.path.exists(path):
+        return FileSet(path, ("**",)) if path.is_dir() else None
+    root = next((parent for parent in path.parents if os.path.isdir(parent)), None)
+    if root is None or not re.search(r"[*?]|\[.+\]", str(path.relative_to(root))):
+        return None
+    return FileSet(root, path.relative_to(root).parts)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def write_listing(files: FileSet, job_folder: Path, state_marker: str, encoding: str) -> Iterator[bytes]:
+    """A line of JSON for each file: its row, and what is wrong with it. Dates have no part in it."""
+    if not (names := files.names(state_marker)):
+        raise UsageError(
+            f"No file matches {files.root.joinpath(*files.pattern)} (hidden ones aside). Check the path."
+        )
+    root = files.root.resolve()
+    # Commands run in the job's folder. A leading "./" keeps them from taking "-x" for an option.
+    prefix = os.path.relpath(root, job_folder.resolve())
+    prefix = f"./{prefix}" if prefix.startswith("-") else prefix
+    for name in names:
+        path = name if prefix == "." and not name.startswith("-") else f"{prefix}/{name}"
+        row: dict[str, Any] = {"path": _printable(path), "name": _printable(name)}
+        row["stem"] = os.path.splitext(os.path.basename(row["name"]))[0]
+        is_exact = row["path"].encode() == os.fsencode(path)
+        problem = None if is_exact else f"the name of {row['path']} is not UTF-8; rename it"
+        try:
+            row |= _content(os.path.join(root, name), "utf-8-sig" if encoding == "utf-8" else encoding)
+        except OSError as error:
+            problem = f"{row['path']} cannot be read: {error.strerror}"
+        yield jsontext.encode([row, problem]) + b"\n"
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _content(path: str, encoding: str) -> dict[str, Any]:
+    """A file that is no text has no `text`, so a prompt that needs it fails rather than being sent blank."""
+    with open(path, "rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > TEXT_LIMIT:
+            return {"size": size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        data = file.read()
+    content = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    with suppress(UnicodeError):
+        if "\0" not in (text := data.decode(encoding)):
+            content["text"] = text
+    return content
+
+
+def read_listing(listing: IO[bytes]) -> Table:
+    layout = Layout("csv", ["path", "name", "stem", "size", "sha256"])
+
+    def records() -> Iterator[Record]:
+        for number, (row, problem) in enumerate(map(jsontext.loads, listing), 1):
+            if "text" in row and "text" not in layout.columns:
+                layout.columns.append("text")
+            yield number, row, None, problem
+
+    return layout, records()
