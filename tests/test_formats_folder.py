@@ -66,11 +66,11 @@ def test_only_an_edit_runs_a_file_again(docs):
 
 
 def test_the_state_folder_is_never_an_item(project):
-    project.write("'-a.txt", "one")
+    project.write("-a.txt", "one")
     for _ in range(2):
         summary = project.json("run", ".", "--command", "cat {{ path }}")
     assert [(row["name"], row["output"]) for row in read_csv(summary["files"]["results"])] == [
-        ("-a.txt", "one")
+        ("'-a.txt", "one")
     ]
 
 

@@ -140,6 +140,12 @@ def test_nothing_in_a_written_workbook_is_live_or_retyped(project):
     assert [cell.value for cell in sheet[2]][1:7] == [3, str(2**62 + 1), True, '["a"]', "succeeded", 1]
 
 
+def test_text_that_xml_cannot_hold_reads_back(project):
+    texts = ["a\r\nb\x00\x1b[31m\uffff", "_x0041_ _x005F_x0041_ _x0041\x01", "&amp; ]]>"]
+    batchrun.run(lambda row: 1, [{"text": text} for text in texts], output="out.xlsx")
+    assert [row["text"] for row in rows_seen("out.xlsx")] == texts
+
+
 def test_an_answer_too_long_for_a_cell_says_that_it_is_cut(project):
     batchrun.run(lambda row: "😀" * 20_000, rows(1), output="out.xlsx")
     cell = openpyxl.load_workbook("out.xlsx").active["C2"].value

@@ -1,6 +1,6 @@
 """Read one sheet of a workbook as text.
 
-The cells are streamed from the XML here. openpyxl's reader is several times slower and cannot tell a formula
+The cells are streamed from the XML here. openpyxl's reader takes twice as long and cannot tell a formula
 that was never calculated from an empty cell; calamine has no number formats and holds the whole sheet.
 """
 

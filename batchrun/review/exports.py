@@ -51,7 +51,7 @@ def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None
 
                 count = outcomes.totals(db, batch).counts[status] if status else batch.layout.rows
                 check_sheet_size(path, count, len(columns.names))
-                write_xlsx(file.buffer, columns.names, rows())
+                write_xlsx(file.buffer, columns.names, rows(), count)
             else:
                 from ..files.parquet import write_parquet
 
