@@ -5,6 +5,7 @@ import datetime
 import decimal
 import gzip
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 from project import read_json_lines
 
 import batchrun
+from batchrun.files import limits
 from batchrun.files.rows import input_digest
 from batchrun.files.source import copy_input
 from batchrun.job.input_settings import InputSettings
@@ -79,6 +81,13 @@ def test_standard_input_takes_a_format(project):
     assert [line["output"] for line in read_json_lines("out.jsonl")] == ["a,b", "c,d"]
 
 
+def test_a_name_that_is_not_utf8_is_read_and_never_overwritten(project):
+    path = project.write(os.fsdecode(b"Z\xfcrich.csv"), TEXTS["csv"])
+    assert rows_seen(path) == ROWS
+    with pytest.raises(batchrun.UsageError, match="never overwrites"):
+        batchrun.load().export(path)
+
+
 def test_a_new_setting_with_a_default_finds_the_same_batches(project):
     later = dataclasses.make_dataclass("Later", [("new", int, 5)], bases=(InputSettings,), frozen=True)
     with copy_input(ROWS, InputSettings(), project.folder, ".batchrun") as source:
@@ -115,6 +124,15 @@ def test_parquet_values_keep_their_types(project):
         "nested": {"tags": ["a"]},
     }
     assert second == dict.fromkeys(first) | {"x": "-inf"}
+
+
+def test_a_parquet_file_that_repeats_one_huge_value_is_refused(project, monkeypatch):
+    monkeypatch.setattr(limits, "UNPACKED_FLOOR", 1_000_000)
+    pq.write_table(
+        pa.table({"text": pa.DictionaryArray.from_arrays([0] * 5000, ["x" * 10_000])}), "in.parquet"
+    )
+    with pytest.raises(batchrun.UsageError, match="unpacks to more than the limit"):
+        rows_seen("in.parquet")
 
 
 def test_parquet_results_are_exact(project):

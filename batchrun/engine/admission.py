@@ -12,7 +12,7 @@ from ..checkpoint.folder import MARKER
 from ..errors import UsageError
 from ..files.records import Layout
 from ..files.rows import input_digest, read_rows
-from ..files.source import STDIN, Data, copy_input
+from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
 from ..job.settings import folder_name
 from .routes import Plan
@@ -65,7 +65,7 @@ def from_input(
         else:
             layout, rows = read_rows(source, settings)
             staging.stage_rows(db, rows, keyed=bool(settings.key))
-    path = str(data.resolve()) if isinstance(data, Path) and data != STDIN else None
+    path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
     return _checked(db, plan, Candidate(lineage, stored, digest, path, layout), choices)
 
 

@@ -103,6 +103,7 @@ def _records(rows: Iterator[Split], columns: list[str], margin: int, ragged: boo
         if ragged:
             cells += [""] * (width - len(cells))
         if len(cells) != width and not problem and (len(cells) < width or filled(cells) > width):
-            extra = f"; left over: {cells[width:]!r:.200}" if len(cells) > width else ""
+            left_over = [cell for cell in cells[width:] if cell.strip()]
+            extra = f"; left over: {left_over!r:.200}" if left_over else ""
             problem = f"{len(cells)} field{'s' * (len(cells) > 1)} where the header has {width}{extra}"
         yield line, dict(zip(columns, cells, strict=False)), None, problem

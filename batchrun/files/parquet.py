@@ -1,6 +1,7 @@
 """Parquet in and out, a group of rows at a time. Values keep their types."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -41,12 +42,13 @@ def _records(source: Source, layout: Layout) -> Iterator[Record]:
         names = file.schema_arrow.names
         kept = [index for index, name in enumerate(names) if not name.startswith("__index_level_")]
         layout.columns = distinct([names[index] for index in kept])
+        empty_size = len(jsontext.encode(dict.fromkeys(layout.columns)))
         for batch in file.iter_batches(_READ_ROWS, use_threads=False):
-            unpacked += batch.nbytes  # a repeated value is stored once, so the stated size is not all
-            check_unpacked(source.name, source.size, unpacked)
             for cells in zip(*(_cells(batch.column(index)) for index in kept), strict=True):
-                number += 1
                 text = jsontext.encode_row(dict(zip(layout.columns, cells, strict=True)))
+                # A repeated value is stored once, so the stated size is not all.
+                number, unpacked = number + 1, unpacked + len(text) - empty_size
+                check_unpacked(source.name, source.size, unpacked)
                 yield number, jsontext.loads(text), text.decode(), None
     except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
         place = f" after row {number}" if number else ""
@@ -60,16 +62,17 @@ def _cells(column: Any) -> list[Any]:
     cells: list[Any] = column.to_pylist(maps_as_pydicts="strict")
     if isinstance(column.type, pa.JsonType):
         return [cell and jsontext.loads(cell) for cell in cells]
-    has_floats = "double" in str(column.type) or "float" in str(column.type)
-    return list(map(_spell_infinity, cells)) if has_floats else cells
+    return list(map(_for_json, cells)) if re.search("double|float|duration", str(column.type)) else cells
 
 
-def _spell_infinity(value: Any) -> Any:
-    """JSON has no such number, and it would become null."""
+def _for_json(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_spell_infinity, value))
+        return list(map(_for_json, value))
     if isinstance(value, dict):
-        return {name: _spell_infinity(entry) for name, entry in value.items()}
+        return {name: _for_json(entry) for name, entry in value.items()}
+    if hasattr(value, "isoformat"):  # pandas' own durations and times, for nanoseconds
+        return value.isoformat()
+    # JSON has no such number, and it would become null.
     return str(value) if value in (math.inf, -math.inf) else value
 
 

@@ -99,6 +99,11 @@ def named_after(path: Path) -> Path:
     return files.root.resolve() if files else _without_gz(path)
 
 
+def storable_path(path: Path) -> str:
+    """Absolute, and with any bytes that are no text spelled out: SQLite holds only UTF-8."""
+    return str(path.resolve()).encode(errors="backslashreplace").decode()
+
+
 def _without_gz(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 

@@ -13,13 +13,14 @@ from ..files import results
 from ..files.atomic import replacing
 from ..files.folder import find_file_set
 from ..files.formats import TEXT_OUTPUTS, check_sheet_size, output_format
+from ..files.source import storable_path
 
 
 def check_target(path: Path, option: str, *inputs: os.PathLike[str] | str | None) -> None:
     if path.is_dir():
         raise UsageError(f"{option} {path} is a folder. Name a file.")
     for source in filter(None, inputs):
-        if path.resolve() == Path(source).resolve() or (
+        if storable_path(path) == storable_path(Path(source)) or (
             path.exists() and Path(source).exists() and path.samefile(source)
         ):
             raise UsageError(
