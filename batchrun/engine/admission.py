@@ -8,10 +8,11 @@ from pathlib import Path
 from ..checkpoint import batches, staging
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
+from ..checkpoint.folder import MARKER
 from ..errors import UsageError
 from ..files.records import Layout
 from ..files.rows import input_digest, read_rows
-from ..files.source import STDIN, Data, copy_input
+from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
 from ..job.settings import folder_name
 from .plan import Plan
@@ -56,7 +57,7 @@ def from_input(
 ) -> Candidate:
     settings = plan.job.settings.input
     lineage = _choose_lineage(db, choices.lineage_name(), plan.job.version, choices.redo)
-    with copy_input(data, settings.encoding) as source:
+    with copy_input(data, settings, plan.job.source.folder, MARKER) as source:
         digest = input_digest(source, settings)
         stored = _find(db, lineage, digest)
         if stored and not always_stage:
@@ -64,7 +65,7 @@ def from_input(
         else:
             layout, rows = read_rows(source, settings)
             staging.stage_rows(db, rows, keyed=bool(settings.key))
-    path = str(data.resolve()) if isinstance(data, Path) and data != STDIN else None
+    path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
     return _checked(db, plan, Candidate(lineage, stored, digest, path, layout), choices)
 
 
