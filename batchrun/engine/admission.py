@@ -5,11 +5,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import jsontext
 from ..checkpoint import batches, staging
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import MARKER
 from ..errors import UsageError
+from ..files.attached import attachments_of
 from ..files.records import Layout
 from ..files.rows import input_digest, read_rows
 from ..files.source import STDIN, Data, copy_input, storable_path
@@ -58,13 +60,17 @@ def from_input(
     settings = plan.job.settings.input
     lineage = _choose_lineage(db, choices.lineage_name(), plan.job.version, choices.redo)
     with copy_input(data, settings, plan.job.source.folder, MARKER) as source:
-        digest = input_digest(source, settings)
-        stored = _find(db, lineage, digest)
+        digest, attached = input_digest(source, settings), attachments_of(plan.job)
+        # The same rows may name files that have changed, so only reading them tells which batch this is.
+        stored = None if attached else _find(db, lineage, digest)
         if stored and not always_stage:
             layout = stored.layout
         else:
             layout, rows = read_rows(source, settings)
-            staging.stage_rows(db, rows, keyed=bool(settings.key))
+            staging.stage_rows(db, attached.identify(rows) if attached else rows, keyed=bool(settings.key))
+        if attached:
+            digest = jsontext.digest([digest, attached.digest])
+            stored = _find(db, lineage, digest)
     path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
     return _checked(db, plan, Candidate(lineage, stored, digest, path, layout), choices)
 
