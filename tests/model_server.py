@@ -1,4 +1,4 @@
-"""A Chat Completions server on loopback, whose replies a test scripts and whose calls it counts."""
+"""A model server on loopback, whose replies a test scripts and whose calls it counts."""
 
 import asyncio
 import inspect
@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from aiohttp import web
+from protocols import EVENTS, WHOLE, Say, framed
 
 
 def completion(text, finish_reason="stop", **message):
@@ -46,13 +47,44 @@ class Call:
     def prompt(self):
         return first_prompt(self.body)
 
+    @property
+    def protocol(self):
+        return {"completions": "chat"}.get(last := self.request.path.rpartition("/")[2], last)
+
+    @property
+    def messages(self):
+        return self.body.get("messages") or self.body["input"]
+
+    @property
+    def results(self):
+        """What the tools gave, in any protocol."""
+        blocks = [
+            part
+            for m in self.messages
+            for part in (m["content"] if isinstance(m.get("content"), list) else [m])
+        ]
+        kinds = ("tool", "tool_result", "function_call_output")
+        return [b.get("output") or b["content"] for b in blocks if b.get("type", b.get("role")) in kinds]
+
+    def whole(self, say):
+        return WHOLE[self.protocol](say, len(self.messages))
+
+    def events(self, say):
+        return list(EVENTS[self.protocol](self.whole(say)))
+
+    async def stream(self, events):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(self.request)
+        await response.write(b"".join(map(framed, events)))
+        return response
+
 
 def first_prompt(body):
-    return next(message["content"] for message in body["messages"] if message["role"] == "user")
+    return next(m["content"] for m in body.get("messages") or body["input"] if m.get("role") == "user")
 
 
 class ModelServer:
-    """`reply(call)` returns text, a JSON body or a response, and may be async."""
+    """`reply(call)` returns text, a Say, a JSON body or a response, and may be async."""
 
     def __init__(self):
         self.reply = lambda call: f"re: {call.prompt}"
@@ -113,7 +145,14 @@ class ModelServer:
             self.busy -= 1
         if isinstance(reply, web.StreamResponse):
             return reply
-        return web.json_response(completion(reply) if isinstance(reply, str) else reply)
+        reply = Say(reply) if isinstance(reply, str) else reply
+        if isinstance(reply, Say) and body.get("stream"):
+            return await call.stream(call.events(reply))
+        return web.json_response(call.whole(reply) if isinstance(reply, Say) else reply)
+
+    def script(self, *turns):
+        """Each conversation gets the turn whose number is that of the tool results so far."""
+        self.reply = lambda call: turns[min(len(call.results), len(turns) - 1)]
 
     def task(self, **more):
         return {"prompt": "{{ text }}", "model": "m", "base_url": self.url, **more}

@@ -34,7 +34,7 @@ def test_only_what_the_user_set_is_sent_and_a_presets_key_stays_home(server, mon
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "{{ 7*7 }}"}]
     assert call.body == {"model": "some/model", "temperature": 0, "messages": messages}
     assert (call.path, call.headers.get("Authorization")) == ("/v1/chat/completions", None)
-    assert batch.summary["tokens"] == {"input": 10, "output": 2}
+    assert batch.summary["tokens"] == {"input": 10, "output": 2, "cached": 0}
 
 
 def test_the_one_line_form_names_the_job_after_its_input(project, server):

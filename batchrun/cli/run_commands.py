@@ -57,8 +57,9 @@ def _carry_out(
 def run(dry_run: bool, **flags: Any) -> int:
     """Start or continue a batch.
 
-    The same line is always safe to type again: finished rows are never redone. INPUT is a CSV, TSV, JSONL, JSON,
-    xlsx, Parquet or text file, a folder, a quoted pattern, or - for standard input. With no job named, ./job.yaml is used.
+    The same line is always safe to type again: finished rows are never redone. INPUT is a CSV, TSV, JSONL,
+    JSON, xlsx, Parquet or text file, a folder, a quoted pattern, or - for standard input. With no job named,
+    ./job.yaml is used.
 
     \b
     batchrun run job.yaml tickets.csv

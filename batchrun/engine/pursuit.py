@@ -254,7 +254,7 @@ class Pursuit:
         if call.answer is not None:
             self._rejected = call.answer, failure.message
         # A function's output is most likely its last step's, which would be replayed for ever.
-        if call.taken and (step := self._item.records.get(call.taken[-1])) and not step.work_key:
+        if call.taken and (step := self._item.records.get(next(reversed(call.taken)))) and not step.work_key:
             self._item.records.forget(step)
 
     async def _is_forgiven(self, failure: Failure, ticket: Ticket) -> bool:

@@ -1,6 +1,8 @@
 """The step store: model turns, tool calls, named steps and `ctx.step` are all done once, then replayed."""
 
 import asyncio
+import copy
+import itertools
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
@@ -33,7 +35,7 @@ async def take(
         item.record_progress()
         await item.floor.committed()
     assert step and step.output
-    call.taken = [*call.taken, name]
+    call.taken[name] = None
     return Taken(jsontext.loads(step.output), step.state == "failed", is_new)
 
 
@@ -124,7 +126,7 @@ def start_over(call: Call) -> bool:
     for step in item.records:
         if step.name in call.taken and (step.kind != "tool" or step.state == "failed"):
             item.records.forget(step)
-    call.taken = ()
+    call.taken = {}
     return True
 
 
@@ -147,23 +149,21 @@ async def _begin(call: Call, *details: Any) -> tuple[tuple[Any, ...], str | None
     piece, item = piece_of(call), piece_of(call).item
     if call not in item.floor.calls:
         raise Failure("Timeout", "this attempt is over")
-    stem = f"{piece.name}/" * idempotent + f"{label}:{jsontext.digest(arguments)}:"
-    occurrence = 1 + sum(name.startswith(stem) for name in call.taken)
-    step = Step(
-        f"{stem}{occurrence}{actions.MARK * (not idempotent)}", "code", label, "done", input=_brief(arguments)
-    )
-    call.taken = [*call.taken, step.name]
     if not idempotent:
         await actions.settle_all(item, None)
-    if recorded := item.records.get(step.name):
-        if recorded.state == "intended":  # an earlier try within this very call
-            await actions.settle(item, recorded, None)
-        return tuple(step), actions.output_of(recorded)
-    if not idempotent:
+    stem = f"{piece.name}/" * idempotent + f"{label}:{jsontext.digest(arguments)}"
+    names = (f"{stem}:{occurrence}{actions.MARK * (not idempotent)}" for occurrence in itertools.count(1))
+    step = Step(
+        next(name for name in names if name not in call.taken), "code", label, "done", input=_brief(arguments)
+    )
+    recorded = item.records.get(step.name)
+    output = recorded and actions.output_of(recorded)
+    call.taken[step.name] = None
+    if not (recorded or idempotent):
         if item.floor.plan.stage:
             raise Failure("Skip", f"not idempotent, so not run; it would call {label}({arguments[1:-1]})")
         await actions.intend(call, step)
-    return tuple(step), None
+    return tuple(step), output or None
 
 
 def _brief(arguments: str) -> str:
@@ -175,10 +175,11 @@ async def _end(call: Call, *details: Any) -> None:
     item = piece_of(call).item
     if step.name.endswith(actions.MARK):
         actions.conclude(item, step.name, outcome)
+        item.records.begun[step.name] = copy.copy(call)  # the action is over, though the call goes on
     elif isinstance(outcome, str):
         item.records.put(step._replace(output=outcome))
     if isinstance(outcome, str):
         await item.floor.committed()
     else:
         # The function may try it again, and then that is still the same step.
-        call.taken = [name for name in call.taken if name != step.name]
+        call.taken.pop(step.name, None)

@@ -47,8 +47,6 @@ class Call:
     timed_out = False
     # Set when it gave up on a thread, and done once that thread has ended.
     abandoned: "asyncio.Future[None] | None" = None
-    # The names of the steps that it has taken, in order.
-    taken: Sequence[str] = ()
 
     def __init__(
         self, subject: Subject, attempt: int, error: Failure | None, timeout: float, now: float
@@ -58,6 +56,8 @@ class Call:
         self.error = error
         self.timeout = timeout
         self.deadline = now + timeout
+        # The names of the steps that it has taken, in order.
+        self.taken: dict[str, None] = {}
 
     def row(self) -> Row:
         """A fresh one each time, so that no attempt sees another's changes."""

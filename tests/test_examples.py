@@ -1,0 +1,47 @@
+"""Every job in jobs/ runs."""
+
+import json
+from pathlib import Path
+
+import pytest
+from project import nonzero
+from protocols import use
+
+JOBS = Path(__file__).parents[1] / "jobs"
+TICKETS = {"succeeded": 11, "skipped": 1}
+EXPECTED = {
+    "orders": {"succeeded": 243, "retried": 30, "failed": 16, "skipped": 11},
+    "barcodes": {"succeeded": 289, "failed": 11},
+    **dict.fromkeys(("triage", "support", "replies", "framework"), TICKETS),
+}
+
+
+def reply(call):
+    asked = json.dumps(call.body)
+    if '"refund"' in asked and "charged twice" in call.prompt and len(call.results) < 2:
+        return [use("find_order", order_id="A-1004"), use("refund", order_id="A-1004", reason="twice")][
+            len(call.results)
+        ]
+    answers = [
+        {"reply": "Done.", "needs_a_person": False},
+        {"team": "other", "urgent": False},
+        {"mood": "calm"},
+    ]
+    return next((json.dumps(answer) for answer in answers if list(answer)[-1] in asked), "Hello.")
+
+
+@pytest.mark.parametrize("job", sorted(path.stem for path in JOBS.glob("*.yaml")))
+def test_an_example_runs(project, server, monkeypatch, job):
+    server.reply = reply
+    for name, value in {
+        "AGENT_MODEL": "openai-chat:m",
+        "OPENAI_BASE_URL": server.url,
+        "OPENAI_API_KEY": "none",
+    }.items():
+        monkeypatch.setenv(name, value)
+    model = ("--model", "m", "--base-url", server.url) if job in ("triage", "support", "replies") else ()
+    summary = project.json(
+        "run", JOBS / f"{job}.yaml", *model, "--state", "state", code=int("failed" in EXPECTED[job])
+    )
+    assert nonzero(summary["counts"]) == EXPECTED[job]
+    assert (project.folder / "refunds.csv").exists() == (job == "support")
