@@ -12,7 +12,9 @@ TICKETS = {"succeeded": 11, "skipped": 1}
 EXPECTED = {
     "orders": {"succeeded": 243, "retried": 30, "failed": 16, "skipped": 11},
     "barcodes": {"succeeded": 289, "failed": 11},
-    **dict.fromkeys(("triage", "support", "replies", "framework"), TICKETS),
+    # One ticket names an order that does not exist, so its optional step fails.
+    "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
+    **dict.fromkeys(("triage", "support", "framework"), TICKETS),
 }
 
 

@@ -285,4 +285,5 @@ class Settings:
     stop: StopSettings = setting(v.section_of(StopSettings), StopSettings())
     breaker: BreakerSettings = setting(v.section_of(BreakerSettings), BreakerSettings())
     limits: LimitSettings = setting(v.section_of(LimitSettings), LimitSettings())
-    executor: str = setting(v.one_of("thread", "process"), "thread")
+    executor: str = setting(v.one_of("thread", "process", "ray"), "thread")
+    notify: str | tuple[str, ...] | None = setting(command_words)
