@@ -49,18 +49,19 @@ class Ledger(NamedTuple):
     dearest_usd: float = 0.0
 
 
-# Attempts in all; then the input, output and cached tokens, and their cost, that are not yet recorded.
-Spent = tuple[int, int, int, int, float | None]
+# Attempts in all; then what is not yet recorded: input, output and cached tokens, cost, and seconds in calls.
+Spent = tuple[int, int, int, int, float | None, float | None]
 
 _SPENT = """attempts = ?, input_tokens = input_tokens + ?, output_tokens = output_tokens + ?,
-    cached_tokens = cached_tokens + ?, cost_usd = coalesce(cost_usd + ?5, ?5, cost_usd)"""
+    cached_tokens = cached_tokens + ?, cost_usd = coalesce(cost_usd + ?5, ?5, cost_usd),
+    seconds = coalesce(seconds + ?6, ?6, seconds)"""
 _ENDED = f"{_SPENT}, version = ?, run_id = ?, finished_at = ?, deaths = 0, deferrals = 0"
 _PROGRESS = f"UPDATE work SET {_SPENT}, deferrals = deferrals + ? WHERE id = ?"
 _GOOD = f"""UPDATE work SET {_ENDED}, status = ?, output = ?, fallback = ?, provisional = ?,
     step = NULL, error_type = NULL, error = NULL, failing_since = NULL WHERE id = ?"""
-_NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?9, error_type = ?, error = ?, provisional = ?, step = ?,
+_NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?10, error_type = ?, error = ?, provisional = ?, step = ?,
     output = NULL, fallback = NULL,
-    failing_since = iif(?9 = 'failed', coalesce(failing_since, ?7), NULL) WHERE id = ?"""
+    failing_since = iif(?10 = 'failed', coalesce(failing_since, ?8), NULL) WHERE id = ?"""
 _EVENT = f"INSERT INTO events (run_id, {', '.join(Event._fields)}) VALUES (?{', ?' * len(Event._fields)})"
 _STEP_FIELDS = ", ".join(Step._fields)
 _STEP = f"""INSERT OR REPLACE INTO steps (work_id, version, at, {_STEP_FIELDS})

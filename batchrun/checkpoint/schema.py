@@ -86,6 +86,7 @@ CREATE TABLE work (
     output_tokens INTEGER NOT NULL DEFAULT 0,
     cached_tokens INTEGER NOT NULL DEFAULT 0,
     cost_usd REAL,
+    seconds REAL,                            -- that its calls took in all, without the waits
     deaths INTEGER NOT NULL DEFAULT 0,       -- runs that died with it in flight
     deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
     UNIQUE (lineage_id, content_id, occurrence)
@@ -157,7 +158,7 @@ SELECT i.batch_id, i.row, i.line, i.key,
     iif(i.outdated_run = w.run_id, NULL, w.error_type) AS error_type,
     iif(i.outdated_run = w.run_id, NULL, w.error) AS error,
     w.provisional, w.version, w.finished_at, w.input_tokens, w.output_tokens, w.cached_tokens, w.cost_usd,
-    i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
+    w.seconds, i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
     w.status AS work_status
 FROM items i CROSS JOIN work w ON w.id = i.work_id
 """

@@ -55,6 +55,7 @@ class Item:
     # In this run.
     cost = last_cost = 0.0
     _unrecorded: Usage | None = None
+    unrecorded_seconds = 0.0
 
     def __init__(self, queued: QueuedItem, floor: "Floor") -> None:
         self.queued, self.floor = queued, floor
@@ -92,11 +93,12 @@ class Item:
             self._unrecorded = usage
 
     def spent(self) -> Spent:
-        """Each token is handed out once."""
+        """Each token and each second is handed out once."""
+        seconds, self.unrecorded_seconds = self.unrecorded_seconds or None, 0.0
         if not (usage := self._unrecorded):
-            return self.attempts, 0, 0, 0, None
+            return self.attempts, 0, 0, 0, None, seconds
         self._unrecorded = None
-        return self.attempts, usage.input, usage.output, usage.cached, usage.cost
+        return self.attempts, usage.input, usage.output, usage.cached, usage.cost, seconds
 
     def record_progress(self) -> None:
         self.floor.journal.progress(self.queued.work_id, self.spent())

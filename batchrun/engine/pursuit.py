@@ -152,9 +152,11 @@ class Pursuit:
     def _leave(
         self, ticket: Ticket, call: Call, failure: Failure | None = None, outage: bool = False
     ) -> None:
-        lane = self._route.lane
+        lane, now = self._route.lane, time.monotonic()
         # The errors of a task's parts have been told to their own lanes.
-        lane.leave(ticket, call, time.monotonic(), None if self._route.has_parts else failure, outage)
+        lane.leave(ticket, call, now, None if self._route.has_parts else failure, outage)
+        if not self._route.has_parts:
+            self._item.unrecorded_seconds += now - ticket.started
         if lane.is_model and call.reached:
             self._floor.pay(call.usage, failure)
             if call.usage:

@@ -28,7 +28,7 @@ def resolve_item(
         stored = storable(output)
     except Failure as failure:
         raise UsageError(f"--output: {failure.message}.") from None
-    spent = item["attempts"], 0, 0, 0, None
+    spent = item["attempts"], 0, 0, 0, None, None
     with db.transaction():
         run_id = batches.begin_run(db, batch, "resolve")
         journal = Journal(db, run_id, batches.version_in_use(db, batch))
