@@ -1,78 +1,47 @@
 """What the commands and library users call."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .checkpoint import outcomes, staging
-from .checkpoint.batches import StoredBatch, find_batches
+from .checkpoint import staging
+from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
 from .engine import admission
 from .engine.admission import Choices
+from .engine.notify import notify
 from .engine.plan import Plan
 from .engine.session import Request, run_batch
-from .errors import ERROR_TYPES, Interrupted, UsageError, nearest
+from .errors import Interrupted, UsageError
 from .files.folder import find_file_set
 from .files.formats import check_room, output_format
-from .files.source import STDIN, Data, named_after
+from .files.source import STDIN, Data, named_after, storable_path
 from .job import values
+from .job.input_settings import InputSettings
 from .job.load import Job, JobSource, is_job_file, load_job
-from .review import policy
-from .review.exports import check_target, export_to
+from .review import picking, policy
+from .review.batch import Batch, PathLike
+from .review.edits import read_edits
+from .review.exports import check_target
 from .review.locate import State, locate
-from .review.summary import Summary, summarize
+from .review.summary import summarize
+from .review.text import inert
 from .tasks.context import Context
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from .engine.rehearsal import Rehearsal
 
 __all__ = ["Batch", "Context", "load", "resolve", "resume", "retry", "run"]
 
-PathLike = str | os.PathLike[str]
 JobLike = PathLike | Mapping[str, Any] | Callable[..., Any] | JobSource
 Input = PathLike | Iterable[Any] | None
-
-
-class Batch:
-    """A batch as it stood when this was returned. Its rows are read from the checkpoint on demand."""
-
-    def __init__(self, folder: JobFolder, summary: Summary, source: JobSource | None = None) -> None:
-        self._folder, self._source = folder, source
-        self.summary = summary
-        self.id: str = summary["batch"]
-        self.job: str = summary["job"]
-        self.state: str = summary["state"]
-        self.stop_reason: str | None = summary["stop_reason"]
-        self.counts: dict[str, int] = summary["counts"]
-        self.files = {name: Path(path) for name, path in summary["files"].items()}
-
-    def __repr__(self) -> str:
-        return f"<Batch {self.job}/{self.id} {self.state} {self.counts}>"
-
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[Checkpoint, StoredBatch]]:
-        with open_checkpoint(self._folder.checkpoint) as db:
-            yield db, find_batches(db, name=self.id)[0]
-
-    def to_pandas(self) -> "pd.DataFrame":
-        """The columns of results.csv, with values as they were and nothing escaped."""
-        from .files.frames import results_frame
-
-        with self._opened() as (db, batch), db.transaction():
-            return results_frame(outcomes.results(db, batch), outcomes.result_columns(db, batch))
-
-    def export(self, path: PathLike, status: str | None = None) -> None:
-        """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet."""
-        with self._opened() as (db, batch):
-            check_target(Path(path), "-o", batch.input_path)
-            export_to(Path(path), db, batch, status and values.one_of(*outcomes.STATUSES)(status, "status"))
+_READING = ("encoding", "delimiter", "sheet", "header_line")
 
 
 def run(
@@ -98,8 +67,7 @@ def run(
     plan, rows, folder = _prepare(job, data, state, settings)
     request = Request("run", Choices(batch, keep, redo), _selection(limit), progress=progress)
     request = _with_targets(request, output, log, rows if isinstance(rows, Path) else None)
-    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
-        return _work(folder, db, plan, admission.from_input(db, plan, rows, request.choices), request)
+    return _work(folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request))
 
 
 def resume(
@@ -119,18 +87,41 @@ def retry(
     *,
     error: str | Iterable[str] = (),
     key: str | Iterable[str] = (),
+    cause: str | Iterable[str] = (),
     fallbacks: bool = False,
+    where: str | None = None,
+    edited: PathLike | None = None,
+    as_typed: bool = False,
     limit: int | None = None,
     **options: Any,
 ) -> Batch:
-    """Failed and pending items again, or those picked by error type, by key, or as a fallback's."""
-    errors, keys = (
-        (chosen,) if isinstance(chosen, str) else tuple(map(str, chosen)) for chosen in (error, key)
+    """Failed and pending items again, or those that match every choice that is made.
+
+    `edited` is a failure file whose rows are to run, with the cells that a person has changed.
+    """
+    errors, keys, causes = (
+        (chosen,) if isinstance(chosen, str) else tuple(map(str, chosen)) for chosen in (error, key, cause)
     )
-    selection = dataclasses.replace(
-        _selection(limit), failed=True, errors=errors, keys=keys, fallbacks=fallbacks
+    settings = {**(options.pop("settings", None) or {})}
+    # With an edited file, these say how it is read.
+    reading = {name[6:]: settings.pop(name) for name in list(settings) if edited and name[6:] in _READING}
+
+    def pick(db: Checkpoint, stored: StoredBatch, request: Request) -> Request:
+        chosen = [picking.rows_where(db, stored, where)] if where else []
+        chosen += [picking.rows_with_cause(db, stored, causes)] if causes else []
+        edits = None
+        if edited:
+            how = values.build(InputSettings, reading, "input")
+            edits = read_edits(db, stored, Path(edited).expanduser(), how, as_typed=as_typed)
+            chosen.append(set(edits.rows))
+        rows = tuple(set.intersection(*chosen)) if chosen else None
+        selection = Selection(True, errors, keys, fallbacks, rows, _selection(limit).limit)
+        picking.check_selection(db, stored, selection)
+        return dataclasses.replace(request, selection=selection, edits=edits)
+
+    return _continue(
+        batch, Request("retry", Choices(keep=True), Selection()), pick, settings=settings, **options
     )
-    return _continue(batch, Request("retry", Choices(keep=True), selection), **options)
 
 
 def resolve(
@@ -167,6 +158,7 @@ def forecast(
         "job": plan.job.name,
         "batch": candidate.stored and candidate.stored.name,
         "rows": {"total": sum(counts), **counts._asdict()},
+        "notes": list(candidate.notes),
         "policy": policy.policy_table(plan.job),
         "fallbacks": [fallback.name for fallback in plan.job.fallbacks],
         "timeout": plan.job.settings.task.timeout,
@@ -223,6 +215,8 @@ def _with_targets(
     }
     for name, path in targets.items():
         check_target(path, f"--{name}", source)
+        if storable_path(path) != str(path.resolve()):
+            raise UsageError(f"--{name} {str(path)!a} has characters that are no text. Choose another path.")
     if output:
         output_format(targets["output"])
     return dataclasses.replace(request, output=targets.get("output"), log=targets.get("log"))
@@ -238,6 +232,7 @@ def _locate(batch: Batch | PathLike | None, state: State) -> tuple[JobFolder, St
 def _continue(
     batch: Batch | PathLike | None,
     request: Request,
+    pick: Callable[[Checkpoint, StoredBatch, Request], Request] = lambda db, batch, request: request,
     *,
     job: JobLike | None = None,
     state: State = None,
@@ -262,42 +257,44 @@ def _continue(
         )
     if isinstance(batch, str | os.PathLike) and is_job_file(batch):  # it may have moved
         source = JobSource.from_file(Path(batch)).overridden(source.overrides)
-    if fixed := [name for name in settings if name.partition(".")[0] in ("input", "key", "name")]:
+    if fixed := [
+        name
+        for name in settings
+        if name.partition(".")[0] in ("input", "key", "name") and name != "input.max_age"
+    ]:
         raise UsageError(
             f"{fixed[0]} cannot change in a batch that has been read. Give it to `run`, "
             "which starts a new one."
         )
     plan = Plan(dataclasses.replace(load_job(source.with_settings(settings)), name=folder.name))
     request = _with_targets(dataclasses.replace(request, progress=progress), output, log, stored.input_path)
-    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
-        _check_selection(db, stored, request.selection)
-        return _work(folder, db, plan, admission.from_batch(db, plan, stored, request.choices), request)
-
-
-def _check_selection(db: Checkpoint, batch: StoredBatch, selection: Selection) -> None:
-    can_run = outcomes.runnable_keys(db, batch, selection.keys) if selection.keys else {}
-    for key in selection.keys:
-        if key not in can_run:
-            raise UsageError(
-                f"Key {key!r} is not in batch {batch.name}. `batchrun failures` lists the failed ones."
-            )
-        if not can_run[key]:
-            raise UsageError(f"Key {key!r} was turned away as the input was read. Fix its row and use `run`.")
-    present = [kind for kind, *_ in outcomes.commonest_errors(db, batch, -1)] if selection.errors else []
-    for kind in selection.errors:
-        if kind not in present and kind not in ERROR_TYPES and not kind.endswith(("Error", "Exception")):
-            raise UsageError(
-                f"--error {kind} is no error type. {nearest(kind, [*present, *sorted(ERROR_TYPES)])}"
-            )
+    return _work(
+        folder,
+        plan,
+        lambda db: (admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)),
+    )
 
 
 def _work(
-    folder: JobFolder, db: Checkpoint, plan: Plan, candidate: admission.Candidate, request: Request
+    folder: JobFolder, plan: Plan, find: Callable[[Checkpoint], tuple[admission.Candidate, Request]]
 ) -> Batch:
-    if request.output:
-        check_room(request.output, candidate.layout)
-    summary, signal = run_batch(folder, db, plan, candidate, request)
-    batch = Batch(folder, summary, plan.job.source)
+    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
+        candidate, request = find(db)
+        if request.output:
+            check_room(request.output, candidate.layout)
+        notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
+        _tell(notes if request.progress else ())
+        summary, signal, is_news = run_batch(folder, db, plan, candidate, request)
+    # After the lock is gone, so that the command may start a run of its own.
+    if is_news and plan.job.settings.notify and (problem := notify(plan.job, summary)):
+        notes.append(problem)
+        _tell([problem])
+    batch = Batch(folder, summary, plan.job.source, notes)
     if signal:
         raise Interrupted(signal, batch)
     return batch
+
+
+def _tell(lines: Iterable[str]) -> None:
+    with contextlib.suppress(OSError):
+        sys.stderr.writelines(f"{inert(line)}\n" for line in lines)

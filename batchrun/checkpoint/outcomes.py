@@ -11,6 +11,9 @@ from .database import Checkpoint
 STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")
 # Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
 FIELD_LIMIT = 200
+_RESULTS = (
+    f"SELECT {', '.join(Result._fields).replace('retryable', 'provisional')} FROM results WHERE batch_id = ?1"
+)
 
 
 class Totals(NamedTuple):
@@ -41,9 +44,12 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
 
 
 def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:
-    columns = ", ".join(Result._fields).replace("retryable", "provisional")
-    query = f"SELECT {columns} FROM results WHERE batch_id = ?1 AND (?2 IS NULL OR status = ?2) ORDER BY row"
+    query = f"{_RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
     return map(Result._make, db.execute(query, (batch.id, status)))
+
+
+def result_at(db: Checkpoint, batch: StoredBatch, row: int) -> Result | None:
+    return next(map(Result._make, db.execute(f"{_RESULTS} AND row = ?2", (batch.id, row)).fetchall()), None)
 
 
 def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:

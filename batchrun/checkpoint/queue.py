@@ -1,5 +1,6 @@
 """The items that a run is to do, read in pages so that memory stays flat."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,11 +21,13 @@ class Selection:
     errors: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()
     fallbacks: bool = False
+    # Row numbers, as chosen by an expression, a cause or an edited file.
+    rows: tuple[int, ...] | None = None
     limit: int | None = None
 
     @property
     def is_picked(self) -> bool:
-        return bool(self.errors or self.keys or self.fallbacks)
+        return bool(self.errors or self.keys or self.fallbacks) or self.rows is not None
 
     @property
     def overrides_doubt(self) -> bool:
@@ -36,6 +39,8 @@ class Selection:
                 (self.errors, "status = 'failed' AND error_type IN (SELECT value FROM json_each(:errors))"),
                 (self.keys, "key IN (SELECT value FROM json_each(:keys))"),
                 (self.fallbacks, "fallback IS NOT NULL"),
+                (self.rows is not None, "row IN (SELECT value FROM json_each(:rows))"),
+                (not self.overrides_doubt, "error_type IS NOT 'InDoubt'"),
             ]
             return " AND ".join(condition for chosen, condition in choices if chosen)
         return "status = 'pending'" + self.failed * " OR (status = 'failed' AND error_type != 'InDoubt')"
@@ -74,9 +79,36 @@ class Queue:
                     "batch": batch.id,
                     "errors": jsontext.dumps(selection.errors),
                     "keys": jsontext.dumps(selection.keys),
+                    "rows": jsontext.dumps(selection.rows),
                     "limit": selection.limit or -1,
                 },
             ).rowcount
+
+    def skip_stale(self, read_before: float, run_id: int, reason: str) -> None:
+        """Leave out the rows that no batch has read since then. A good result stands, and so does a doubt."""
+        stale = """SELECT position, work_id FROM queue JOIN results ON batch_id = :batch AND row = queued_row
+            WHERE work_id NOT IN (
+                SELECT work_id FROM batches CROSS JOIN items ON batch_id = batches.id
+                WHERE created_at >= :cutoff)
+            AND work_id NOT IN (SELECT work_id FROM steps WHERE state = 'intended')"""
+        values = {
+            "batch": self._batch_id,
+            "cutoff": read_before,
+            "run": run_id,
+            "reason": reason,
+            "now": time.time(),
+        }
+        with self._db.transaction():
+            self._db.execute(
+                f"""UPDATE work SET status = 'skipped', error_type = 'Skip', error = :reason, step = 'input',
+                    provisional = 1, run_id = :run, finished_at = :now, failing_since = NULL
+                WHERE output IS NULL AND id IN (SELECT work_id FROM ({stale}))""",
+                values,
+            )
+            dropped = self._db.execute(
+                f"DELETE FROM queue WHERE position IN (SELECT position FROM ({stale}))", values
+            )
+        self.size = self.remaining = self.size - dropped.rowcount
 
     def take(self) -> QueuedItem:
         if not self._page:

@@ -43,7 +43,7 @@ CREATE TABLE batches (
 
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY,
-    batch_id INTEGER NOT NULL REFERENCES batches,
+    batch_id INTEGER REFERENCES batches,  -- null once that is pruned
     command TEXT NOT NULL,
     started_at REAL NOT NULL,
     ended_at REAL,             -- null while it runs, and for good if it was killed
@@ -98,11 +98,19 @@ CREATE TABLE items (
     line INTEGER NOT NULL,
     key TEXT NOT NULL,
     work_id INTEGER NOT NULL REFERENCES work,
-    input TEXT,                -- JSON, only where this batch spells the content another way
+    input TEXT,                -- JSON, only where this batch spells the content another way, or it is fixed
     ignored TEXT,              -- JSON: the columns in input.ignore
     outdated_run INTEGER,      -- a provisional outcome from this run does not count here
     PRIMARY KEY (batch_id, row)
 ) WITHOUT ROWID;
+
+CREATE TABLE fixes (
+    -- Rows as a person edited them. The row as it came stays in contents, and is still its identity.
+    content_id INTEGER NOT NULL REFERENCES contents,
+    occurrence INTEGER NOT NULL,
+    input TEXT NOT NULL,       -- JSON
+    PRIMARY KEY (content_id, occurrence)
+);
 
 CREATE TABLE steps (
     -- The finished pieces of an item, and its actions.

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .. import jsontext
 from ..files.rows import InputRow
 from .batches import GOOD, Lineage, StoredBatch, update_batch
 from .database import Checkpoint
@@ -22,6 +23,11 @@ UPDATE staged SET occurrence = numbered.occurrence
 FROM (SELECT row, row_number() OVER (PARTITION BY digest ORDER BY row) AS occurrence FROM staged
       WHERE digest IN (SELECT digest FROM staged GROUP BY digest HAVING count(*) > 1)) AS numbered
 WHERE staged.row = numbered.row AND numbered.occurrence > 1
+"""
+_FIXES = """
+UPDATE staged SET input = fixes.input, verdict = nullif(verdict, 'BadRow')
+FROM fixes JOIN contents ON contents.id = content_id
+WHERE staged.digest = contents.digest AND staged.occurrence = fixes.occurrence
 """
 _MATCHED = """
 staged s LEFT JOIN contents c ON c.digest = s.digest
@@ -59,6 +65,8 @@ def stage_rows(db: Checkpoint, rows: Iterable[InputRow], *, keyed: bool) -> None
         if keyed:
             db.execute(_REPEATED_KEYS)
         db.execute(_OCCURRENCES)
+        if db.execute("SELECT 1 FROM fixes").fetchone():
+            db.execute(_FIXES)
 
 
 def stage_batch(db: Checkpoint, batch: StoredBatch) -> None:
@@ -73,6 +81,16 @@ def stage_batch(db: Checkpoint, batch: StoredBatch) -> None:
             (batch.id,),
         )
         db.execute(_OCCURRENCES)
+
+
+def sample_known_keys(db: Checkpoint, earlier: StoredBatch, size: int) -> list[tuple[str, str]]:
+    """Some staged rows whose key that batch has too: each as it was, and as it is."""
+    query = """SELECT key, input FROM staged
+        WHERE verdict IS NULL AND row % (1 + (SELECT max(row) FROM staged) / ?) = 0"""
+    now = dict(db.execute(query, (size,)))
+    query = """SELECT key, input FROM results
+        WHERE batch_id = ? AND key IN (SELECT value FROM json_each(?)) AND occurrence IS NOT NULL"""
+    return [(before, now[key]) for key, before in db.execute(query, (earlier.id, jsontext.dumps(list(now))))]
 
 
 def staged_good_by_version(db: Checkpoint, lineage: Lineage) -> dict[str, int]:

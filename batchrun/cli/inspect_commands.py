@@ -52,7 +52,7 @@ def status(batch: str | None, state: str | None, as_json: bool) -> None:
 
 
 @click.command("list")
-@click.argument("job", required=False)
+@options.batch_argument("job")
 @options.state
 @options.as_json
 def list_(job: str | None, state: str | None, as_json: bool) -> None:
@@ -182,4 +182,24 @@ def export(batch: str | None, output: str, format: str | None, status: str | Non
         export_to(Path(output), db, stored, status)
 
 
-COMMANDS = (status, failures, show, export, list_)
+@click.command()
+@options.batch_argument("before")
+@options.batch_argument("after")
+@options.state
+@options.as_json
+def diff(before: str | None, after: str | None, state: str | None, as_json: bool) -> None:
+    """Show the rows that changed status or output between two batches.
+
+    Rows are matched by key. With one batch named, or none, it is that or the latest against the one before.
+
+    \b
+    batchrun run job.yaml --redo && batchrun diff
+    """
+    from ..review.diff import LISTED, compare, diff_lines
+    from .render import width
+
+    found = compare(before, after, state, None if as_json else LISTED)
+    say_json(found) if as_json else say(diff_lines(found, width()))
+
+
+COMMANDS = (status, failures, show, export, diff, list_)

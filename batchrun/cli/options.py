@@ -1,11 +1,12 @@
 """Options that several commands share, and turning them into job settings."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from ..errors import UsageError
+from ..errors import UsageError, WriteError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -33,13 +34,52 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return apply
 
 
-batch = click.argument("batch", required=False)
+def _complete_batch(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    from ..review.locate import batches_of, find_jobs
+
+    try:
+        jobs = find_jobs(None, ctx.params.get("state"))
+        names = [*(job.name for job in jobs), *(batch.name for job in jobs for batch in batches_of(job))]
+    except (UsageError, WriteError):
+        return []
+    return [name for name in names if name.startswith(typed)]
+
+
+def batch_argument(name: str) -> Callable[[Command], Command]:
+    return click.argument(name, required=False, shell_complete=_complete_batch)
+
+
+def load_env_file(path: str | None) -> None:
+    """What the environment has already wins."""
+    if not path:
+        return
+    import dotenv
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            found = dotenv.dotenv_values(stream=file, interpolate=False)
+        os.environ.update(
+            {name: value for name, value in found.items() if value and not os.environ.get(name)}
+        )
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UsageError(
+            f"--env-file {path} cannot be read: {reason}. It needs lines of NAME=value."
+        ) from None
+
+
+# Only so that a shell completes file names: the checks come later, with better messages.
+PATH = click.Path(readable=False)
+batch = batch_argument("batch")
 state = click.option(
-    "--state", metavar="DIR", help="The state folder. Default: $BATCHRUN_STATE, or the nearest batches/."
+    "--state",
+    metavar="DIR",
+    type=PATH,
+    help="The state folder. Default: $BATCHRUN_STATE, or the nearest batches/.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON to stdout.")
 job_and_input = together(
-    click.argument("paths", nargs=-1, metavar="[JOB] [INPUT]"),
+    click.argument("paths", nargs=-1, type=PATH, metavar="[JOB] [INPUT]"),
     click.option("--prompt", metavar="TEXT", help="A prompt, with {{ column }} for values."),
     click.option("--system", metavar="TEXT", help="The system prompt."),
     click.option("--model", metavar="PROVIDER/NAME", help="The model for the prompt."),
@@ -50,6 +90,7 @@ job_and_input = together(
     click.option("--key", "key_column", metavar="COLUMN", help="The column that names each row."),
 )
 settings = together(
+    click.option("--env-file", metavar="FILE", type=PATH, help="Read NAME=value lines, such as API keys."),
     click.option("--concurrency", metavar="N", help="Calls at once, or auto."),
     click.option(
         "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any job key, as in limits.rpm=500."
@@ -60,6 +101,7 @@ running = together(
         "-o",
         "--output",
         metavar="FILE",
+        type=PATH,
         help="Also write the results here: .csv, .tsv, .jsonl, .xlsx, .parquet, or - for stdout.",
     ),
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Do at most N items in this run."),
@@ -67,7 +109,10 @@ running = together(
         "--max-failure-rate", type=float, metavar="X", help="Stop above this share of failures, as in 0.25."
     ),
     settings,
-    click.option("--log", metavar="FILE", help="Append each retry, throttle and fallback as a JSON line."),
+    click.option(
+        "--log", metavar="FILE", type=PATH, help="Append each retry, throttle and fallback as a JSON line."
+    ),
+    click.option("-q", "--quiet", is_flag=True, help="Print only on a stop or new failures."),
     state,
     as_json,
 )
@@ -81,6 +126,7 @@ def take_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove the flags that stand for job keys, and return those keys."""
     from ..job.load import parse_override
 
+    load_env_file(flags.pop("env_file"))
     found = dict(map(parse_override, flags.pop("assignments")))
     for flag, key in _JOB_KEYS.items():
         if (value := flags.pop(flag, None)) is not None:

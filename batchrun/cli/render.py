@@ -30,7 +30,7 @@ _EVENT_NAMES = {
 }
 
 
-def _width() -> int:
+def width() -> int:
     return max(shutil.get_terminal_size((120, 24)).columns, 60)
 
 
@@ -78,7 +78,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])
     yield from _labelled("Rows", rows)
     errors = [f"{error['count']:,} {error['type']}: {error['message']}" for error in summary["errors"]]
-    yield from _labelled("Errors", [one_line(error, _width() - 13) for error in errors])
+    yield from _labelled("Errors", [one_line(error, width() - 13) for error in errors])
     yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
     if any(summary["tokens"].values()):
         yield from _labelled("Tokens", [usage_text(summary["tokens"], summary["cost_usd"])])
@@ -115,8 +115,8 @@ def _next_steps(summary: Summary) -> Iterator[str]:
         steps.append((_command(summary, "resume"), "go on with the rest"))
     elif summary["fallbacks"] and not steps:
         steps.append((_command(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
-    width = max((len(command) for command, _ in steps), default=0)
-    yield from (f"{command:<{width}}  # {purpose}" for command, purpose in steps)
+    longest = max((len(command) for command, _ in steps), default=0)
+    yield from (f"{command:<{longest}}  # {purpose}" for command, purpose in steps)
 
 
 def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[str]:
@@ -127,19 +127,23 @@ def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[st
     )
     for cause in causes[:CAUSES_LISTED]:
         yield ""
-        yield one_line(f"{cause['count']:,} {cause['type']}: {cause['message']}", 2 * _width())
+        yield one_line(f"{cause['count']:,} {cause['type']}: {cause['message']}", 2 * width())
         more = ", ..." if cause["count"] > len(cause["keys"]) else ""
-        yield from _labelled("Keys", [one_line(", ".join(cause["keys"]), _width() - 20) + more])
-        yield from _labelled("Advice", textwrap.wrap(cause["suggestion"], _width() - 13))
+        yield from _labelled("Keys", [one_line(", ".join(cause["keys"]), width() - 20) + more])
+        yield from _labelled("Advice", textwrap.wrap(cause["suggestion"], width() - 13))
         steps = [_command(summary, "show", cause["keys"][0])]
         if cause["type"] not in ("BadRow", "InDoubt"):
-            steps.append(_command(summary, "retry", then=("--error", cause["type"])))
+            is_whole_type = sum(other["type"] == cause["type"] for other in causes) == 1
+            choice = ("--error", cause["type"]) if is_whole_type else ("--cause", cause["id"])
+            steps.append(_command(summary, "retry", then=choice))
         yield from _labelled("Next", steps)
     if causes:
         rest = f"{plural(len(causes) - CAUSES_LISTED, 'rarer cause')} not shown. " * (
             len(causes) > CAUSES_LISTED
         )
-        yield f"\n{rest}Every failed row: {_near(summary['files']['failures'])}"
+        path = _near(summary["files"]["failures"])
+        yield f"\n{rest}Every failed row: {path}"
+        yield f"Edit its cells, then: {_command(summary, 'retry', then=('--from', path))}"
 
 
 def list_lines(summaries: list[Summary]) -> Iterator[str]:
@@ -171,6 +175,9 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
         if kind in ("new", "changed", "reused") or (count and kind != "total")
     ]
     yield from _labelled("Rows", [f"{rows['total']:,}: {', '.join(shown)}"])
+    yield from _labelled(
+        "Note", [line for note in forecast["notes"] for line in textwrap.wrap(note, width() - 13)]
+    )
     policy = []
     for rule in forecast["policy"]:
         policy += [rule["when"] + f" [{rule['rule']}]" * (rule["rule"] != "default"), f"    {rule['action']}"]

@@ -20,8 +20,14 @@ def _exit_code(summary: dict[str, Any]) -> int:
 
 
 def _carry_out(
-    work: Callable[..., "Batch"], *arguments: Any, as_json: bool, output: str | None, **flags: Any
+    work: Callable[..., "Batch"],
+    *arguments: Any,
+    as_json: bool,
+    output: str | None,
+    quiet: bool,
+    **flags: Any,
 ) -> int:
+    from ..engine.notify import is_news
     from ..review.summary import no_batch_summary
     from . import render
     from .inspect_commands import write_results
@@ -30,7 +36,7 @@ def _carry_out(
         raise UsageError("--json and `-o -` both write to stdout. Choose one.")
     stdout, began = reserve_stdout(), time.monotonic()
     try:
-        batch = work(*arguments, output=None if output == "-" else output, progress=True, **flags)
+        batch = work(*arguments, output=None if output == "-" else output, progress=not quiet, **flags)
         code = _exit_code(batch.summary)
     except (KeyboardInterrupt, WriteError) as error:
         if not isinstance(error, KeyboardInterrupt) or not getattr(error, "batch", None):
@@ -38,7 +44,8 @@ def _carry_out(
                 say_json(no_batch_summary(error), stdout)
             raise
         batch, code = error.batch, signal_exit_code(error)  # type: ignore[attr-defined]
-    say(render.summary_lines(batch.summary, time.monotonic() - began), sys.stderr)
+    if not quiet or code > 1 or is_news(batch.summary):
+        say(render.summary_lines(batch.summary, time.monotonic() - began), sys.stderr)
     if as_json:
         say_json(batch.summary, stdout)
     elif output == "-":
@@ -100,6 +107,16 @@ def resume(batch: str | None, **flags: Any) -> int:
 @click.option("--error", multiple=True, metavar="TYPE", help="Only items that failed with this type.")
 @click.option("--key", multiple=True, metavar="KEY", help="Only this item, whatever its status.")
 @click.option("--fallbacks", is_flag=True, help="Only items whose result came from a fallback.")
+@click.option("--cause", multiple=True, metavar="ID", help="Only one of the groups that `failures` lists.")
+@click.option("--where", metavar="EXPR", help="Only rows, good ones too, for which this holds.")
+@click.option(
+    "--from",
+    "edited",
+    metavar="FILE",
+    type=options.PATH,
+    help="Only the rows of this failures.csv, as you edited them.",
+)
+@click.option("--as-typed", is_flag=True, help="With --from, also apply changes such as 007 to 7.")
 @options.running
 @click.option("--keep", is_flag=True, hidden=True, expose_value=False)
 def retry(batch: str | None, **flags: Any) -> int:
@@ -110,6 +127,8 @@ def retry(batch: str | None, **flags: Any) -> int:
 
     \b
     batchrun retry triage --error Timeout --set task.timeout=20m
+    batchrun retry triage --where "team == 'other'"
+    batchrun retry triage --from fixed.csv
     """
     from .. import api
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +18,11 @@ from ..files.records import Layout
 from ..files.rows import input_digest, read_rows
 from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
+from ..job.row import Row
 from ..job.settings import folder_name
 from .plan import Plan
+
+DRIFT_SAMPLE = 500
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Candidate:
     digest: str
     path: str | None
     layout: Layout
+    notes: Sequence[str] = ()
 
 
 def from_input(
@@ -72,7 +78,28 @@ def from_input(
             digest = jsontext.digest([digest, attached.digest])
             stored = _find(db, lineage, digest)
     path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
-    return _checked(db, plan, Candidate(lineage, stored, digest, path, layout), choices)
+    notes = list(_drift(db, lineage)) if settings.key and not stored else []
+    return _checked(db, plan, Candidate(lineage, stored, digest, path, layout, notes), choices)
+
+
+def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:
+    """A column such as an export's date changes every row, and so every row is paid for again."""
+    earlier = batches.find_batches(db, lineage_id=lineage.id)
+    pairs = staging.sample_known_keys(db, earlier[0], DRIFT_SAMPLE) if earlier else []
+    changed = Counter[str]()
+    for before, after in pairs:
+        was, now = Row(jsontext.loads(before)), Row(jsontext.loads(after))
+        changed.update(
+            name for name in {*now, *(old for old in was if old not in now)} if was.get(name) != now.get(name)
+        )
+    if len(pairs) > 2 and (
+        columns := sorted(name for name, count in changed.items() if count > len(pairs) / 2)
+    ):
+        names = ", ".join(columns[:5])
+        yield (
+            f"Most known keys have changed in {names}, so they run again. If the task does not need "
+            f"that, set `input.ignore: [{names}]`: after one more full run, such changes cost nothing."
+        )
 
 
 def from_batch(db: Checkpoint, plan: Plan, batch: StoredBatch, choices: Choices) -> Candidate:

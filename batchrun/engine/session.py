@@ -3,23 +3,28 @@
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from ..checkpoint import batches, journal, outcomes
+from ..checkpoint import batches, fixes, journal, outcomes
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.queue import Queue, Selection
 from ..errors import UsageError, WriteError
 from ..job.settings import FallbackSettings
+from ..job.values import show_duration
+from ..review.edits import Edits
 from ..review.progress import Progress, progress_for
 from ..review.story import event_line
 from ..review.summary import Summary, publish, summarize
 from .admission import Candidate, Choices, admit
 from .driver import drive, noting_signals
 from .floor import Stop
+from .notify import is_news
 from .plan import Plan
 from .scheduler import Scheduler
 
@@ -34,6 +39,15 @@ class Request:
     output: Path | None = None
     log: Path | None = None
     progress: bool = False
+    edits: Edits | None = None
+
+
+class Ending(NamedTuple):
+    summary: Summary
+    # The signal that ended the run, if one did.
+    signal: int | None
+    # It stopped, or has failures, that nobody has been told of.
+    is_news: bool
 
 
 def run_batch(
@@ -43,11 +57,8 @@ def run_batch(
     candidate: Candidate,
     request: Request,
     history: Checkpoint | None = None,
-) -> tuple[Summary, int | None]:
-    """Returns the summary, and the signal that ended the run if one did.
-
-    `history` is where `cached` fallbacks look, if not in `db`.
-    """
+) -> Ending:
+    """`history` is where `cached` fallbacks look, if not in `db`."""
     job = plan.job
     with _event_log(request.log) as listener, plan.opened():
         batch, run_id = admit(db, job, candidate, request.choices, request.command)
@@ -63,9 +74,15 @@ def run_batch(
                 batch = _prepare(folder, db, plan, batch, request, stays_stopped)
                 if not stays_stopped:
                     records = journal.Journal(db, run_id, job.version, listener)
+                    if request.edits:
+                        batch = _apply(db, batch, request.edits, records)
+                    queue = Queue(db, batch, request.selection)
+                    if (age := job.settings.input.max_age) and batch.created_at < time.time() - age:
+                        reason = f"read more than {show_duration(age)} ago (input.max_age)"
+                        queue.skip_stale(time.time() - age, run_id, reason)
                     scheduler = Scheduler(
                         plan,
-                        Queue(db, batch, request.selection),
+                        queue,
                         records,
                         functools.partial(journal.last_good_output, history or db),
                         outcomes.totals(db, batch).counts,
@@ -83,7 +100,7 @@ def run_batch(
             summary = _finish(folder, db, batch, run_id, state, stop if state == "stopped" else None)
     if stays_stopped and summary["stop_reason"] == "failure_rate":
         summary["stop_message"] += "\nNothing has changed since, so nothing was run."
-    return summary, signals[0] if signals else None
+    return Ending(summary, signals[0] if signals else None, is_news(summary) and not stays_stopped)
 
 
 def _prepare(
@@ -111,6 +128,17 @@ def _prepare(
     )
     folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch
+
+
+def _apply(db: Checkpoint, batch: StoredBatch, edits: Edits, records: journal.Journal) -> StoredBatch:
+    with db.transaction():
+        for row, key, fixed, changes in edits.fixes:
+            work_id = fixes.fix_row(db, batch, row, fixed)
+            for change in changes:
+                records.event(journal.Event("edit", "input", f"edited {change}", time.time(), work_id, key))
+        fixes.show_fixes(db, batch)
+        records.commit()
+        return batches.update_batch(db, batch, files_stamp=None)
 
 
 def _progress(folder: JobFolder, batch: StoredBatch, scheduler: Scheduler, request: Request) -> Progress:

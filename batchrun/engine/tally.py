@@ -43,7 +43,9 @@ class Tally:
             item.note("kept", "task", "the earlier result stands")
             journal.progress(queued.work_id, item.spent())
         elif isinstance(ending, Good):
-            status = "retried" if ending.fallback or item.attempts > 1 else "succeeded"
+            # A success that a person has had redone was no failed try.
+            tries = item.attempts - queued.attempts * (queued.status == "succeeded")
+            status = "retried" if ending.fallback or tries > 1 else "succeeded"
             journal.good(
                 queued.work_id, item.spent(), status, ending.output, ending.fallback, ending.stands_in
             )

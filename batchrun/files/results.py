@@ -90,6 +90,15 @@ def _cell(value: Any) -> Any:
     return value if value is None or type(value) is int else jsontext.as_text(value)
 
 
+def unescaped(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _cell(cell[1:]) == cell else cell
+
+
+def failure_names(layout: Layout) -> list[str]:
+    """The input's columns, as failures.csv calls them."""
+    return _apart(layout.columns, ("_key", "_row", *_FAILURE), "input")
+
+
 def write_table(file: TextIO, results: Iterable[Result], columns: Columns, delimiter: str) -> None:
     writer = csv.writer(file, delimiter=delimiter)
     writer.writerow(map(_cell, columns.names))
@@ -114,8 +123,7 @@ def write_json_lines(file: TextIO, results: Iterable[Result]) -> None:
 def write_failures(file: TextIO, failed: Iterable[Result], layout: Layout) -> None:
     file.write(BOM)  # Excel takes a file without one for the local code page
     writer = csv.writer(file)
-    own = _apart(layout.columns, ("_key", "_row", *_FAILURE), "input")
-    writer.writerow(map(_cell, ["_key", "_row", *own, *_FAILURE]))
+    writer.writerow(map(_cell, ["_key", "_row", *failure_names(layout), *_FAILURE]))
     for result in failed:
         failed_at = datetime.fromtimestamp(result.finished_at or 0, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         cells = [result.key, result.row, *_input_cells(result, layout.columns), result.step]

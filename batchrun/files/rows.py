@@ -32,19 +32,20 @@ def input_digest(source: Source, settings: InputSettings) -> str:
     chosen = {
         field.name: value
         for field in dataclasses.fields(settings)
-        if field.name not in ("path", "format") and (value := getattr(settings, field.name)) != field.default
+        if field.name not in ("path", "format", "max_age")
+        and (value := getattr(settings, field.name)) != field.default
     }
     return jsontext.digest([source.digest, source.format, chosen])
 
 
 def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
     """The layout is complete, and the settings are checked against it, once the rows are used up."""
-    layout, records = _open(source, settings)
+    layout, records = open_table(source, settings)
     layout.hidden = settings.ignore
     return layout, _rows(records, layout, source, settings)
 
 
-def _open(source: Source, settings: InputSettings) -> Table:
+def open_table(source: Source, settings: InputSettings) -> Table:
     match source.format:
         case "jsonl":
             return read_json_lines(source)

@@ -35,3 +35,4 @@ class InputSettings:
     header_line: int | None = setting(v.count)
     format: str | None = setting(v.one_of("csv", "tsv", "jsonl", "json", "lines", "xlsx", "parquet"))
     sheet: str | None = setting(v.text)
+    max_age: float | None = setting(v.time_limit)

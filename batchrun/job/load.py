@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import UsageError
+from . import command_line
 from . import values as v
 from .code import label
 from .fingerprint import fingerprint_parts
@@ -122,6 +123,8 @@ def load_job(source: JobSource) -> Job:
         settings = dataclasses.replace(settings, task=task)
         if settings.limits.tpm and not any(part.prompt for part in parts_of(task)):
             raise UsageError("limits.tpm needs a prompt task: only there are tokens known. Use limits.rpm.")
+        if settings.notify:
+            command_line.split(settings.notify, "notify")
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
     except UsageError as error:
         raise UsageError(f"{source.file.name}: {error}" if source.file else str(error)) from None

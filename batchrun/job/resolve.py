@@ -43,6 +43,14 @@ def parts_of(task: TaskSettings) -> Iterator[TaskSettings]:
     yield from (step.task for step in task.steps)
 
 
+def every_task(task: TaskSettings, fallbacks: Iterable[FallbackSettings] = ()) -> Iterator[TaskSettings]:
+    yield task
+    for inner in filter(None, [task.reflect, *(fallback.task for fallback in fallbacks)]):
+        yield from every_task(inner)
+    for part in (*task.steps, *task.tools):
+        yield from every_task(part.task, part.fallbacks)
+
+
 def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
     """`given` is the task as written; what it does not name may be inherited, and so resolved already."""
     kinds = [kind for kind in _KINDS if getattr(task, kind)]

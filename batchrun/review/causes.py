@@ -1,10 +1,11 @@
 """A batch's failures, grouped by cause."""
 
+import functools
+import re
 from collections.abc import Iterable
 from typing import Any
 
-import pandas as pd
-
+from .. import jsontext
 from ..files.suggestions import suggestion
 
 # What differs between rows that fail for one reason: quoted values, addresses, and anything with a digit.
@@ -13,20 +14,36 @@ _PARTICULARS = r"""'[^']*'|"[^"]*"|\w+://\S+|\S+@\S+|(?<!HTTP )(?<!exit )(?<![\w
 KEYS_LISTED = 3
 
 
+def cause_id(error_type: str, message: str) -> str:
+    return _short_digest(error_type, re.sub(_PARTICULARS, "*", message[:300]))
+
+
+@functools.lru_cache(1024)
+def _short_digest(*shape: str) -> str:
+    return jsontext.digest(shape)[:6]
+
+
 def group_failures(failures: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """The commonest first."""
+    import pandas as pd
+
     table = pd.DataFrame(failures, dtype=object)
     if table.empty:
         return []
-    shape = table["error"].str.slice(0, 300).str.replace(_PARTICULARS, "*", regex=True)
-    groups = table.groupby([table["error_type"], shape], sort=False)
+    table["id"] = list(map(cause_id, table["error_type"], table["error"]))
+    groups = table.groupby("id", sort=False)
     causes = groups.agg(
         type=("error_type", "first"),
         count=("key", "size"),
         message=("error", "first"),
         retryable=("retryable", "all"),
     )
-    causes["keys"] = groups["key"].agg(lambda keys: list(keys[:KEYS_LISTED]))
+    examples: dict[str, list[str]] = {}
+    for cause, key in groups.head(KEYS_LISTED)[["id", "key"]].itertuples(index=False):
+        examples.setdefault(cause, []).append(key)
+    causes["keys"] = pd.Series(examples)
     causes["suggestion"] = causes["type"].map(suggestion)
-    records: Any = causes.sort_values("count", ascending=False, kind="stable").to_dict("records")
+    records: Any = (
+        causes.sort_values("count", ascending=False, kind="stable").reset_index().to_dict("records")
+    )
     return list(records)

@@ -1,0 +1,47 @@
+"""Delete old batches, and whatever no later run could use."""
+
+from collections.abc import Sequence
+
+from .. import jsontext
+from .batches import StoredBatch
+from .database import Checkpoint
+
+_CHOSEN = "(SELECT value FROM json_each(:batches))"
+_UNSEEN = "(SELECT id FROM temp.unseen)"
+_DELETIONS = (
+    "DELETE FROM events WHERE work_id IS NULL AND run_id IN (SELECT id FROM runs WHERE batch_id IN "
+    f"{_CHOSEN})",
+    # Runs stay: outcomes refer to them, and their ids must not be given out again.
+    f"UPDATE runs SET batch_id = NULL WHERE batch_id IN {_CHOSEN}",
+    f"DELETE FROM items WHERE batch_id IN {_CHOSEN}",
+    f"DELETE FROM batches WHERE id IN {_CHOSEN}",
+    "CREATE TEMP TABLE unseen AS SELECT id FROM work WHERE id NOT IN (SELECT work_id FROM items)",
+    # A row may come back in a later input, and then finds its outcome or its steps.
+    f"""DELETE FROM work WHERE id IN {_UNSEEN}
+        AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id AND work_key IS NOT NULL)
+        AND (occurrence IS NULL OR lineage_id NOT IN (SELECT lineage_id FROM batches)
+            OR ((status = 'pending' OR provisional)
+                AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",
+    f"""DELETE FROM steps WHERE work_key IS NULL AND work_id IN {_UNSEEN} AND NOT EXISTS (
+        SELECT 1 FROM work WHERE id = work_id AND (output IS NULL OR fallback IS NOT NULL))""",
+    f"DELETE FROM events WHERE work_id IN {_UNSEEN}",
+    "DELETE FROM contents WHERE id NOT IN (SELECT content_id FROM work UNION ALL SELECT content_id "
+    "FROM fixes)",
+    "DELETE FROM lineages WHERE id NOT IN (SELECT lineage_id FROM batches UNION SELECT lineage_id FROM work)",
+    "DROP TABLE temp.unseen",
+)
+
+
+def doubts_in(db: Checkpoint, batch: StoredBatch) -> set[int]:
+    """The work that may or may not have acted."""
+    query = """SELECT work_id FROM results WHERE batch_id = ? AND (error_type = 'InDoubt'
+        OR (status = 'pending' AND work_id IN (SELECT work_id FROM steps WHERE state = 'intended')))"""
+    return {work_id for (work_id,) in db.execute(query, (batch.id,))}
+
+
+def delete_batches(db: Checkpoint, batches: Sequence[StoredBatch]) -> None:
+    with db.transaction():
+        for statement in _DELETIONS:
+            db.execute(statement, {"batches": jsontext.dumps([batch.id for batch in batches])})
+    db.execute("VACUUM")
+    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -1,0 +1,109 @@
+"""A crontab line that does what the same words do in this terminal."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.folder import find_state
+from ..errors import UsageError
+from ..job import command_line
+from ..job.load import Job, load_job
+from ..job.resolve import every_task
+from ..models.providers import find_endpoint
+from ..review.exports import check_target
+from . import options
+
+_FIELDS = {
+    "minute": (0, 59),
+    "hour": (0, 23),
+    "day of the month": (1, 31),
+    "month": (1, 12),
+    "weekday": (0, 7),
+}
+_NAMES = {
+    "month": "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec",
+    "weekday": "mon|tue|wed|thu|fri|sat|sun",
+}
+_WORDS = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually", "@reboot")
+_CRONS_PATH = ("/usr/bin", "/bin")
+LONGEST_COMMAND = 990
+
+
+def crontab_line(
+    schedule: str, words: Sequence[str], flags: dict[str, Any], log_file: str | None
+) -> tuple[str, list[str]]:
+    """`flags` are `words` as `run` reads them. Returns the line, and advice."""
+    paths, env_file = flags["paths"], flags["env_file"]
+    if "-" in paths:
+        raise UsageError("cron has no standard input to read rows from. Name a file.")
+    source, data = options.take_job(flags)
+    job = load_job(source)
+    if not (data or job.settings.input.path):
+        raise UsageError("There is no input. Name a file after the job, or set input.path.")
+    # The input need not be there yet.
+    rows = Path(data) if data else source.folder / (job.settings.input.path or "")
+    state = find_state(flags["state"], source.folder if source.file else rows.parent)
+    log = Path(log_file or job.source.folder / f"{job.name}.log").absolute()
+    check_target(log, "--log-file", rows)
+    if not log.parent.is_dir():
+        raise UsageError(f"--log-file {log} is in a folder that does not exist, so cron would run nothing.")
+    named = {*paths, env_file, flags["output"], flags["log"], flags["state"]} - {None, "-"}
+    arguments = [os.path.abspath(word) if word in named else word for word in words]
+    arguments += [] if flags["state"] else ["--state", str(state)]
+    script = Path(sys.executable).with_name("batchrun")
+    program = [str(script)] if script.is_file() else [sys.executable, "-m", "batchrun"]
+    homes = [home for home in dict.fromkeys(_program_homes(job)) if home not in _CRONS_PATH]
+    search = f"PATH={shlex.quote(':'.join([*homes, *_CRONS_PATH]))} " * bool(homes)
+    command = (
+        f"cd {shlex.quote(os.getcwd())} && {search}{shlex.join([*program, 'run', *arguments])} >> "
+        f"{shlex.quote(str(log))} 2>&1"
+    )
+    if re.search(r"[\x00-\x1f\\]", command) or len(command) > LONGEST_COMMAND:
+        raise UsageError(
+            f"cron cannot take line breaks, backslashes or over {LONGEST_COMMAND} characters. Move "
+            "settings into the job file."
+        )
+    advice = ["Add that line with `crontab -e`."]
+    models = [task for task in every_task(job.settings.task, job.fallbacks) if task.model]
+    if not env_file and (
+        keys := sorted(set(filter(None, (find_endpoint(task, "task").key_variable for task in models))))
+    ):
+        advice.append(
+            f"cron will not have {', '.join(keys)}. Put NAME=value in a file, and add --env-file FILE."
+        )
+    # To cron, a bare % ends the command.
+    return f"{_checked(schedule)} " + command.replace("%", r"\%"), advice
+
+
+def _checked(schedule: str) -> str:
+    fields = schedule.split()
+    if schedule.strip() in _WORDS:
+        return schedule.strip()
+    if len(fields) != len(_FIELDS):
+        raise UsageError(
+            f"--schedule {schedule!r} needs five fields, in quotes, as in '0 2 * * *' for 02:00 each night."
+        )
+    for text, (name, (low, high)) in zip(fields, _FIELDS.items(), strict=True):
+        value = rf"(\d\d?|{_NAMES.get(name, '(?!)')})"
+        entry = rf"({value}|(\*|{value}-{value})(/[1-9]\d?)?)"
+        numbers = map(int, re.findall(r"(?<![/\d])\d+", text))
+        if not re.fullmatch(rf"{entry}(,{entry})*", text, re.IGNORECASE) or not all(
+            low <= n <= high for n in numbers
+        ):
+            raise UsageError(f"--schedule has {text!r} for the {name}, which goes from {low} to {high}.")
+    return " ".join(fields)
+
+
+def _program_homes(job: Job) -> Iterator[str]:
+    tasks = list(every_task(job.settings.task, job.fallbacks))
+    commands = [job.settings.notify, *(task.command for task in tasks)]
+    commands += [tool.mcp.command for task in tasks for tool in task.tools if tool.mcp]
+    for command in filter(None, commands):
+        program = command_line.split(command, "command")[0]
+        if "/" not in program and (found := shutil.which(program)):
+            yield os.path.dirname(os.path.abspath(found))

@@ -1,0 +1,35 @@
+"""`notify`: tell someone when a run stops or has new failures."""
+
+import json
+import subprocess
+
+from ..job import command_line
+from ..job.load import Job
+from ..review.summary import Summary
+from ..tasks.processes import kill_group
+
+TIMEOUT = 60.0
+
+
+def is_news(summary: Summary) -> bool:
+    return bool(summary["state"] == "stopped" or summary["new_failures"])
+
+
+def notify(job: Job, summary: Summary) -> str | None:
+    """Returns what went wrong, which is never the batch's concern."""
+    assert job.settings.notify
+    words = command_line.split(job.settings.notify, "notify")
+    try:
+        with subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=2, cwd=job.source.folder, start_new_session=True
+        ) as process:
+            try:
+                process.communicate(json.dumps(summary, indent=2).encode() + b"\n", TIMEOUT)
+            finally:
+                if process.returncode is None:
+                    kill_group(process.pid)
+    except OSError as error:
+        return f"notify: {words[0]} cannot be started: {error.strerror}."
+    except subprocess.TimeoutExpired:
+        return f"notify: {words[0]} was ended after {TIMEOUT:.0f}s."
+    return f"notify: {words[0]} ended with exit {process.returncode}." if process.returncode else None

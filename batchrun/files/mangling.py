@@ -1,0 +1,79 @@
+"""What a spreadsheet does to a cell that nobody has touched."""
+
+import calendar
+import re
+from decimal import Decimal
+
+from .limits import SHEET_CELL_LIMIT
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,12})?")
+_GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d*)?")
+_MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abbr) if name}
+_MONTH = re.compile(f"({'|'.join(_MONTHS)})[a-z]*", re.IGNORECASE)
+_MOMENT = re.compile(r"\d{1,4}([-/.:, T]+\d{1,6}){1,6} ?([AP]M|Z)?", re.IGNORECASE)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_LOST_CHARACTERS = re.compile("[^ -~\n\t]")
+
+
+def looks_mangled(was: str, now: str) -> bool:
+    """Whether opening and saving alone could have made this change."""
+    if len(was) > SHEET_CELL_LIMIT and len(now) > SHEET_CELL_LIMIT // 2:
+        return was.startswith(now)
+    return (
+        now in (_LOST_CHARACTERS.sub("?", was), re.sub("[^\0-\xff]", "?", was), was.removeprefix("'"))
+        or (was.lower() in ("true", "false") and now == was.upper())
+        or (was.startswith("=") and now.startswith("#"))
+        or _is_same_number(was.strip(), now.strip())
+        or _is_same_moment(was.strip(), now.strip())
+    )
+
+
+def could_be_mangled(now: str) -> bool:
+    """Whether a cell has the form of something that a spreadsheet rewrote."""
+    return (
+        "?" in now or now in ("TRUE", "FALSE") or bool(re.fullmatch(r"[-+\d.,eE%$€£]+", now) or _moment(now))
+    )
+
+
+def _is_same_number(was: str, now: str) -> bool:
+    if was[-1:] == now[-1:] == "%":
+        was, now = was[:-1], now[:-1]
+    if was[:1] == now[:1] and was[:1] in "$€£":
+        was, now = was[1:], now[1:]
+    if was == now:  # only spaces went, which a person does on purpose
+        return False
+    was = was.replace(",", "") if _GROUPED.fullmatch(was) else was
+    if not _NUMBER.fullmatch(was):
+        return False
+    for reading in filter(_NUMBER.fullmatch, (now.replace(",", "."), now.replace(",", ""))):
+        before, after = Decimal(was), Decimal(reading)
+        digits = len(re.sub(r"\D", "", reading.lower().partition("e")[0]).strip("0"))
+        # Long numbers are cut to 15 digits, or to as many as the column shows.
+        may_be_rounded = (
+            "e" in reading.lower()
+            or ("." in reading and digits >= 9)
+            or len(before.as_tuple().digits) > 15 >= digits
+        )
+        if before == after or (
+            may_be_rounded and abs(before - after) <= abs(before) / 10 ** max(digits - 1, 2)
+        ):
+            return True
+    return False
+
+
+def _is_same_moment(was: str, now: str) -> bool:
+    before, after = _moment(was), _moment(now)
+    if not (before and after) or _NUMBER.fullmatch(now):
+        return False
+    # A whole date that is rewritten as ISO is a person's fix.
+    if _ISO_DATE.match(now) and not _ISO_DATE.match(was) and len(before) >= 3:
+        return False
+    if now[-1] in "mM":  # a twelve-hour clock
+        after += [(hour + 12) % 24 for hour in after]
+    # Seconds may be dropped.
+    return {part % 100 for part in before[:5]} <= {part % 100 for part in after}
+
+
+def _moment(text: str) -> list[int]:
+    numeric = _MONTH.sub(lambda month: f" {_MONTHS[month[1].lower()]} ", text[:60]).strip()
+    return list(map(int, re.findall(r"\d+", numeric))) if _MOMENT.fullmatch(numeric) else []
