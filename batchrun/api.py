@@ -56,6 +56,7 @@ def run(
     redo: bool = False,
     log: PathLike | None = None,
     progress: bool = False,
+    wait: bool = True,
     **settings: Any,
 ) -> Batch:
     """Start or continue a batch. The same call is always safe to make again.
@@ -65,7 +66,7 @@ def run(
     `concurrency`.
     """
     plan, rows, folder = _prepare(job, data, state, settings)
-    request = Request("run", Choices(batch, keep, redo), _selection(limit), progress=progress)
+    request = Request("run", Choices(batch, keep, redo), _selection(limit), progress=progress, waits=wait)
     request = _with_targets(request, output, log, rows if isinstance(rows, Path) else None)
     return _work(folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request))
 
@@ -239,6 +240,7 @@ def _continue(
     output: PathLike | None = None,
     log: PathLike | None = None,
     progress: bool = False,
+    wait: bool = True,
     settings: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Batch:
@@ -267,7 +269,9 @@ def _continue(
             "which starts a new one."
         )
     plan = Plan(dataclasses.replace(load_job(source.with_settings(settings)), name=folder.name))
-    request = _with_targets(dataclasses.replace(request, progress=progress), output, log, stored.input_path)
+    request = _with_targets(
+        dataclasses.replace(request, progress=progress, waits=wait), output, log, stored.input_path
+    )
     return _work(
         folder,
         plan,

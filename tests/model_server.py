@@ -100,6 +100,9 @@ class ModelServer:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.start()
 
+    def routes(self):
+        return []
+
     def _bind(self, port):
         bound = socket.socket()
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -109,6 +112,7 @@ class ModelServer:
     def start(self):
         async def start():
             app = web.Application(client_max_size=2**27)
+            app.add_routes(self.routes())
             app.router.add_post("/{path:.*}", self._handle)
             self._runner = web.AppRunner(
                 app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True

@@ -41,7 +41,7 @@ def test_each_group_of_failures_has_a_command_that_retries_just_that_group(proje
     assert "6 ValueError: no user 0" in said and "3 ValueError: order #67 is locked" in said
     second = [line for line in said.splitlines() if "--cause" in line][1]
     project.cli(*shlex.split(second)[1:], code=1)
-    assert [key for key, count in project.ran().items() if count > 1] == ["6", "7", "8"]
+    assert {key for key, count in project.ran().items() if count > 1} == {"6", "7", "8"}
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
@@ -97,7 +97,7 @@ def test_what_a_spreadsheet_mangled_neither_changes_nor_matches_the_wrong_row(pr
         "12345678901234567>12345678901234500", "123456789012345>1.23457E+14", "0.123456789012345>0.123456789",
         "2026-03-01>01.03.2026", "2026-03-01T15:04:05>3/1/2026 15:04", "15:04>03:04:00 PM",
         "1-2>2-Jan", "1/2>01/02/27",
-        "SEPT2>2-Sep", "true>TRUE", "Łódź>?ód?", "=A1>#REF!", "'tis>tis", "$5>$5.00",
+        "SEPT2>2-Sep", "true>TRUE", "Łódź>?ód?", "=A1>#REF!", "'tis>tis", "$5>$5.00", "$5>5.00",
     ],
 )  # fmt: skip
 def test_a_spreadsheets_doing_is_recognised(change):
@@ -109,7 +109,8 @@ def test_a_spreadsheets_doing_is_recognised(change):
     [
         "007>8", "1.234>1.23", "1,5>1.5", "two>2", " 12>12", "1234567890123>1234567890124",
         "01/03/2026>2026-03-01",
-        "2026-02-30>2026-02-28", ">0", "5>", "-5>5", "12345678901234567>12345678901234568", "March>May",
+        "2026-02-30>2026-02-28", ">0", "5>", "-5>5", "12345678901234567>12345678901234568",
+        "March>May", "$5>5",
     ],
 )  # fmt: skip
 def test_a_persons_fix_is_not_taken_for_one(change):

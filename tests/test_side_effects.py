@@ -69,7 +69,7 @@ def test_two_kills_a_longer_input_and_a_retry_repeat_no_action(project):
         ("succeeded", "hand"),
         ("skipped", ""),
     ]
-    assert [key for key, count in project.ran().items() if count > 1] == ["30", "31"]
+    assert {key for key, count in project.ran().items() if count > 1} == {"30", "31"}
 
     before = project.ran()
     assert nonzero(project.run("--redo", code=1)["counts"]) == {"succeeded": 79, "failed": 1}

@@ -116,7 +116,10 @@ def task_parts(db: Checkpoint, version: str) -> dict[str, str]:
 
 
 def good_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
-    query = f"SELECT version, count(*) FROM results WHERE batch_id = ? AND status IN {GOOD} GROUP BY 1"
+    """Rows that a provider is working on count too: they are paid for."""
+    query = f"""SELECT coalesce(s.version, r.version), count(*)
+        FROM results r LEFT JOIN submitted s USING (work_id)
+        WHERE batch_id = ? AND (r.status IN {GOOD} OR s.version IS NOT NULL) GROUP BY 1"""
     return dict(db.execute(query, (batch.id,)))
 
 

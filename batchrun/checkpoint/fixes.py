@@ -20,6 +20,7 @@ def fix_row(db: Checkpoint, batch: StoredBatch, row: int, fixed: str) -> int:
     db.execute("INSERT OR REPLACE INTO fixes VALUES (?, ?, ?)", (content_id, occurrence, fixed))
     # Steps taken for the row as it was do not hold. Actions have happened all the same.
     db.execute("DELETE FROM steps WHERE work_id = ? AND work_key IS NULL", (work_id,))
+    db.execute("DELETE FROM submitted WHERE work_id = ?", (work_id,))
     return int(work_id)
 
 

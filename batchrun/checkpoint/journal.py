@@ -66,6 +66,7 @@ _EVENT = f"INSERT INTO events (run_id, {', '.join(Event._fields)}) VALUES (?{', 
 _STEP_FIELDS = ", ".join(Step._fields)
 _STEP = f"""INSERT OR REPLACE INTO steps (work_id, version, at, {_STEP_FIELDS})
     VALUES (?, ?, ?{", ?" * len(Step._fields)})"""
+_JUDGED = "DELETE FROM submitted WHERE work_id = ?"
 _FORGET = "DELETE FROM steps WHERE (work_id = ?1 AND name = ?3) OR (work_key = ?2 AND name = ?3)"
 _RUN = f"UPDATE runs SET in_flight = ?, {' = ?, '.join(Ledger._fields)} = ? WHERE id = ?"
 
@@ -78,9 +79,14 @@ class Journal:
         version: str | None,
         listener: Callable[[Event], None] | None = None,
     ) -> None:
-        self._db, self._run_id, self._version, self._listener = db, run_id, version, listener
+        self._db, self.run_id, self._version, self._listener = db, run_id, version, listener
         # In this order, an outcome overrules the progress that led to it.
-        self._writes: dict[str, list[tuple[Any, ...]]] = {_PROGRESS: [], _GOOD: [], _NO_RESULT: []}
+        self._writes: dict[str, list[tuple[Any, ...]]] = {
+            _PROGRESS: [],
+            _GOOD: [],
+            _NO_RESULT: [],
+            _JUDGED: [],
+        }
         self._events: list[Event] = []
         # Each with its time, or None if it is to be deleted.
         self._steps: dict[tuple[int, str], tuple[Step, float | None]] = {}
@@ -94,7 +100,7 @@ class Journal:
         self, work_id: int, spent: Spent, status: str, output: str, fallback: str | None, provisional: bool
     ) -> None:
         self._writes[_GOOD].append(
-            (*spent, self._version, self._run_id, time.time(), status, output, fallback, provisional, work_id)
+            (*spent, self._version, self.run_id, time.time(), status, output, fallback, provisional, work_id)
         )
 
     def no_result(
@@ -107,8 +113,12 @@ class Journal:
         provisional: bool,
         step: str = "task",
     ) -> None:
-        ended = *spent, self._version, self._run_id, time.time()
+        ended = *spent, self._version, self.run_id, time.time()
         self._writes[_NO_RESULT].append((*ended, status, error_type, error, provisional, step, work_id))
+
+    def judged(self, work_id: int) -> None:
+        """Its reply from a provider's batch has been used."""
+        self._writes[_JUDGED].append((work_id,))
 
     def event(self, event: Event) -> None:
         self._events.append(event)
@@ -138,13 +148,13 @@ class Journal:
                 if rows:
                     db.executemany(statement, rows)
             if self._events:
-                db.executemany(_EVENT, [(self._run_id, *event) for event in self._events])
+                db.executemany(_EVENT, [(self.run_id, *event) for event in self._events])
             for (work_id, name), (step, at) in self._steps.items():
                 if at:
                     db.execute(_STEP, (work_id, self._version, at, *step))
                 else:
                     db.execute(_FORGET, (work_id, step.work_key, name))
-            db.execute(_RUN, (jsontext.as_text(standing[0]), *self.ledger, self._run_id))
+            db.execute(_RUN, (jsontext.as_text(standing[0]), *self.ledger, self.run_id))
         self._standing = standing
         for rows in self._writes.values():
             rows.clear()

@@ -52,6 +52,13 @@ def result_at(db: Checkpoint, batch: StoredBatch, row: int) -> Result | None:
     return next(map(Result._make, db.execute(f"{_RESULTS} AND row = ?2", (batch.id, row)).fetchall()), None)
 
 
+def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str]:
+    """A row's work, and its JSON as the task sees it."""
+    query = "SELECT work_id, input FROM results WHERE batch_id = ? AND row = ?"
+    work_id, text = db.execute(query, (batch.id, row)).fetchone()
+    return work_id, text
+
+
 def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
     # json_each gives an object's keys, and one null key for anything that is swapped for null here.
     found = db.execute(

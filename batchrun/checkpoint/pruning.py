@@ -19,6 +19,7 @@ _DELETIONS = (
     # A row may come back in a later input, and then finds its outcome or its steps.
     f"""DELETE FROM work WHERE id IN {_UNSEEN}
         AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id AND work_key IS NOT NULL)
+        AND id NOT IN (SELECT work_id FROM submitted)
         AND (occurrence IS NULL OR lineage_id NOT IN (SELECT lineage_id FROM batches)
             OR ((status = 'pending' OR provisional)
                 AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",

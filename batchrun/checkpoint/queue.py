@@ -1,7 +1,9 @@
 """The items that a run is to do, read in pages so that memory stays flat."""
 
 import time
+from array import array
 from collections import deque
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,7 +72,9 @@ class Queue:
         self._read_to = 0
         with db.transaction():
             db.execute("DROP TABLE IF EXISTS temp.queue")
-            db.execute("CREATE TEMP TABLE queue (position INTEGER PRIMARY KEY, queued_row INTEGER)")
+            db.execute(
+                "CREATE TEMP TABLE queue (position INTEGER PRIMARY KEY AUTOINCREMENT, queued_row INTEGER)"
+            )
             self.size = self.remaining = db.execute(
                 f"""INSERT INTO queue (queued_row) SELECT row FROM results
                 WHERE batch_id = :batch AND occurrence IS NOT NULL AND ({selection._condition()})
@@ -90,7 +94,8 @@ class Queue:
             WHERE work_id NOT IN (
                 SELECT work_id FROM batches CROSS JOIN items ON batch_id = batches.id
                 WHERE created_at >= :cutoff)
-            AND work_id NOT IN (SELECT work_id FROM steps WHERE state = 'intended')"""
+            AND work_id NOT IN (
+                SELECT work_id FROM steps WHERE state = 'intended' UNION SELECT work_id FROM submitted)"""
         values = {
             "batch": self._batch_id,
             "cutoff": read_before,
@@ -109,6 +114,21 @@ class Queue:
                 f"DELETE FROM queue WHERE position IN (SELECT position FROM ({stale}))", values
             )
         self.size = self.remaining = self.size - dropped.rowcount
+
+    def hand_over(self) -> Sequence[int]:
+        """Empty the queue, for someone who will put rows back when it is their time."""
+        with self._db.transaction():
+            rows = array(
+                "q", (row for (row,) in self._db.execute("SELECT queued_row FROM queue ORDER BY position"))
+            )
+            self._db.execute("DELETE FROM queue")
+        self.remaining = 0
+        return rows
+
+    def add(self, rows: Collection[int]) -> None:
+        with self._db.transaction():
+            self._db.executemany("INSERT INTO queue (queued_row) VALUES (?)", zip(rows))
+        self.remaining += len(rows)
 
     def take(self) -> QueuedItem:
         if not self._page:

@@ -134,6 +134,26 @@ CREATE TABLE steps (
 
 CREATE UNIQUE INDEX actions ON steps (work_key, name) WHERE work_key IS NOT NULL;
 
+CREATE TABLE submissions (
+    -- Requests handed to a provider's batch API, until its results are fetched.
+    token TEXT PRIMARY KEY,    -- in each request's custom_id
+    address TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    intended_at REAL NOT NULL,
+    remote_id TEXT             -- null until the provider is known to have it
+);
+
+CREATE TABLE submitted (
+    work_id INTEGER PRIMARY KEY REFERENCES work,
+    token TEXT NOT NULL,
+    version TEXT NOT NULL,
+    estimate_usd REAL NOT NULL,
+    status INTEGER,            -- HTTP; null until the reply is fetched
+    reply TEXT                 -- JSON, kept until it has been judged
+);
+
+CREATE INDEX submitted_by_token ON submitted (token);
+
 CREATE TABLE events (
     id INTEGER PRIMARY KEY,
     run_id INTEGER NOT NULL REFERENCES runs,

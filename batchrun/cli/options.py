@@ -112,6 +112,11 @@ running = together(
     click.option(
         "--log", metavar="FILE", type=PATH, help="Append each retry, throttle and fallback as a JSON line."
     ),
+    click.option(
+        "--no-wait",
+        is_flag=True,
+        help="With task.via: batch, submit or collect, then exit.",
+    ),
     click.option("-q", "--quiet", is_flag=True, help="Print only on a stop or new failures."),
     state,
     as_json,

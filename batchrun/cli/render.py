@@ -73,6 +73,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         )
     rows = [f"{counts['total']:,}: {count_list(counts)}"]
     notes = [(summary["reused"], "reused from earlier batches"), (summary["fallbacks"], "from a fallback")]
+    notes.append((summary["submitted"], "with the provider's batch API"))
     if 0 < summary["new_failures"] < counts["failed"]:
         notes.append((summary["new_failures"], "newly failed"))
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])

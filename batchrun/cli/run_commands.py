@@ -34,6 +34,7 @@ def _carry_out(
 
     if output == "-" and as_json:
         raise UsageError("--json and `-o -` both write to stdout. Choose one.")
+    flags["wait"] = not flags.pop("no_wait")
     stdout, began = reserve_stdout(), time.monotonic()
     try:
         batch = work(*arguments, output=None if output == "-" else output, progress=not quiet, **flags)

@@ -87,6 +87,8 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
                     sync()
                 except WriteError as error:
                     tell(scheduler.floor.halt, "write_failed", str(error))
+        if scheduler.courier and (doubt := scheduler.courier.doubt):
+            progress.say(f"waiting: {doubt}")
     finally:
         tell(scheduler.abort)
         thread.join(ABORT_TIME)

@@ -61,17 +61,19 @@ class Floor:
                 wait.set_exception(Withdrawn())
         self.wake()
 
-    async def _wait(self, item: Item, wait: "asyncio.Future[T]", register: Callable[[], object]) -> T:
+    async def _wait(self, item: Item | None, wait: "asyncio.Future[T]", register: Callable[[], object]) -> T:
         if self.stop:
             raise Withdrawn
         register()
         self._waits.add(wait)
-        item.waits = [*item.waits, wait]
+        if item:
+            item.waits = [*item.waits, wait]
         self.wake()
         try:
             return await wait
         finally:
-            item.waits = [other for other in item.waits if other is not wait]
+            if item:
+                item.waits = [other for other in item.waits if other is not wait]
             self._waits.discard(wait)
 
     async def turn(self, item: Item, lane: Lane, *, counted: bool, patient: bool) -> Ticket | None:
@@ -90,7 +92,9 @@ class Floor:
         verdict: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         return await self._wait(item, verdict, lambda: lane.suspects.append((time.monotonic(), verdict)))
 
-    async def sleep(self, item: Item, seconds: float, or_until: "asyncio.Future[None] | None" = None) -> None:
+    async def sleep(
+        self, item: Item | None, seconds: float, or_until: "asyncio.Future[None] | None" = None
+    ) -> None:
         wait: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def end(*_: object) -> None:
@@ -103,6 +107,13 @@ class Floor:
                 or_until.add_done_callback(end)
 
         await self._wait(item, wait, register)
+
+    def halt_for_budget(self) -> None:
+        spent = (
+            f"${self.purse.spent:.4g} is spent, and another call could pass the budget of "
+            f"${self.purse.limit:g}."
+        )
+        self.halt("max_cost", f"{spent}\nRaise limits.max_cost to go on.")
 
     def pay(self, usage: Usage | None, failure: Failure | None) -> None:
         """For one call to a model."""

@@ -12,6 +12,7 @@ from .. import jsontext
 from ..checkpoint.batches import work_key
 from ..checkpoint.journal import Event, Spent
 from ..checkpoint.queue import QueuedItem
+from ..checkpoint.submissions import Mailed
 from ..errors import Failure
 from ..job.row import Row
 from ..models.prices import Usage
@@ -52,6 +53,8 @@ class Item:
     strands = 1
     waits: Collection[asyncio.Future[Any]] = ()
     has_records = False
+    # Its reply from a batch API, until that is judged.
+    mailed: Mailed | None = None
     # In this run.
     cost = last_cost = 0.0
     _unrecorded: Usage | None = None

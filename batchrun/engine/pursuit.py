@@ -56,12 +56,14 @@ class Pursuit:
                 if ticket:
                     route.lane.gate.withdraw(ticket)
                 return ending
-            if not (ticket := ticket or await self._take_turn()):
+            if item.mailed:
+                ticket = Ticket(time.monotonic(), 0, 0, 0, probe=False)
+            elif not (ticket := ticket or await self._take_turn()):
                 if cause := route.lane.gate.breaker.cause:
                     return self._meet_outage(cause)
                 continue
             call = Call(self._piece, self._attempts + 1, self._error, route.settings.timeout, ticket.started)
-            call.rejected = self._rejected
+            call.rejected, call.mailed = self._rejected, item.mailed and item.mailed[:2]
             try:
                 output = await self._floor.timed(call, self._produce(call))
             except Failure as failure:
@@ -114,7 +116,7 @@ class Pursuit:
         elif route.has_parts:
             ending = await self._settle(None)
         else:
-            ending = self._over_budget() if route.is_model else None
+            ending = self._over_budget() if route.is_model and not item.mailed else None
         if ending and not self._piece.within:
             item.attempts = max(item.attempts, 1)
         return ending
@@ -153,8 +155,13 @@ class Pursuit:
         self, ticket: Ticket, call: Call, failure: Failure | None = None, outage: bool = False
     ) -> None:
         lane, now = self._route.lane, time.monotonic()
-        # The errors of a task's parts have been told to their own lanes.
-        lane.leave(ticket, call, now, None if self._route.has_parts else failure, outage)
+        if mailed := self._item.mailed:
+            self._item.mailed = None
+            self._floor.purse.spent -= mailed.estimate_usd
+            self._floor.journal.judged(self._item.queued.work_id)
+        else:
+            # The errors of a task's parts have been told to their own lanes.
+            lane.leave(ticket, call, now, None if self._route.has_parts else failure, outage)
         if not self._route.has_parts:
             self._item.unrecorded_seconds += now - ticket.started
         if lane.is_model and call.reached:
@@ -198,7 +205,7 @@ class Pursuit:
             then, failure.ending = failure.ending, None
             return Lost(failure, then)
         rule = self.match(failure)
-        may_be_outage = suggests_outage(failure, rule) and not route.has_parts
+        may_be_outage = suggests_outage(failure, rule) and not (route.has_parts or call.mailed)
         self._leave(ticket, call, failure, may_be_outage)
         self._has_failed |= may_be_outage
         if failure.type in REJECTED_TYPES:

@@ -16,6 +16,7 @@ from ..checkpoint.history import History
 from ..checkpoint.queue import Selection
 from ..errors import ERROR_TYPES, OUTAGE_TYPES, Failure, Interrupted, UsageError, nearest
 from ..files.source import Data
+from ..models.prices import BATCH_RATE
 from ..policy.classify import classify_reply
 from ..review.story import Story, story_of
 from ..review.summary import Summary
@@ -124,5 +125,7 @@ def _project(
         else 0,
         tokens * 60 / limits.tpm if limits.tpm else 0,
     )
-    cost = summary["cost_usd"] and scale * summary["cost_usd"]
+    cost = summary["cost_usd"] and scale * summary["cost_usd"] * (
+        BATCH_RATE if plan.job.settings.task.via == "batch" else 1
+    )
     return Rehearsal(summary, stories, rows, concurrency, seconds or None, cost, round(tokens))

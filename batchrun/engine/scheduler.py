@@ -8,6 +8,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ..checkpoint.journal import Event, Journal, Ledger
 from ..checkpoint.queue import Queue, QueuedItem
@@ -21,6 +22,9 @@ from .lane import Lane
 from .life import obtain
 from .plan import Plan
 from .tally import Tally
+
+if TYPE_CHECKING:
+    from .courier import Courier
 
 # Started and unfinished items, as a multiple of the concurrency.
 STARTED_PER_SLOT = 4
@@ -62,8 +66,13 @@ class Scheduler:
         self._over: asyncio.Future[None] = self.loop.create_future()
         # Why no call is starting, for the progress line.
         self.waiting_for = ""
+        # With a batch API, it fills the queue as the run goes on.
+        self.courier: Courier | None = None
+        self._errand: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
+        if self.courier:
+            self._errand = self.loop.create_task(self._send_courier(self.courier))
         self._wake()
         try:
             while not self._over.done():
@@ -72,13 +81,25 @@ class Scheduler:
             self._over.result()
         finally:
             self._aborted = True
-            for task in self._live.values():
+            tasks = [*self._live.values(), *filter(None, [self._errand])]
+            for task in tasks:
                 task.cancel()
-            if self._live:  # long enough to kill their processes
-                await asyncio.wait(self._live.values(), timeout=0.5)
+            if tasks:  # long enough to kill their processes
+                await asyncio.wait(tasks, timeout=0.5)
             self.floor.plan.executors.close()
             for route in self.floor.plan.routes:
                 await route.task.close()
+
+    async def _send_courier(self, courier: "Courier") -> None:
+        try:
+            await courier.run()
+        except WriteError as error:
+            self.floor.halt("write_failed", str(error))
+        except Exception as error:
+            self.abort(error)
+        finally:
+            self._errand = None
+            self._wake()
 
     def abort(self, error: BaseException | None = None) -> None:
         """End without waiting for calls in flight."""
@@ -87,7 +108,7 @@ class Scheduler:
 
     @property
     def left_work(self) -> bool:
-        return self.tally.finished < self.queue.size
+        return self.tally.finished < self.queue.size and (self.floor.stop is not None or not self.courier)
 
     @property
     def cost_usd(self) -> float | None:
@@ -115,7 +136,7 @@ class Scheduler:
             if isinstance(error, WriteError):
                 self.floor.halt("write_failed", str(error))
             self.abort(None if isinstance(error, WriteError) else error)
-        if not self._live and (self.floor.stop or not self.queue.remaining):
+        if not (self._live or self._errand) and (self.floor.stop or not self.queue.remaining):
             self.abort()
 
     def _commit(self) -> None:
@@ -163,17 +184,15 @@ class Scheduler:
     def _can_afford(self) -> bool:
         purse, in_flight = self.floor.purse, sum(lane.gate.busy for lane in self._models)
         if not (allowed := purse.allows(in_flight)) and not in_flight:
-            self.floor.halt(
-                "max_cost",
-                f"${purse.spent:.4g} is spent, and another call could pass the budget of ${purse.limit:g}.\n"
-                "Raise limits.max_cost to go on.",
-            )
+            self.floor.halt_for_budget()
         return allowed
 
     def _serve_turns(self, lane: Lane, now: float) -> float:
         """Returns when to look again."""
         opens, breaker = math.inf, lane.gate.breaker
-        untried_items_probe = breaker.cause and lane is self._main and self.queue.remaining
+        untried_items_probe = (
+            breaker.cause and lane is self._main and self.queue.remaining and not self.courier
+        )
         while lane.turns and not untried_items_probe and (opens := self._opens_at(lane)) <= now:
             turn, opens = lane.next_turn(), math.inf
             if not turn.granted.done():
@@ -203,6 +222,12 @@ class Scheduler:
         for _ in range(min(self._room_for_items(), queue.remaining)):
             if stop := self.tally.reason_to_stop():
                 self.floor.halt(*stop)
+            if self.courier and not self.floor.stop:
+                # A reply that has come needs no turn, and the few other rows wait for theirs.
+                if not self._may_start():
+                    break
+                self._start(queue.take(), None)
+                continue
             opens, is_down = self._opens_at(main), main.gate.breaker.is_open
             if self.floor.stop:
                 break
@@ -221,6 +246,8 @@ class Scheduler:
     def _start(self, queued: QueuedItem, call_at: float | None) -> None:
         item = Item(queued, self.floor)
         ticket = None if call_at is None else self._main.gate.enter(call_at, item.is_witness)
+        if self.courier:
+            item.mailed = self.courier.reply_for(queued.work_id)
         self.tally.start(item)
         self._live[item] = self.loop.create_task(self._see_through(item, ticket))
 
@@ -240,7 +267,7 @@ class Scheduler:
         floor, main = self.floor, self._main
         floor.enforce_deadlines(now)
         holds = (lane.gate.waiting_for(now) for lane in reversed(self._lanes) if lane.turns or lane is main)
-        self.waiting_for = next(filter(None, holds), "")
+        self.waiting_for = next(filter(None, holds), self.courier.waiting_for if self.courier else "")
         if not self.waiting_for and self._live and all(i.is_waiting for i in self._live):
             self.waiting_for = f"{len(self._live)} to retry"
         if floor.stop:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import batches, fixes, journal, outcomes
+from ..checkpoint import batches, fixes, journal, outcomes, submissions
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
@@ -40,6 +40,8 @@ class Request:
     log: Path | None = None
     progress: bool = False
     edits: Edits | None = None
+    # For a provider's batch API to finish.
+    waits: bool = True
 
 
 class Ending(NamedTuple):
@@ -76,20 +78,7 @@ def run_batch(
                     records = journal.Journal(db, run_id, job.version, listener)
                     if request.edits:
                         batch = _apply(db, batch, request.edits, records)
-                    queue = Queue(db, batch, request.selection)
-                    if (age := job.settings.input.max_age) and batch.created_at < time.time() - age:
-                        reason = f"read more than {show_duration(age)} ago (input.max_age)"
-                        queue.skip_stale(time.time() - age, run_id, reason)
-                    scheduler = Scheduler(
-                        plan,
-                        queue,
-                        records,
-                        functools.partial(journal.last_good_output, history or db),
-                        outcomes.totals(db, batch).counts,
-                        journal.ledger_of(db, batch.id),
-                        scope=(job.name, candidate.lineage.name),
-                        overrides_doubt=request.selection.overrides_doubt,
-                    )
+                    scheduler = _scheduler(db, plan, batch, candidate, request, records, history or db)
                     with contextlib.closing(_progress(folder, batch, scheduler, request)) as progress:
                         drive(scheduler, signals, db.sync, progress)
                     records.commit()
@@ -128,6 +117,37 @@ def _prepare(
     )
     folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch
+
+
+def _scheduler(
+    db: Checkpoint,
+    plan: Plan,
+    batch: StoredBatch,
+    candidate: Candidate,
+    request: Request,
+    records: journal.Journal,
+    history: Checkpoint,
+) -> Scheduler:
+    settings, queue = plan.job.settings, Queue(db, batch, request.selection)
+    if (age := settings.input.max_age) and batch.created_at < time.time() - age:
+        queue.skip_stale(
+            time.time() - age, records.run_id, f"read more than {show_duration(age)} ago (input.max_age)"
+        )
+    scheduler = Scheduler(
+        plan,
+        queue,
+        records,
+        functools.partial(journal.last_good_output, history),
+        outcomes.totals(db, batch).counts,
+        journal.ledger_of(db, batch.id),
+        scope=(plan.job.name, candidate.lineage.name),
+        overrides_doubt=request.selection.overrides_doubt,
+    )
+    if (settings.task.via == "batch" and not plan.stage) or submissions.standing(db, batch).rows:
+        from .courier import Courier
+
+        scheduler.courier = Courier(db, batch, queue, scheduler.floor, scheduler.tally, waits=request.waits)
+    return scheduler
 
 
 def _apply(db: Checkpoint, batch: StoredBatch, edits: Edits, records: journal.Journal) -> StoredBatch:

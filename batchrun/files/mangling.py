@@ -38,9 +38,9 @@ def could_be_mangled(now: str) -> bool:
 def _is_same_number(was: str, now: str) -> bool:
     if was[-1:] == now[-1:] == "%":
         was, now = was[:-1], now[:-1]
-    if was[:1] == now[:1] and was[:1] in "$€£":
-        was, now = was[1:], now[1:]
-    if was == now:  # only spaces went, which a person does on purpose
+    if was[:1] in "$€£":
+        was, now = was[1:], now.removeprefix(was[:1])
+    if was == now:  # only spaces or a currency sign went, which a person does on purpose
         return False
     was = was.replace(",", "") if _GROUPED.fullmatch(was) else was
     if not _NUMBER.fullmatch(was):

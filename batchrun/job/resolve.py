@@ -65,6 +65,12 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         if key in given and not (task.steps and key in shared):
             move = "Move it to a step" if task.steps else "Remove it"
             raise UsageError(f"{where}.{key} is only for prompts, and this is a {kinds[0]} task. {move}.")
+    if task.via == "batch" and (
+        not task.prompt or task.stream or not task.idempotent or task.tools or task.reflect
+    ):
+        raise UsageError(
+            f"{where}.via: batch takes a single prompt, with no tools, reflect or stream. Remove one."
+        )
     if "idle_timeout" in given and not task.stream:
         raise UsageError(f"{where}.idle_timeout watches a stream. Add `stream: true`, or use `timeout`.")
     if task.confirm and task.idempotent:

@@ -136,6 +136,7 @@ class TaskSettings:
     protocol: str | None = setting(v.one_of("chat", "messages", "responses"))
     params: dict[str, Any] | None = setting(_params)
     price: PriceSettings | None = setting(_price)
+    via: str = setting(v.one_of("live", "batch"), "live")
     stream: bool = setting(v.boolean, False)
     idle_timeout: float = setting(v.time_limit, 120.0)
     max_steps: int = setting(v.count, 20)

@@ -1,14 +1,15 @@
 """One model at one address, whatever protocol it speaks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..job.settings import TaskSettings
 from ..policy.classify import classify_reply
 from ..policy.headers import allowances
 from .chat import Chat
 from .messages import Messages
-from .prices import Pricing
+from .prices import BATCH_RATE, Pricing
 from .providers import find_endpoint
 from .responses import Responses
 from .transport import Transport
@@ -40,7 +41,18 @@ class Model:
             if streamed
             else self.transport.post(request)
         )
-        reply = Reply(allowances=allowances(headers, time.time()))
+        return self.read(body, headers)
+
+    def read_batched(self, status: int, body: Any) -> Reply:
+        if status != 200:
+            raise classify_reply(status, {}, body, time.time())
+        reply = self.read(body, {})
+        if reply.usage and reply.usage.cost:
+            reply.usage.cost *= BATCH_RATE
+        return reply
+
+    def read(self, body: Any, headers: Mapping[str, str]) -> Reply:
+        wire, reply = self.wire, Reply(allowances=allowances(headers, time.time()))
         try:
             if counted := body.get("usage"):
                 usage = reply.usage = wire.usage(counted)

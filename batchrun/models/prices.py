@@ -8,6 +8,9 @@ from typing import Any
 from ..job.settings import PriceSettings
 from .providers import Endpoint
 
+# The share of the usual price that a batch API charges.
+BATCH_RATE = 0.5
+
 
 @dataclass(slots=True)
 class Usage:

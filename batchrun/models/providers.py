@@ -85,6 +85,11 @@ def find_endpoint(task: TaskSettings, where: str) -> Endpoint:
         provider = PROVIDERS[name]
         # A provider's key goes to that provider alone.
         variable = task.api_key_env or (None if task.base_url else provider.key_variable)
+        if task.via == "batch" and not task.base_url and name not in ("openai", "anthropic"):
+            raise UsageError(
+                f"{where}.via: batch needs OpenAI's or Anthropic's batch API, and {name} has neither. "
+                "Remove it."
+            )
         url = task.base_url or provider.base_url
         # OpenAI's newest models take tools only through Responses.
         usual = (

@@ -1,11 +1,12 @@
 """HTTP to one model server."""
 
 import asyncio
+import contextlib
 import ipaddress
 import time
 import urllib.request
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -19,6 +20,9 @@ from .events import EventParser
 from .wire import Stream
 
 CONNECT_TIMEOUT = 10.0
+# For files, whose transfer has no deadline as a whole.
+SILENCE_TIMEOUT = 300.0
+JSON_TYPE = {"Content-Type": "application/json"}
 
 
 class Transport:
@@ -26,14 +30,17 @@ class Transport:
         base = URL(base_url)
         # The address may be given with the start of the path, or all of it.
         root = base.path.rstrip("/").removesuffix(path).removesuffix(path.rpartition("/")[0])
-        self.url = base.with_path(root + path).with_query(base.query)
+        self._root, self._query = base.with_path(root), base.query
+        self.url = self._address(path)
         self._headers = {
-            "Content-Type": "application/json",
             "User-Agent": f"batchrun/{__version__}",
             **headers,
         }
         self._proxy = _proxy_for(base_url)
         self._session: aiohttp.ClientSession | None = None
+
+    def _address(self, path: str) -> URL:
+        return self._root.with_path(self._root.path.rstrip("/") + path).with_query(self._query)
 
     def _open(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
@@ -50,7 +57,9 @@ class Transport:
     ) -> tuple[Any, Mapping[str, str]]:
         """The reply's JSON and headers. Raises Failure."""
         session = self._session or self._open()
-        request = session.post(self.url, data=jsontext.encode(body), allow_redirects=False, proxy=self._proxy)
+        request = session.post(
+            self.url, data=jsontext.encode(body), headers=JSON_TYPE, allow_redirects=False, proxy=self._proxy
+        )
         try:
             if stream:
                 response, content = await _follow(request, stream, idle_timeout)
@@ -64,6 +73,26 @@ class Transport:
                 return jsontext.loads(content) if isinstance(content, bytes) else content, response.headers
             except (ValueError, RecursionError):
                 pass
+        raise classify_reply(response.status, response.headers, content, time.time())
+
+    async def exchange(self, method: str, path: str, into: IO[bytes] | None = None, **options: Any) -> Any:
+        """Any other request to this server. Returns its JSON, or writes its body `into` a file."""
+        session = self._session or self._open()
+        options["timeout"] = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT)
+        try:
+            async with session.request(
+                method, self._address(path), allow_redirects=False, proxy=self._proxy, **options
+            ) as response:
+                if into and response.status == 200:
+                    async for chunk in response.content.iter_any():
+                        into.write(chunk)
+                    return None
+                content = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost(error) from None
+        with contextlib.suppress(ValueError, RecursionError):
+            if response.status < 300 and isinstance(body := jsontext.loads(content), dict):
+                return body
         raise classify_reply(response.status, response.headers, content, time.time())
 
     def _lost(self, error: Exception) -> Failure:

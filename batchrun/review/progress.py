@@ -44,7 +44,7 @@ class Lines(Progress):
 
     def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
         now, cause = time.monotonic(), waiting_for.partition(",")[0]
-        if cause.startswith(("outage", "rate limit")) and cause not in self._told:
+        if cause.startswith(("outage", "rate limit", "the provider")) and cause not in self._told:
             self._told.add(cause)
             self.say(f"waiting: {waiting_for}")
         if now >= self._due:

@@ -10,6 +10,7 @@ from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.journal import ledger_of
 from ..checkpoint.outcomes import Totals
+from ..checkpoint.submissions import standing
 from ..files import results
 from ..files.atomic import replacing
 from .exports import export_to
@@ -45,6 +46,7 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "stop_message": batch.stop_message,
         "counts": totals.counts,
         "reused": batch.reused,
+        "submitted": standing(db, batch).rows,
         "fallbacks": totals.fallbacks,
         "new_failures": totals.new_failures,
         "errors": [{"type": kind, "count": count, "message": message} for kind, count, message in errors],

@@ -166,7 +166,7 @@ class _Conversation:
 
     async def _review(self, draft: str) -> str | None:
         """The problems, or None if it passes."""
-        system, prompt = self._agent.speaker.question(self._call)
+        system, prompt = self._agent.speaker.question(self._call.row(), self._call.subject.steps)
         case = reflection.case(system, prompt, filter(None, [self._briefing, *self._tool_results]), draft)
         verdict = await self._take(self._agent.reviews, "review", Dialogue(case))
         if verdict.get("output", {}).get("pass"):

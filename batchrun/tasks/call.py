@@ -40,6 +40,8 @@ class Call:
     # The model's last answer and why it was turned down.
     rejected: tuple[str, str] | None = None
     answer: str | None = None
+    # A status and a body from a batch API, which stand for this call.
+    mailed: tuple[int, str] | None = None
     usage: "Usage | None" = None
     allowances: Sequence[Allowance] = ()
     # False if it ended before it reached the endpoint, and so says nothing about it.

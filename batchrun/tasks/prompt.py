@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from .. import jsontext
 from ..errors import Failure
 from ..job.attachments import Attachments
+from ..job.row import Row
 from ..job.settings import TaskSettings
 from ..job.templates import Template
 from ..models.attachments import load_attachment
 from ..models.model import Model
-from ..models.wire import Json
+from ..models.wire import Json, Reply
 from .call import Call, Draft, Task
 
 
@@ -36,53 +37,65 @@ class PromptTask(Task):
         self._streams = settings.stream
         self.model = Model(settings, where)
 
-    def question(self, call: Call) -> tuple[str, str]:
+    def question(self, row: Row, steps: dict[str, Any] | None) -> tuple[str, str]:
         """The system prompt and the prompt."""
-        row, steps = call.row(), call.subject.steps
         return self._system.render(row, steps) if self._system else "", self._prompt.render(row, steps)
 
+    def request(
+        self, row: Row, steps: dict[str, Any] | None = None, briefing: str = "", after: Sequence[Json] = ()
+    ) -> tuple[Json, str]:
+        """The body to send, and the prompt in it."""
+        wire, (system, prompt) = self.model.wire, self.question(row, steps)
+        if wire.instruction:
+            system = f"{system}\n\n{wire.instruction}".lstrip()
+        files = (
+            list(map(load_attachment, self._attachments.places(row, steps)))
+            if self._attachments.templates
+            else ()
+        )
+        opening = wire.user(f"{prompt}\n\n{briefing}" if briefing else prompt, files)
+        return wire.request(system, [opening, *after], shares_system=self._shares_system), prompt
+
     async def run(self, call: Call) -> Any:
+        if call.mailed:
+            return self._text(call, self.model.read_batched(call.mailed[0], jsontext.loads(call.mailed[1])))
         call.reached = False
-        wire, subject = self.model.wire, call.subject
-        system, prompt = self.question(call)
-        system = "\n\n".join(filter(None, [system, wire.instruction]))
-        places = self._attachments.places(call.row(), subject.steps) if self._attachments.templates else ()
-        dialogue: Dialogue | None = subject.arguments if isinstance(subject.arguments, Dialogue) else None
-        opening = "\n\n".join(filter(None, [prompt, dialogue.briefing])) if dialogue else prompt
-        correction = []
-        if call.rejected:
-            answer, reason = call.rejected
-            # Some servers refuse an empty turn.
-            correction.append({"role": "assistant", "content": answer or "(no answer)"})
-            correction.append(wire.user(f"That answer was rejected: {reason}\nAnswer again, and fix that."))
-        messages = [
-            wire.user(opening, list(map(load_attachment, places))),
-            *(dialogue.history if dialogue else ()),
-            *correction,
-        ]
-        request = wire.request(system, messages, shares_system=self._shares_system)
+        subject = call.subject
+        briefing, history = subject.arguments or ("", ())
+        correction = self._correction(*call.rejected) if call.rejected else []
+        request, prompt = self.request(call.row(), subject.steps, briefing, [*history, *correction])
         streamed = self._streams and self not in subject.broken_streams
         call.reached = True
         try:
             reply = await self.model.ask(request, streamed=streamed)
+            text = self._text(call, reply)
         except BaseException as error:
-            if streamed and not (isinstance(error, Failure) and (error.status or error.unsent)):
+            if streamed and (not isinstance(error, Failure) or error.uncertain):
                 subject.broken_streams.add(self)
             raise
+        if not subject.arguments:
+            return text
+        record = {"messages": [*correction, *reply.messages], "text": text, "calls": reply.calls}
+        return Draft(
+            record if history else record | {"prompt": prompt, "briefing": briefing},
+            None if reply.calls else text,
+        )
+
+    def _correction(self, answer: str, reason: str) -> list[Json]:
+        return [
+            # Some servers refuse an empty turn.
+            {"role": "assistant", "content": answer or "(no answer)"},
+            self.model.wire.user(f"That answer was rejected: {reason}\nAnswer again, and fix that."),
+        ]
+
+    def _text(self, call: Call, reply: Reply) -> str:
         call.usage, call.allowances, call.answer = reply.usage, reply.allowances, reply.text
         if reply.failure:
-            if streamed and reply.failure.uncertain:
-                subject.broken_streams.add(self)
             raise reply.failure
-        if not dialogue:
-            return reply.text
-        record = {"messages": [*correction, *reply.messages], "text": reply.text, "calls": reply.calls}
-        if not dialogue.history:
-            record |= {"prompt": prompt, "briefing": dialogue.briefing}
-        return Draft(record, None if reply.calls else reply.text)
+        return reply.text
 
     def describe(self, call: Call) -> str:
-        return f"send {jsontext.dumps(self.question(call)[1])}"
+        return f"send {jsontext.dumps(self.question(call.row(), call.subject.steps)[1])}"
 
     async def close(self) -> None:
         await self.model.transport.close()

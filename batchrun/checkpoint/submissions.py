@@ -1,0 +1,95 @@
+"""Rows that are with a provider's batch API, and the replies that have come back."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .batches import GOOD, StoredBatch
+from .database import Checkpoint
+
+_IN_BATCH = "items CROSS JOIN submitted USING (work_id) WHERE batch_id = ?"
+
+
+class Submission(NamedTuple):
+    token: str
+    address: str
+    size: int
+    intended_at: float
+    remote_id: str | None = None
+
+
+class Mailed(NamedTuple):
+    status: int
+    reply: str
+    estimate_usd: float
+
+
+class Standing(NamedTuple):
+    rows: int
+    estimate_usd: float
+
+
+def standing(db: Checkpoint, batch: StoredBatch) -> Standing:
+    """Of the batch's rows that are submitted and not yet judged."""
+    if not db.execute("SELECT 1 FROM submitted").fetchone():
+        return Standing(0, 0.0)
+    return Standing(
+        *db.execute(f"SELECT count(*), total(estimate_usd) FROM {_IN_BATCH}", (batch.id,)).fetchone()
+    )
+
+
+def rows_out(db: Checkpoint, batch: StoredBatch, token: str | None = None) -> dict[int, bool]:
+    """Those rows, each with whether its reply is in."""
+    query = f"SELECT row, status IS NOT NULL FROM {_IN_BATCH} AND token = coalesce(?, token)"
+    return dict(db.execute(query, (batch.id, token)))
+
+
+def open_submissions(db: Checkpoint, batch: StoredBatch) -> list[Submission]:
+    query = f"SELECT * FROM submissions WHERE token IN (SELECT token FROM {_IN_BATCH}) ORDER BY intended_at"
+    return list(map(Submission._make, db.execute(query, (batch.id,))))
+
+
+def intend(
+    db: Checkpoint, submission: Submission, version: str, estimates: Iterable[tuple[int, float]]
+) -> None:
+    with db.transaction():
+        db.execute("INSERT INTO submissions VALUES (?, ?, ?, ?, ?)", submission)
+        db.executemany(
+            "INSERT INTO submitted (work_id, token, version, estimate_usd) VALUES (?, ?, ?, ?)",
+            ((work_id, submission.token, version, estimate) for work_id, estimate in estimates),
+        )
+    db.sync()
+
+
+def confirm(db: Checkpoint, submission: Submission, remote_id: str) -> Submission:
+    with db.transaction():
+        db.execute("UPDATE submissions SET remote_id = ? WHERE token = ?", (remote_id, submission.token))
+    return submission._replace(remote_id=remote_id)
+
+
+def close(
+    db: Checkpoint, batch: StoredBatch, token: str, replies: Iterable[tuple[int, int, str]]
+) -> dict[int, bool]:
+    """Store each work's status and reply, and let go of the rest. Returns `rows_out` from in between."""
+    with db.transaction():
+        db.executemany(
+            "UPDATE submitted SET status = ?2, reply = ?3 WHERE work_id = ?1 AND token = ?4",
+            ((*reply, token) for reply in replies),
+        )
+        rows = rows_out(db, batch, token)
+        db.execute("DELETE FROM submitted WHERE token = ? AND status IS NULL", (token,))
+        db.execute("DELETE FROM submissions WHERE token = ?", (token,))
+    return rows
+
+
+def reply_for(db: Checkpoint, work_id: int) -> Mailed | None:
+    query = "SELECT status, reply, estimate_usd FROM submitted WHERE work_id = ? AND status IS NOT NULL"
+    found = db.execute(query, (work_id,)).fetchone()
+    return Mailed(*found) if found else None
+
+
+def proven(db: Checkpoint, batch: StoredBatch, version: str) -> tuple[int, float, int]:
+    """How many good results this task has given itself, and the most cost and output tokens among them."""
+    query = f"""SELECT count(*), coalesce(max(cost_usd), 0), coalesce(max(output_tokens), 0) FROM work
+        WHERE lineage_id = ? AND version = ? AND status IN {GOOD} AND fallback IS NULL"""
+    count, cost, tokens = db.execute(query, (batch.lineage_id, version)).fetchone()
+    return count, cost, tokens

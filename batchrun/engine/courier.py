@@ -1,0 +1,323 @@
+"""`task.via: batch`: take rows to a provider's batch API, and queue each one as its reply comes back."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import secrets
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import IO
+
+from .. import jsontext
+from ..checkpoint import outcomes, submissions
+from ..checkpoint.batches import StoredBatch
+from ..checkpoint.database import Checkpoint
+from ..checkpoint.journal import Event
+from ..checkpoint.queue import Queue
+from ..checkpoint.submissions import Mailed, Submission
+from ..errors import TRANSIENT_TYPES, Failure, UsageError, WriteError
+from ..files.suggestions import suggestion
+from ..job.row import Row
+from ..job.settings import TOKEN_CAPS
+from ..models.batch_apis import Remote, batch_api
+from ..models.prices import BATCH_RATE, Usage
+from ..tasks.prompt import PromptTask
+from .floor import Floor, Withdrawn
+from .tally import Tally
+
+# Nothing is submitted until the task has given this many good results in live calls.
+PROOF = 3
+LONGEST_PAUSE = 60.0
+# A request from a process that has just died may still be on its way.
+ARRIVAL_TIME = 10.0
+CLOCK_ERROR = 86_400.0
+RESULTS_KEPT = 29 * 86_400.0
+# Submissions in a row that came to nothing, before the run gives up.
+FRUITLESS_LIMIT = 5
+
+
+class Courier:
+    def __init__(
+        self, db: Checkpoint, batch: StoredBatch, queue: Queue, floor: Floor, tally: Tally, *, waits: bool
+    ) -> None:
+        self._db, self._batch, self._queue, self._floor, self._tally = db, batch, queue, floor, tally
+        self._job, self._waits = floor.plan.job, waits
+        self._open = submissions.open_submissions(db, batch)
+        task = floor.plan.main.task
+        if not isinstance(task, PromptTask) or any(
+            s.address != str(task.model.transport.url) for s in self._open
+        ):
+            raise UsageError(
+                "Rows of this batch were submitted to another provider's batch API. Put the task back "
+                "to collect them, or start again with --redo."
+            )
+        self._task, self._api = task, batch_api(task.model)
+        self._most = self._api.most_requests
+        out = submissions.rows_out(db, batch)
+        chosen = queue.hand_over()
+        self._unsent = deque(row for row in chosen if row not in out)
+        queue.size = len(self._unsent) + len(out)
+        self._queued = 0
+        self._replied = [row for row, has_reply in out.items() if has_reply]
+        floor.purse.spent += submissions.standing(db, batch).estimate_usd
+        self._fruitless, self._is_full, self.doubt = 0, False, ""
+
+    def reply_for(self, work_id: int) -> Mailed | None:
+        return submissions.reply_for(self._db, work_id)
+
+    @property
+    def waiting_for(self) -> str:
+        rows = sum(submission.size for submission in self._open)
+        return self.doubt or f"the provider, with {rows:,} rows" * bool(rows)
+
+    async def run(self) -> None:
+        self._enqueue(self._replied)
+        pause, answered_at = 0.5, time.monotonic()
+        with contextlib.suppress(Withdrawn):
+            while True:
+                try:
+                    await self._round()
+                    answered_at = time.monotonic()
+                except Failure as failure:
+                    self._meet(self._floor.plan.redactor.clean(failure), time.monotonic() - answered_at)
+                else:
+                    if not (self._open or self._unsent) or not (
+                        self._waits or any(map(_is_recent, self._open))
+                    ):
+                        return
+                await self._floor.sleep(None, pause)
+                pause = min(pause * 1.5, LONGEST_PAUSE)
+
+    def _meet(self, failure: Failure, silence: float) -> None:
+        is_transient = failure.type in TRANSIENT_TYPES
+        if is_transient and silence < self._job.settings.breaker.give_up:
+            self._note("try again", failure)
+            return
+        advice = "Check that the server is up." if is_transient else suggestion(failure.type)
+        if any(not submission.remote_id for submission in self._open):
+            advice += (
+                " Whether a submission arrived is not known, so its rows wait; the next run looks again."
+            )
+        self._floor.halt("outage" if is_transient else "fatal", f"The batch API: {failure}\n{advice}")
+
+    async def _round(self) -> None:
+        self.doubt = ""
+        for submission in list(self._open):
+            await self._follow(submission)
+        if self._job.settings.task.via != "batch":
+            self._enqueue(self._take(len(self._unsent)))
+        await self._judging()
+        if self._fruitless >= FRUITLESS_LIMIT:
+            self._floor.halt(
+                "outage", f"{self._fruitless} submissions in a row brought no result. Try again later."
+            )
+        # After a full queue at the provider, one at a time.
+        while self._unsent and not self._floor.stop and not (self._is_full and self._open):
+            await self._prove()
+            if self._unsent and not await self._submit():
+                break
+
+    def _take(self, count: int) -> list[int]:
+        return [self._unsent.popleft() for _ in range(min(count, len(self._unsent)))]
+
+    def _enqueue(self, rows: list[int]) -> None:
+        self._queue.add(rows)
+        self._queued += len(rows)
+        self._floor.wake()
+
+    async def _judging(self) -> None:
+        """Until what was queued has ended, and is on record."""
+        while self._tally.finished < self._queued or self._floor.stop:
+            await self._floor.sleep(None, 0.02)
+        await self._floor.committed()
+
+    async def _prove(self) -> None:
+        tried, least = 0, self._job.settings.stop.min_items
+        while (
+            self._unsent and (good := submissions.proven(self._db, self._batch, self._job.version)[0]) < PROOF
+        ):
+            if tried >= max(least, 2 * PROOF):
+                self._floor.halt(
+                    "failure_rate", f"{good} of {tried} live calls gave a result, so nothing was submitted."
+                )
+                raise Withdrawn
+            self._enqueue(rows := self._take(PROOF - good))
+            tried += len(rows)
+            await self._judging()
+
+    async def _submit(self) -> bool:
+        """Returns whether another submission may follow at once."""
+        token = secrets.token_hex(8)
+        with _scratch() as file:
+            estimates = await self._write_requests(file, token)
+            if not estimates:
+                return False
+            file.seek(0)
+            prepared = await self._api.prepare(file, token)
+            if self._floor.stop:
+                raise Withdrawn
+            submission = Submission(token, str(self._task.model.transport.url), len(estimates), time.time())
+            submissions.intend(self._db, submission, self._job.version, estimates)
+            self._take(len(estimates))
+            self._open.append(submission)
+            self._floor.purse.spent += sum(estimate for _, estimate in estimates)
+            try:
+                remote = await self._api.create(prepared)
+            except Failure as failure:
+                if not failure.uncertain:
+                    self._close(submission)
+                raise
+        self._adopt(submission, remote, f"submitted {submission.size:,} rows as")
+        return True
+
+    async def _write_requests(self, file: IO[bytes], token: str) -> list[tuple[int, float]]:
+        """As many unsent rows as the provider and the budget allow. Returns their work and likely cost."""
+        _, dearest, longest = submissions.proven(self._db, self._batch, self._job.version)
+        params, purse = self._job.settings.task.params or {}, self._floor.purse
+        longest = min([2 * longest, *(params[name] for name in params.keys() & TOKEN_CAPS)])
+        (opening, between, closing), left = self._api.framing, purse.limit - purse.spent
+        estimates: list[tuple[int, float]] = []
+        unfit = set()
+        for row in list(itertools.islice(self._unsent, self._most)):
+            work_id, text = outcomes.input_at(self._db, self._batch, row)
+            try:
+                request, _ = self._task.request(Row(jsontext.loads(text)))
+            except Failure:
+                unfit.add(row)  # it fails with no call, and says why
+                continue
+            entry = jsontext.encode(self._api.entry(f"{token}-{work_id}", request))
+            cost = self._task.model.pricing.cost(Usage(len(entry) // 3, longest)) or 0.0
+            left -= (estimate := max(cost * BATCH_RATE, dearest))
+            if left < 0 or (estimates and file.tell() + len(entry) > self._api.most_bytes):
+                break
+            file.write((between if estimates else opening) + entry)
+            estimates.append((work_id, estimate))
+            if not len(estimates) % 500:
+                await asyncio.sleep(0)
+        file.write(closing)
+        if unfit:
+            self._unsent = deque(row for row in self._unsent if row not in unfit)
+            self._enqueue(sorted(unfit))
+        elif not (estimates or self._open):
+            self._floor.halt_for_budget()
+        return estimates
+
+    def _adopt(self, submission: Submission, remote: Remote, how: str) -> Submission:
+        self._open[self._open.index(submission)] = known = submissions.confirm(
+            self._db, submission, remote.id
+        )
+        self._note(f"{how} {remote.id}")
+        return known
+
+    async def _follow(self, submission: Submission) -> None:
+        if not submission.remote_id:
+            await self._search(submission)
+            return
+        try:
+            remote = await self._api.look_up(submission.remote_id)
+            if remote.has_ended:
+                await self._collect(submission, remote)
+        except Failure as failure:
+            if failure.status != 404:
+                raise
+            if time.time() - submission.intended_at < RESULTS_KEPT:
+                raise Failure("Auth", f"batch {submission.remote_id} is not known under this key") from None
+            self._close(submission)
+
+    async def _search(self, submission: Submission) -> None:
+        """The answer to a submission was lost. Its rows go again only if it is known not to have arrived."""
+        undecided = _is_recent(submission)
+        ours = {other.remote_id for other in self._open}
+        async for remote in self._api.since(submission.intended_at - CLOCK_ERROR):
+            may_be_it = (
+                not self._api.keeps_tokens and remote.size == submission.size and remote.id not in ours
+            )
+            if remote.token == submission.token or (
+                may_be_it and remote.has_ended and await self._has_token(remote, submission.token)
+            ):
+                await self._follow(self._adopt(submission, remote, "found the submission as"))
+                return
+            if may_be_it and not remote.has_ended:
+                undecided = True
+                self.doubt = (
+                    f"the provider, as only the end of {remote.id} will tell whether a submission arrived"
+                )
+        if undecided:
+            self._note(f"cannot tell yet whether {submission.size:,} rows arrived; they wait")
+        else:
+            self._note(f"a submission of {submission.size:,} rows never arrived")
+            self._close(submission)
+
+    async def _has_token(self, remote: Remote, token: str) -> bool:
+        with _scratch() as file:
+            await self._api.download(remote, file)
+            return any(
+                jsontext.loads(line)["custom_id"].startswith(token)
+                for line in itertools.islice(_lines(file), 1)
+            )
+
+    async def _collect(self, submission: Submission, remote: Remote) -> None:
+        with _scratch() as file:
+            await self._api.download(remote, file)
+            replies = self._close(submission, file)
+        self._note(f"{remote.id} ended with {replies:,} of {submission.size:,} replies", remote.failure)
+        if remote.failure and remote.failure.type == "RateLimit" and submission.size > 1:
+            self._most, self._is_full = min(self._most, math.ceil(submission.size / 2)), True
+        elif remote.failure:
+            await self._judging()
+            raise remote.failure
+        else:
+            self._fruitless = 0 if replies else self._fruitless + 1
+
+    def _close(self, submission: Submission, results: IO[bytes] | None = None) -> int:
+        """Queue the rows that have a reply, and take the others back. Returns how many had one."""
+        before = submissions.standing(self._db, self._batch).estimate_usd
+        rows = submissions.close(
+            self._db, self._batch, submission.token, self._replies(results) if results else ()
+        )
+        self._floor.purse.spent -= before - submissions.standing(self._db, self._batch).estimate_usd
+        self._open.remove(submission)
+        self._unsent.extend(row for row, has_reply in rows.items() if not has_reply)
+        self._enqueue(replied := [row for row, has_reply in rows.items() if has_reply])
+        return len(replied)
+
+    def _replies(self, results: IO[bytes]) -> Iterator[tuple[int, int, str]]:
+        for line in _lines(results):
+            try:
+                result = jsontext.loads(line)
+                if outcome := self._api.outcome(result):
+                    yield int(result["custom_id"].rpartition("-")[2]), outcome[0], jsontext.dumps(outcome[1])
+            except (AttributeError, LookupError, TypeError, ValueError):
+                # Most likely the download was cut. Taking its rows for unanswered would pay for them twice.
+                raise Failure("Server", f"a result cannot be read: {line[:200]!r}") from None
+
+    def _note(self, action: str, failure: Failure | None = None) -> None:
+        error_type, message = (
+            (failure.type, self._floor.plan.redactor.text(failure.message)) if failure else (None, None)
+        )
+        self._floor.journal.event(
+            Event("provider", "task", action, time.time(), error_type=error_type, message=message)
+        )
+        self._floor.wake()
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        raise WriteError(f"{tempfile.gettempdir()} cannot be written: {error.strerror}.") from None
+
+
+def _lines(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return (line for line in file if line.strip())
+
+
+def _is_recent(submission: Submission) -> bool:
+    """Whether it may yet arrive."""
+    return not submission.remote_id and 0 <= time.time() - submission.intended_at < ARRIVAL_TIME
