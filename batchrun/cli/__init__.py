@@ -6,6 +6,7 @@ from .. import __version__
 from . import inspect_commands, run_commands
 from .init_command import init
 from .process import Commands
+from .report_command import report
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -22,5 +23,5 @@ def main() -> None:
     """
 
 
-for command in (*run_commands.COMMANDS, *inspect_commands.COMMANDS, init):
+for command in (*run_commands.COMMANDS, *inspect_commands.COMMANDS, report, init):
     main.add_command(command)
