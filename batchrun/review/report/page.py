@@ -22,13 +22,12 @@ from ..text import dollars, inert, one_line, plural
 from . import wording
 from .items import items_at
 from .latency import latency_of
-from .sample import choose_rows, kind_counts
+from .sample import SPOT_CHECKS, choose_rows, kind_counts, spot_checks
 from .timeline import timeline_of
 
 BATCHES_COMPARED = 10
 CAUSES_SHOWN = 20
 FAILURES_GROUPED = 50_000
-SPOT_CHECKS = 8
 
 
 def render_page(db: Checkpoint, batch: StoredBatch, summary: Summary, next_steps: list[str]) -> str:
@@ -59,7 +58,7 @@ def render_page(db: Checkpoint, batch: StoredBatch, summary: Summary, next_steps
             unconfirmed_usd=ledger_of(db, batch.id).unconfirmed_usd,
             rates=trends.rates(db, batch, BATCHES_COMPARED),
             fallbacks=fallbacks,
-            spot_checks=sorted(rows["fallback"][:SPOT_CHECKS]),
+            spot_checks=spot_checks(rows["fallback"], examples["fallback"]),
             listed={kind: len(chosen) for kind, chosen in rows.items()},
             items=items_at(history, [row for chosen in rows.values() for row in sorted(chosen)]),
             assets=assets,

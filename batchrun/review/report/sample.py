@@ -6,6 +6,7 @@ from ...checkpoint.database import Checkpoint
 from ..summary import Summary
 
 ITEMS_LISTED = 500
+SPOT_CHECKS = 8
 # The places that each kind is sure of. Those left over go to the kinds in this order.
 _PLACES = {"failed": 200, "fallback": 100, "retried": 50, "skipped": 20, "pending": 20, "succeeded": 50}
 
@@ -28,3 +29,10 @@ def choose_rows(
         spread = trends.sample_rows(db, batch, kind, most) if most else []
         chosen[kind] = list(dict.fromkeys([*examples.get(kind, ()), *spread]))[:most]
     return chosen
+
+
+def spot_checks(rows: list[int], examples: list[int]) -> list[int]:
+    """The examples, and others from all through the input."""
+    others = sorted(set(rows) - set(examples))
+    room = min(SPOT_CHECKS - len(examples), len(others))
+    return sorted([*examples, *(others[(index + 1) * len(others) // room - 1] for index in range(room))])
