@@ -152,6 +152,7 @@ def write_results(
     "--output",
     default="-",
     metavar="FILE",
+    type=options.PATH,
     help="A .csv, .tsv, .jsonl, .xlsx or .parquet file. Default: stdout.",
 )
 @click.option(
@@ -202,4 +203,37 @@ def diff(before: str | None, after: str | None, state: str | None, as_json: bool
     say_json(found) if as_json else say(diff_lines(found, width()))
 
 
-COMMANDS = (status, failures, show, export, diff, list_)
+@click.command()
+@options.batch
+@click.option(
+    "-o", "--output", metavar="FILE", type=options.PATH, help="Default: report.html in the batch's folder."
+)
+@options.state
+def report(batch: str | None, output: str | None, state: str | None) -> None:
+    """Write a batch's report, as one HTML page that works offline.
+
+    It holds rows and results, so share it as you would the input. Its path goes to stdout.
+
+    \b
+    batchrun report triage -o triage.html
+    """
+    from ..files.atomic import replacing
+    from ..review.exports import check_target
+    from ..review.report.page import render_page
+    from ..review.summary import summarize
+    from .render import next_steps
+
+    if output == "-":
+        raise UsageError("A report is written to a file. Name one, as in -o report.html.")
+    with _opened(batch, state) as (folder, db, stored):
+        path = Path(output) if output else folder.path / stored.name / "report.html"
+        check_target(path, "-o", stored.input_path)
+        with db.transaction():  # one snapshot, while a run goes on
+            summary = summarize(folder, db, stored)
+            page = render_page(db, stored, summary, next_steps(summary))
+    with replacing(path) as file:
+        file.write(page)
+    say([str(path)])
+
+
+COMMANDS = (status, failures, show, export, report, diff, list_)

@@ -87,7 +87,9 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     yield from _labelled("Results", list(map(_near, written)))
     if counts["failed"] and os.path.exists(files["failures"]):
         yield from _labelled("Failures", [_near(files["failures"])])
-    yield from _labelled("Next", list(_next_steps(summary)))
+    steps = next_steps(summary)
+    longest = max((len(command) for command, _ in steps), default=0)
+    yield from _labelled("Next", [f"{command:<{longest}}  # {purpose}" for command, purpose in steps])
 
 
 def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
@@ -99,9 +101,10 @@ def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
             )
 
 
-def _next_steps(summary: Summary) -> Iterator[str]:
+def next_steps(summary: Summary) -> list[tuple[str, str]]:
+    """Each command, and what it is for."""
     if summary["state"] == "running":
-        return
+        return []
     counts, steps = summary["counts"], []
     if counts["failed"]:
         steps.append((_command(summary, "failures"), "see why"))
@@ -116,8 +119,7 @@ def _next_steps(summary: Summary) -> Iterator[str]:
         steps.append((_command(summary, "resume"), "go on with the rest"))
     elif summary["fallbacks"] and not steps:
         steps.append((_command(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
-    longest = max((len(command) for command, _ in steps), default=0)
-    yield from (f"{command:<{longest}}  # {purpose}" for command, purpose in steps)
+    return steps
 
 
 def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[str]:

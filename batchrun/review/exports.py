@@ -19,6 +19,8 @@ from ..files.source import storable_path
 def check_target(path: Path, option: str, *inputs: os.PathLike[str] | str | None) -> None:
     if path.is_dir():
         raise UsageError(f"{option} {path} is a folder. Name a file.")
+    if path.resolve().name.startswith("checkpoint.db"):
+        raise UsageError(f"{option} {path} is a job's checkpoint. Choose another path.")
     for source in filter(None, inputs):
         if storable_path(path) == storable_path(Path(source)) or (
             path.exists() and Path(source).exists() and path.samefile(source)
