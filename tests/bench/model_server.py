@@ -3,20 +3,31 @@
 import asyncio
 import json
 import re
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+from protocols import Say, chat, chat_events, framed, use
 
 LATENCY = 0.05
-BODY = json.dumps(
-    {
-        "choices": [
-            {"index": 0, "message": {"role": "assistant", "content": "billing"}, "finish_reason": "stop"}
-        ],
-        "usage": {"prompt_tokens": 60, "completion_tokens": 1, "total_tokens": 61},
-    }
-).encode()
-REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (
-    len(BODY),
-    BODY,
-)
+
+
+def http(content, kind=b"application/json"):
+    return b"HTTP/1.1 200 OK\r\nContent-Type: %s\r\nContent-Length: %d\r\n\r\n%s" % (
+        kind,
+        len(content),
+        content,
+    )
+
+
+ANSWER = chat(Say('{"team": "billing"}', tokens=(60, 6, 0)), 0)
+# The first whose sign is in the request is sent.
+REPLIES = {
+    b'"stream":true': http(b"".join(map(framed, chat_events(ANSWER))), b"text/event-stream"),
+    b'"tool_call_id"': http(json.dumps(ANSWER).encode()),
+    b'"tools"': http(json.dumps(chat(use("look_up", order="A-1"), 0)).encode()),
+    b"": http(json.dumps(ANSWER).encode()),
+}
 
 
 class Connection(asyncio.Protocol):
@@ -28,7 +39,8 @@ class Connection(asyncio.Protocol):
         head, ended, body = self.received.partition(b"\r\n\r\n")
         if ended and len(body) >= int(re.search(rb"(?i)content-length: (\d+)", head)[1]):
             self.received = b""
-            asyncio.get_running_loop().call_later(LATENCY, self.transport.write, REPLY)
+            reply = next(reply for sign, reply in REPLIES.items() if sign in body)
+            asyncio.get_running_loop().call_later(LATENCY, self.transport.write, reply)
 
 
 async def serve():

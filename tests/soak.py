@@ -1,0 +1,208 @@
+"""Kill real runs at random moments, under a server that misbehaves, and check the promises after each kill.
+
+Usage: soak.py KILLS [SEED]
+"""
+
+import asyncio
+import contextlib
+import random
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from model_server import ModelServer, error
+from project import BATCHRUN, Project, read_csv
+from protocols import use
+
+ROWS, CONCURRENCY = 150, 6
+CODE = """
+def look(n: int):
+    return n * 7
+
+def pay(n: int):
+    ran(f"pay{n}")
+    time.sleep(0.01)
+    return "paid"
+
+def was_paid(n):
+    return os.path.exists("ran.log") and f"pay{n}" in open("ran.log").read().split()
+
+def pay_row(row):
+    return pay(int(row["id"]))
+
+def was_row_paid(row):
+    return was_paid(row["id"])
+
+def with_own_steps(row, ctx):
+    found = ctx.step("look", look, int(row["id"]))
+    ctx.step("pay", pay, int(row["id"]), idempotent=False)
+    return f"{row['id']} and {found}"
+"""
+
+
+def tasks(server):
+    ask = server.task(prompt="{{ id }}")
+    look = {"python": "tasks.py:look", "idempotent": True}
+    pay = {"python": "tasks.py:pay", "idempotent": False, "confirm": "tasks.py:was_paid"}
+    pay_row = {
+        "name": "pay",
+        "python": "tasks.py:pay_row",
+        "idempotent": False,
+        "confirm": "tasks.py:was_row_paid",
+    }
+    return {
+        "prompt": ask,
+        "agent": ask | {"tools": [look, pay], "stream": True},
+        "steps": {
+            "steps": [{"name": "ask", **ask}, pay_row, {"name": "end", **ask, "prompt": "{{ id }} again"}]
+        },
+        # It has no `confirm`, so a row that is cut off in its action ends in doubt.
+        "own steps": {"python": "tasks.py:with_own_steps"},
+    }
+
+
+def answer(number):
+    return f"{number} and {int(number) * 7}"
+
+
+class Round:
+    """One batch, killed again and again until it is done."""
+
+    def __init__(self, folder, server, chance, kind, program):
+        self.project, self.server, self.chance, self.kind, self.program = (
+            Project(folder),
+            server,
+            chance,
+            kind,
+            program,
+        )
+        self.good, self.answered, self.asked_again, self.phases = {}, Counter(), [], Counter()
+        # Enough bytes that copying and exporting take a moment.
+        self.project.input([{"id": number, "text": "x" * 20_000} for number in range(ROWS)])
+        self.project.code(CODE)
+        self.project.job(
+            tasks(server)[kind],
+            retry={"attempts": 30, "wait": 0.002, "backoff": "fixed"},
+            limits={"concurrency": CONCURRENCY},
+            executor=chance.choice(["thread", "thread", "process"]),
+        )
+        server.reply = self.reply
+
+    async def reply(self, call):
+        number, turn = call.prompt.split()[0], (call.prompt, len(call.results))
+        if number in self.good:
+            self.asked_again.append(number)
+        await asyncio.sleep(self.chance.uniform(0, 0.01))
+        mishap = self.chance.random()
+        if mishap < 0.02:
+            call.request.transport.abort()
+        if mishap < 0.06:
+            return error(self.chance.choice([500, 502, 503])) if mishap > 0.023 else error(429)
+        if mishap < 0.08:
+            return " "
+        self.answered[turn] += 1
+        if "tools" in call.body and len(call.results) < 2:
+            return use(("look", "pay")[len(call.results)], n=int(number))
+        return f"{number} and {call.results[0]}" if call.results else answer(number)
+
+    def moment(self):
+        """A condition to wait for, and how long to wait after it."""
+        home, began, activity = self.project.folder / "batches" / "job", time.time(), self.activity()
+        enough = activity + self.chance.randint(1, ROWS // 2)
+
+        def is_exporting():
+            return any(home.glob(f"*/.*.{self.process.pid}.tmp"))
+
+        starting = (
+            lambda: (home / "lock").exists() and (home / "lock").stat().st_mtime >= began - 0.01,
+            0.25,
+        )
+        working = (lambda: self.activity() >= enough or is_exporting(), 0.02)
+        exporting = (is_exporting, 0.01)
+        return self.chance.choices([starting, working, exporting], [3, 6, 1 if activity < ROWS else 3])[0]
+
+    def activity(self):
+        return self.answered.total() + self.project.ran().total()
+
+    def run_once(self, kills):
+        """Returns whether the run was killed."""
+        command = [*self.program, "run", "job.yaml", "--quiet"]
+        with subprocess.Popen(
+            command, cwd=self.project.folder, stderr=subprocess.PIPE, text=True
+        ) as self.process:
+            has_come, delay = self.moment()
+            while kills and self.process.poll() is None and not has_come():
+                time.sleep(0.001)
+            if kills:
+                time.sleep(self.chance.uniform(0, delay))
+                self.process.kill()
+            said = self.process.communicate(timeout=120)[1]
+        assert self.process.returncode in (0, 1, -9) and "Traceback" not in said, said
+        self.check()
+        return self.process.returncode == -9
+
+    def check(self):
+        path, found = self.project.folder / "batches/job/checkpoint.db", []
+        if path.exists():
+            with contextlib.closing(sqlite3.connect(path)) as db:
+                assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+                if db.execute("PRAGMA user_version").fetchone() != (0,):
+                    found = db.execute(
+                        "SELECT key, status, output ->> '$', error_type FROM results"
+                    ).fetchall()
+        assert len(found) in (0, ROWS), "half an input is a batch"
+        good = {key: output for key, status, output, _ in found if status in ("succeeded", "retried")}
+        assert self.good.items() <= good.items(), "a good result has regressed"
+        assert all(output == answer(key) for key, output in good.items()), "a row has another's answer"
+        assert set(self.project.ran().values()) <= {1}, "an action has happened twice"
+        repeats = self.answered.total() - len(self.answered)
+        assert repeats <= CONCURRENCY * self.phases.total(), "more was repeated than was in flight"
+        errors = {kind for *_, kind in found if kind}
+        assert errors <= ({"InDoubt"} if self.kind == "own steps" else set()), f"a row is blamed: {errors}"
+        assert not self.asked_again, "a row was asked for after it had a result"
+        if self.process.returncode == -9:
+            is_done = all(status != "pending" for _, status, *_ in found)
+            self.phases[
+                "copying"
+                if not found
+                else "exporting"
+                if is_done
+                else "working"
+                if good != self.good
+                else "starting"
+            ] += 1
+        self.good = good
+
+    def check_the_end(self):
+        results = read_csv(self.project.folder / "batches/job/latest/results.csv")
+        assert [row["id"] for row in results] == list(map(str, range(ROWS)))
+        in_doubt = [row for row in results if row["_status"] == "failed"]
+        assert all(row["output"] == answer(row["id"]) for row in results if row not in in_doubt)
+        assert len(in_doubt) <= CONCURRENCY * self.phases.total()
+        assert len(self.project.ran()) >= (self.kind != "prompt") * (ROWS - len(in_doubt)), (
+            "an action was lost"
+        )
+        assert not list(self.project.folder.glob("batches/job/*/.*.tmp")), "a half-written file is left"
+
+
+def soak(kills, seed, kinds=("prompt", "agent", "steps", "own steps"), program=(BATCHRUN,)):
+    """Returns how many kills fell in each phase."""
+    chance, phases = random.Random(seed), Counter()
+    while phases.total() < kills:
+        with tempfile.TemporaryDirectory() as folder, contextlib.closing(ModelServer()) as server:
+            batch = Round(Path(folder), server, chance, chance.choice(kinds), program)
+            while batch.run_once(phases.total() + batch.phases.total() < kills):
+                pass
+            batch.check_the_end()
+            phases += batch.phases
+    return phases
+
+
+if __name__ == "__main__":
+    seed = int(sys.argv[2]) if sys.argv[2:] else random.randrange(10**6)
+    print(f"Seed {seed}", flush=True)
+    print("Nothing lost. Kills by phase:", dict(soak(int(sys.argv[1]), seed)))

@@ -1,0 +1,176 @@
+"""Any mix of commands and edits does what a small model of the identity rules says."""
+
+import functools
+import shutil
+import signal
+import tempfile
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from project import read_json_lines
+
+import batchrun
+from batchrun.checkpoint.folder import JobFolder
+from batchrun.engine.prune import prune_job
+
+TEXTS = st.sampled_from(["a", "b", "c", "broken", "flaky", "unwanted"])
+ERRORS = {"broken": batchrun.PermanentError, "flaky": batchrun.TransientError, "unwanted": batchrun.Skip}
+
+
+def task(row, *, version, calls, interrupts):
+    calls.append(row["text"])
+    if interrupts and interrupts.pop():
+        signal.raise_signal(signal.SIGINT)
+    if row["text"] in ERRORS:
+        raise ERRORS[row["text"]]("no")
+    return f"{row['text']} v{version}"
+
+
+class Outcome(NamedTuple):
+    status: str
+    output: str | None
+    version: int
+    could_pass: bool
+    run: int
+
+
+class Identity(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.state = tempfile.mkdtemp()
+        self.version = self.runs = 0
+        self.batch = self.latest = None
+        self.start_lineage(is_redo=False)
+
+    def teardown(self):
+        shutil.rmtree(self.state)
+
+    def start_lineage(self, is_redo):
+        # Work is a text and which occurrence of it. A batch is its texts, and the outcomes too old for it.
+        self.work, self.batches = {}, {}
+        self.redone_as, self.kept_for = self.version if is_redo else None, None
+
+    def items(self, texts):
+        return [(text, texts[:index].count(text)) for index, text in enumerate(texts)]
+
+    def outcome(self, texts, item):
+        found = self.work.get(item)
+        is_outdated = found in self.batches[texts] if texts in self.batches else found and found.could_pass
+        return None if is_outdated else found
+
+    def call(self, command, interrupts=False, **options):
+        """Returns the texts that the task was called with, and whether the run was interrupted."""
+        calls = []
+        job = functools.partial(task, version=self.version, calls=calls, interrupts=[interrupts])
+        options |= {
+            "state": self.state,
+            "concurrency": 1,
+            "retry": {"attempts": 1},
+            "stop": {"failure_rate": 1},
+        }
+        try:
+            if command == "run":
+                self.batch = batchrun.run(job, [{"text": text} for text in self.texts], **options)
+            else:
+                self.batch = batchrun.retry(self.batch, job=job, **options)
+        except batchrun.Interrupted as interrupted:
+            self.batch = interrupted.batch
+            return calls, True
+        return calls, False
+
+    def settle(self, due, calls, was_interrupted):
+        self.runs += 1
+        assert calls == [text for text, _ in due][: len(calls) if was_interrupted else None]
+        for text, occurrence in due[: len(calls)]:
+            status = "skipped" if text == "unwanted" else "failed" if text in ERRORS else "good"
+            output = f"{text} v{self.version}" if status == "good" else None
+            self.work[text, occurrence] = Outcome(status, output, self.version, text == "flaky", self.runs)
+        self.compare()
+
+    def compare(self):
+        outcomes = [self.outcome(self.latest, item) for item in self.items(self.latest)]
+        self.results = read_json_lines(self.batch.files["results"])
+        found = [
+            ({"succeeded": "good", "retried": "good"}.get(r["status"], r["status"]), r["output"])
+            for r in self.results
+        ]
+        assert found == [outcome[:2] if outcome else ("pending", None) for outcome in outcomes]
+        assert Counter(r["status"] for r in self.results) == +Counter(self.batch.counts | {"total": 0})
+
+    @initialize(texts=st.lists(TEXTS, min_size=2, max_size=5))
+    def write_input(self, texts):
+        self.texts = tuple(texts)
+
+    @rule(text=TEXTS, how=st.sampled_from(["append", "replace", "reverse", "drop"]))
+    def edit_input(self, text, how):
+        texts = self.texts
+        self.texts = {
+            "append": (*texts, text),
+            "replace": (text, *texts[1:]),
+            "reverse": texts[::-1],
+            "drop": texts[1:] or texts,
+        }[how]
+
+    @rule()
+    def edit_task(self):
+        self.version += 1
+
+    @rule(
+        flag=st.sampled_from(["", "", "keep", "redo"]),
+        limit=st.sampled_from([None, None, 1, 2]),
+        interrupts=st.booleans(),
+    )
+    def run(self, flag, limit, interrupts):
+        if flag == "redo" and self.redone_as != self.version:
+            self.start_lineage(is_redo=True)
+        known = list(filter(None, (self.outcome(self.texts, item) for item in self.items(self.texts))))
+        is_at_stake = any(found.status == "good" and found.version != self.version for found in known)
+        if is_at_stake and flag != "keep" and self.kept_for != self.version:
+            with pytest.raises(batchrun.UsageError, match="--keep"):
+                self.call("run")
+            return
+        self.kept_for = self.version if flag == "keep" else self.kept_for
+        self.batches.setdefault(self.texts, {found for found in self.work.values() if found.could_pass})
+        self.latest = self.texts
+        due = [item for item in self.items(self.texts) if not self.outcome(self.texts, item)]
+        self.settle(due[:limit], *self.call("run", interrupts, limit=limit, **{flag: True} if flag else {}))
+
+    @precondition(lambda self: self.batch)
+    @rule()
+    def retry(self):
+        self.kept_for = self.version
+        outcomes = {item: self.outcome(self.latest, item) for item in self.items(self.latest)}
+        self.settle(
+            [item for item, found in outcomes.items() if not found or found.status == "failed"],
+            *self.call("retry"),
+        )
+
+    @precondition(lambda self: self.batch and self.batch.counts["failed"])
+    @rule(done=st.booleans())
+    def resolve(self, done):
+        index = next(index for index, result in enumerate(self.results) if result["status"] == "failed")
+        self.batch = batchrun.resolve(
+            self.results[index]["key"], self.batch, done=done, output="by hand" if done else None
+        )
+        self.runs += 1
+        outcomes = filter(None, (self.work.get(item) for item in self.items(self.latest)))
+        version = max(outcomes, key=lambda found: found.run).version
+        verdict = ("good", "by hand") if done else ("skipped", None)
+        self.work[self.items(self.latest)[index]] = Outcome(*verdict, version, False, self.runs)
+        self.compare()
+
+    @precondition(lambda self: self.batch)
+    @rule()
+    def prune(self):
+        prune_job(JobFolder(self.batch.files["checkpoint"].parent), keep=1, older_than=0, dry_run=False)
+        self.batches = {self.latest: self.batches[self.latest]}
+
+
+Identity.TestCase.settings = settings(
+    max_examples=40, stateful_step_count=20, derandomize=True, deadline=None, database=None
+)
+TestIdentity = Identity.TestCase
