@@ -24,7 +24,8 @@ from ..policy.rules import Predicate, Rules
 from ..policy.secrets import Redactor
 from ..tasks.acceptance import Acceptance
 from ..tasks.call import Task
-from ..tasks.python import Executors, PythonTask, UserFunction
+from ..tasks.python import PYTHON_CONCURRENCY as PYTHON_CONCURRENCY
+from ..tasks.python import Check, Executors, PythonTask
 from ..tasks.sequence import SequenceTask
 from . import steps
 from .lane import Lane
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
     from ..tasks.agent import AgentTask
     from ..tasks.prompt import PromptTask
     from ..tasks.tools import Tool
-
-PYTHON_CONCURRENCY = 8
 
 
 class _Place(NamedTuple):
@@ -66,6 +65,8 @@ class Plan:
         self.routes: list[Route] = []
         self.chains: list[Chain] = []
         self._model_lanes: dict[tuple[str, str], Lane] = {}
+        # How each lane of Python functions makes its gate, given the usual concurrency.
+        self._python_gates: dict[Lane, Callable[[int], Gate]] = {}
         self._agents: list[AgentTask] = []
         # By where the job names them, so that a fallback agent shares the task's.
         self._tools: dict[str, list[tuple[Tool, Chain]]] = {}
@@ -84,7 +85,7 @@ class Plan:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Start the MCP servers, whose tools only they can name."""
+        """Start what only then can say what it has: the MCP servers their tools, a cluster its CPUs."""
         with contextlib.ExitStack() as stack:
             for settings, place in self._servers:
                 try:
@@ -98,6 +99,9 @@ class Plan:
                 tools = stack.enter_context(server.opened())
                 self._tools[settings.where] = [self._tool_chain(tool, settings, place) for tool in tools]
             self._equip_agents()
+            stack.enter_context(self.executors.opened())
+            for lane, make_gate in self._python_gates.items():
+                lane.gate = make_gate(min(self.executors.concurrency, MAX_CONCURRENCY))
             for route in self.routes:
                 if self.stage:
                     self.stage(route)
@@ -166,11 +170,9 @@ class Plan:
         chain.is_optional = optional
         return chain
 
-    def _check(self, task: TaskSettings, place: _Place) -> UserFunction | None:
+    def _check(self, task: TaskSettings, place: _Place) -> Check | None:
         return (
-            UserFunction(task.check, self.executors, "output, row", f"{place.where}.check")
-            if task.check
-            else None
+            Check(task.check, self.executors, "output, row", f"{place.where}.check") if task.check else None
         )
 
     def _route(self, settings: TaskSettings, place: _Place) -> Route:
@@ -292,18 +294,21 @@ class Plan:
         takes_slot = not has_parts and not place.tool
         if not takes_slot and (has_parts or job.executor == "thread"):
             limits = dataclasses.replace(limits, concurrency=MAX_CONCURRENCY)
-        elif not limits.concurrency and not model:
-            usual = os.cpu_count() or 1 if settings.command else PYTHON_CONCURRENCY
-            limits = dataclasses.replace(limits, concurrency=usual)
-        gate = Gate(
-            limits,
-            job.breaker,
-            timeout=settings.timeout,
-            max_wait=job.retry.max_wait,
-            one_address=bool(model),
-            lone_first_call=task.calls_model,
-        )
-        lane = Lane(place.label, gate, takes_slot=takes_slot, is_model=bool(model))
+
+        def make_gate(usual: int | None) -> Gate:
+            return Gate(
+                dataclasses.replace(limits, concurrency=limits.concurrency or usual),
+                job.breaker,
+                timeout=settings.timeout,
+                max_wait=job.retry.max_wait,
+                one_address=bool(model),
+                lone_first_call=task.calls_model,
+            )
+
+        usual = None if model else os.cpu_count() or 1 if settings.command else PYTHON_CONCURRENCY
+        lane = Lane(place.label, make_gate(usual), takes_slot=takes_slot, is_model=bool(model))
+        if settings.python:
+            self._python_gates[lane] = make_gate
         if not model:
             return lane
         for key in self._budgets():

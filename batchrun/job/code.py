@@ -15,11 +15,35 @@ from ..errors import UsageError, nearest
 from .settings import Code
 
 
-def load_function(code: Code, folder: Path, where: str) -> Callable[..., Any]:
+def mirrored(path: Path, mirror: Path | None) -> Path:
+    """Where another machine keeps its copy: at the same path, but under `mirror`."""
+    return mirror / path.relative_to(path.anchor) if mirror else path
+
+
+def located(code: Code, folder: Path) -> Code:
+    """With a file's path in full, so that it means the same on another machine."""
     if not isinstance(code, str):
         return code
     target, _, name = code.rpartition(":")
-    found: Any = load_module(target, folder, where)
+    return f"{_file_of(target, folder) or target}:{name}"
+
+
+def _file_of(target: str, folder: Path) -> Path | None:
+    return (folder / Path(target).expanduser()).resolve() if target.endswith(".py") else None
+
+
+def module_of(code: Code, folder: Path) -> types.ModuleType | None:
+    if isinstance(code, str):
+        return load_module(code.rpartition(":")[0], folder, code)
+    return inspect.getmodule(getattr(code, "func", code))
+
+
+def load_function(code: Code, folder: Path, where: str, mirror: Path | None = None) -> Callable[..., Any]:
+    """With a `mirror`, `code` must be `located`."""
+    if not isinstance(code, str):
+        return code
+    target, _, name = code.rpartition(":")
+    found: Any = load_module(target, folder, where, mirror)
     for part in name.split("."):
         if not hasattr(found, part):
             known = [key for key, value in vars(found).items() if callable(value)]
@@ -31,15 +55,16 @@ def load_function(code: Code, folder: Path, where: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def load_module(target: str, folder: Path, where: str) -> types.ModuleType:
-    path = (folder / Path(target).expanduser()).resolve() if target.endswith(".py") else None
+def load_module(target: str, folder: Path, where: str, mirror: Path | None = None) -> types.ModuleType:
+    original = Path(target) if mirror and target.endswith(".py") else _file_of(target, folder)
+    path, folder = original and mirrored(original, mirror), mirrored(folder, mirror)
     if path and not path.is_file():
         raise UsageError(f"{where}: there is no file {path}. Paths start from the job file's folder.")
     # Last on the path: a neighbour called email.py or csv.py must not replace the real one.
     if (home := str(path.parent if path else folder)) not in sys.path:
         sys.path.append(home)
     try:
-        return _run_file(path) if path else importlib.import_module(target)
+        return _run_file(path, original) if path and original else importlib.import_module(target)
     except (Exception, SystemExit) as error:
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(home)
@@ -51,10 +76,13 @@ def load_module(target: str, folder: Path, where: str) -> types.ModuleType:
         ) from None
 
 
-def _run_file(path: Path) -> types.ModuleType:
-    """Named after its content, so one job's functions share a module and a notebook sees edits."""
+def _run_file(path: Path, original: Path) -> types.ModuleType:
+    """Named after its content, so one job's functions share a module and a notebook sees edits.
+
+    A copy has its original's name, which is how a pickled argument finds its class.
+    """
     source = path.read_bytes()
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(original) + source).hexdigest()[:8]}"
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
@@ -100,10 +128,10 @@ def label(code: Code) -> str:
 
 def source_text(code: Code, folder: Path) -> str:
     """The file behind a reference, or the function's own source; empty where there is none."""
-    subject = load_module(code.rpartition(":")[0], folder, code) if isinstance(code, str) else code
+    subject = module_of(code, folder) if isinstance(code, str) else code
     try:
         if isinstance(subject, types.ModuleType):
             return importlib.util.decode_source(Path(subject.__file__ or "").read_bytes())
-        return inspect.getsource(subject)
+        return inspect.getsource(subject) if subject else ""
     except (OSError, TypeError, AttributeError, SyntaxError, ValueError):
         return ""

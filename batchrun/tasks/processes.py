@@ -1,4 +1,4 @@
-"""Worker processes: a timeout really ends the call, and a death costs only its own row."""
+"""The pool of worker processes, wherever they run: a timeout ends the call, and a death costs one row."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,18 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
+
+import cloudpickle
 
 from .. import jsontext
 from ..errors import Failure
 from .call import Call, StepStore
-from .worker import LENGTH
+from .worker import LENGTH, framed
+
+# A worker that dies before it is given a row is replaced; this many in a row mean that none can start.
+START_TRIES = 3
 
 
 def kill_group(pid: int) -> None:
@@ -29,47 +35,120 @@ def describe_death(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # The worker watches its stdin, which closes however this process dies.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "batchrun.tasks.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+def start_module(name: str, connection: socket.socket, **options: Any) -> "subprocess.Popen[bytes]":
+    """In a session of its own, out of Ctrl-C's reach. Its stdin closes however this process dies."""
+    with connection:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", f"{__package__}.{name}", str(connection.fileno())],
+            stdin=subprocess.PIPE,
+            pass_fds=[connection.fileno()],
+            start_new_session=True,
+            **options,
+        )
+
+
+async def read_frame(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readexactly(*LENGTH.unpack(await reader.readexactly(LENGTH.size)))
+
+
+class Died(Exception):
+    """The worker is gone. Its one argument is the Failure that says how."""
+
+
+class Worker:
+    """This end of the line to one worker process."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self.loaded: dict[bytes, int] = {}
 
-    async def ask(self, *request: Any) -> Any:
-        self._streams = self._streams or await asyncio.open_connection(sock=self._socket)
-        reader, writer = self._streams
-        message = pickle.dumps(request)
-        writer.write(LENGTH.pack(len(message)) + message)
-        (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        return pickle.loads(await reader.readexactly(size))
-
-    def end(self) -> int:
-        kill_group(self.process.pid)
-        (self._streams[1] if self._streams else self._socket).close()
-        self.process.communicate()
-        return self.process.returncode
-
-
-class Processes:
-    def __init__(self, store: StepStore) -> None:
-        self._store = store
-        self._idle: list[_Worker] = []
-
-    async def run(self, call: Call, packed_function: bytes, *arguments: Any) -> Any:
-        """`arguments` are those by position and those by name."""
-        worker = self._take()
+    async def exchange(self, message: bytes) -> bytes:
         try:
-            reply = await self._ask(worker, call, packed_function, arguments)
+            self._streams = self._streams or await asyncio.open_connection(sock=self._socket)
+            reader, writer = self._streams
+            writer.write(framed(message))
+            return await read_frame(reader)
         except (EOFError, ConnectionError):
-            raise Failure("Crash", f"its process {describe_death(worker.end())}", uncertain=True) from None
+            raise Died(self._cause_of_death()) from None
+
+    async def ask(self, *request: Any) -> Any:
+        reply = pickle.loads(await self.exchange(pickle.dumps(request)))
+        if isinstance(reply, Died):  # from a relay, which outlives it
+            raise reply
+        return reply
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self._streams and self._streams[0].at_eof())
+
+    def end(self) -> None:
+        (self._streams[1] if self._streams else self._socket).close()
+
+    def interrupt(self) -> "asyncio.Future[None] | None":
+        """End it during a call. If that takes time, returns what is done once it is dead."""
+        self.end()
+        return None
+
+    def _cause_of_death(self) -> Failure:
+        raise NotImplementedError
+
+
+class LocalWorker(Worker):
+    def __init__(self, **options: Any) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        self.process = start_module("worker", theirs, **options)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def end(self) -> None:
+        assert self.process.stdin
+        if not self.process.stdin.closed:
+            kill_group(self.process.pid)
+            super().end()
+            self.process.stdin.close()
+            self.process.wait()
+
+    def _cause_of_death(self) -> Failure:
+        # Python closes the line a moment before it exits, and a kill would hide the real cause.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(0.1)
+        self.end()
+        return Failure("Crash", f"its process {describe_death(self.process.returncode)}", uncertain=True)
+
+
+class Pool:
+    def __init__(self, store: StepStore, new_worker: Callable[[], Worker] = LocalWorker) -> None:
+        self._store, self._new_worker = store, new_worker
+        self._idle: list[Worker] = []
+
+    async def run(self, call: Call, packed_function: bytes, *arguments: Any, is_harmless: bool) -> Any:
+        """`arguments` are those by position and those by name. Raises Failure."""
+        try:
+            packed_arguments = cloudpickle.dumps(arguments)
+        except Exception as error:
+            raise Failure("Permanent", f"its arguments cannot be sent to a worker: {error}") from None
+        for _ in range(START_TRIES if is_harmless else 1):
+            try:
+                return await self._call(call, packed_function, packed_arguments)
+            except Died as death:
+                (failure,) = death.args
+                if failure.type == "Crash":
+                    break
+        raise failure
+
+    async def _call(self, call: Call, packed_function: bytes, packed_arguments: bytes) -> Any:
+        worker = await self._ready_worker(call, packed_function)
+        try:
+            reply = await worker.ask("call", worker.loaded[packed_function], packed_arguments)
+            while isinstance(reply, tuple):  # a request from `ctx.step`
+                reply = await worker.ask(await self._store.serve(call, *reply))
+        except asyncio.CancelledError:
+            call.abandoned = worker.interrupt()
+            raise
         except BaseException:
             worker.end()
             raise
@@ -78,34 +157,46 @@ class Processes:
             raise reply
         return jsontext.loads(reply)
 
-    def _take(self) -> _Worker:
+    async def _ready_worker(self, call: Call, packed_function: bytes) -> Worker:
+        if packed_function in (worker := self._take()).loaded:
+            return worker
+        # Starting up is not the row's time.
+        left, call.deadline = call.deadline - time.monotonic(), math.inf
+        try:
+            return await self._load(worker, packed_function, START_TRIES)
+        finally:
+            call.deadline = time.monotonic() + left
+
+    async def _load(self, worker: Worker, packed_function: bytes, tries: int) -> Worker:
+        try:
+            number = await worker.ask("load", list(map(os.path.abspath, sys.path)), packed_function)
+            if isinstance(number, Failure):
+                raise number
+        except Died as death:
+            worker.end()
+            if tries > 1:
+                return await self._load(self._take(), packed_function, tries - 1)
+            raise Failure("Fatal", f"no worker can load the job's code: {death.args[0].message}") from None
+        except BaseException:
+            worker.end()
+            raise
+        worker.loaded[packed_function] = number
+        return worker
+
+    def _take(self) -> Worker:
         while self._idle:
-            if (worker := self._idle.pop()).process.poll() is None:
+            if (worker := self._idle.pop()).is_alive:
                 return worker
             worker.end()
         try:
-            return _Worker()
+            return self._new_worker()
         except OSError as error:
-            raise Failure(
-                "Fatal", f"a worker process cannot start: {error}. Lower the concurrency."
-            ) from None
-
-    async def _ask(
-        self, worker: _Worker, call: Call, packed_function: bytes, arguments: tuple[Any, ...]
-    ) -> Any:
-        if packed_function not in worker.loaded:
-            # Starting up is not the row's time.
-            left, call.deadline = call.deadline - time.monotonic(), math.inf
-            number = await worker.ask("load", sys.path, packed_function)
-            if isinstance(number, Failure):
-                return number
-            worker.loaded[packed_function] = number
-            call.deadline = time.monotonic() + left
-        reply = await worker.ask("call", worker.loaded[packed_function], *arguments)
-        while isinstance(reply, tuple):  # a request from `ctx.step`
-            reply = await worker.ask(await self._store.serve(call, *reply))
-        return reply
+            raise cannot_start(error) from None
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().end()
+
+
+def cannot_start(error: OSError) -> Failure:
+    return Failure("Fatal", f"a worker process cannot start: {error}. Lower the concurrency.")

@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import os
 import re
 import time
 import types
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
-from ..job.code import label, load_function, source_text, takes_extra
+from ..job.code import label, load_function, located, module_of, source_text, takes_extra
 from ..job.settings import Code
 from ..policy.exceptions import classify_exception
 from .call import Call, StepStore, Task
@@ -20,34 +21,58 @@ from .context import Context
 from .threads import Threads
 
 if TYPE_CHECKING:
-    from .processes import Processes
+    from .processes import Pool
+
+PYTHON_CONCURRENCY = 8
 
 
 class Executors:
     def __init__(self, folder: Path, executor: str, store: StepStore) -> None:
-        self.folder, self.store = folder, store
-        self.always_isolates = executor == "process"
+        self.folder, self.store, self._executor = folder, store, executor
+        self.always_isolates = executor != "thread"
         self.threads = Threads()
-        self._processes: Processes | None = None
+        self.codes: list[Code] = []
+        # How many calls run at once unless the job says. A cluster's is known once it is opened.
+        self.concurrency = max(PYTHON_CONCURRENCY, (os.cpu_count() or 1) * self.always_isolates)
+        self._pool: Pool | None = None
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Reach the Ray cluster, if there is anything for one to run."""
+        if self._executor != "ray" or not self.codes:
+            yield
+            return
+        from .processes import Pool
+        from .ray_cluster import open_cluster
+
+        modules = filter(None, (module_of(code, self.folder) for code in self.codes))
+        with open_cluster(self.folder, modules) as cluster:
+            self._pool, self.concurrency = Pool(self.store, cluster.new_worker), cluster.cpus
+            yield
 
     @property
-    def processes(self) -> "Processes":
-        from .processes import Processes
+    def pool(self) -> "Pool":
+        if not self._pool:
+            from .processes import Pool
 
-        self._processes = self._processes or Processes(self.store)
-        return self._processes
+            self._pool = Pool(self.store)
+        return self._pool
 
     def close(self) -> None:
         self.threads.close()
-        if self._processes:
-            self._processes.close()
+        if self._pool:
+            self._pool.close()
 
 
 class UserFunction:
+    # Whether a call that is lost with its node is simply made again.
+    is_harmless = False
+
     def __init__(self, code: Code, executors: Executors, parameters: str | None, where: str) -> None:
         """The last of `parameters`, as in `row, ctx`, is optional."""
         self.code, self._executors, self._where = code, executors, where
         self.function = load_function(code, executors.folder, where)
+        executors.codes.append(code)
         self.takes_extra = takes_extra(self.function, parameters, where) if parameters else False
         self._is_async = inspect.iscoroutinefunction(self.function)
         if executors.always_isolates and not self._packed:
@@ -60,14 +85,16 @@ class UserFunction:
     def _packed(self) -> bytes | None:
         import cloudpickle
 
+        folder = self._executors.folder
         with contextlib.suppress(Exception):  # it holds a lock, a connection or the like
-            return bytes(cloudpickle.dumps((self.code, self._executors.folder, self._where)))
+            return bytes(cloudpickle.dumps((located(self.code, folder), folder, self._where)))
         return None
 
     async def __call__(self, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
         """Raises Failure."""
         if (call.subject.isolated or self._executors.always_isolates) and self._packed:
-            return await self._executors.processes.run(call, self._packed, arguments, keywords)
+            pool = self._executors.pool
+            return await pool.run(call, self._packed, arguments, keywords, is_harmless=self.is_harmless)
         function = functools.partial(self.function, **keywords) if keywords else self.function
         if not self._is_async:
             value = await self._executors.threads.run(call, function, arguments)
@@ -86,6 +113,11 @@ class UserFunction:
 
     def with_row(self, call: Call) -> Awaitable[Any]:
         return self(call, call.row(), self.context(call)) if self.takes_extra else self(call, call.row())
+
+
+class Check(UserFunction):
+    # Any error from a check rejects the output, and a lost node is no verdict on it.
+    is_harmless = True
 
 
 class PythonTask(Task):

@@ -1,0 +1,77 @@
+"""The one actor on each Ray node. It keeps that node's workers, and runs no row itself.
+
+So a worker's death is its row's doing, and the actor's never is.
+"""
+
+import asyncio
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .. import __version__
+from ..errors import Failure
+from .processes import Died, LocalWorker, cannot_start
+from .ray_shipment import unpack
+from .worker import MIRROR_VARIABLE
+
+_OUTPUT_CHUNK = 1 << 20
+# Outlives the actor, however that dies, to remove the job's code from the node.
+_SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+
+
+class NodeKeeper:
+    def __init__(self, files: dict[str, bytes] | None, current_folder: str) -> None:
+        """`files` is None on the run's own machine, where the code stays in place."""
+        self._workers: dict[int, LocalWorker] = {}
+        self._outputs: dict[int, asyncio.StreamReader] = {}
+        self._folder, self._environment = current_folder, dict(os.environ)
+        if files is None:
+            return
+        mirror = self._environment[MIRROR_VARIABLE] = tempfile.mkdtemp(prefix="batchrun-code-")
+        self._sweeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _SWEEPER, mirror],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        unpack(files, Path(mirror))
+        if not os.access(current_folder, os.X_OK):
+            self._folder = mirror
+
+    async def version(self) -> str:
+        return __version__
+
+    async def start(self, number: int) -> Failure | None:
+        try:
+            worker = self._workers[number] = LocalWorker(
+                cwd=self._folder, env=self._environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+        except OSError as error:
+            return cannot_start(error)
+        output = self._outputs[number] = asyncio.StreamReader(_OUTPUT_CHUNK)
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(output), worker.process.stdout
+        )
+        return None
+
+    async def exchange(self, number: int, message: bytes) -> bytes:
+        try:
+            return await self._workers[number].exchange(message)
+        except Died as death:
+            return pickle.dumps(death)
+
+    async def prints(self, number: int) -> bytes:
+        """What the worker prints next; empty once it is dead."""
+        if chunk := await self._outputs[number].read(_OUTPUT_CHUNK):
+            return chunk
+        del self._outputs[number]
+        # A task may close its streams and go on.
+        while (worker := self._workers.get(number)) and worker.is_alive:
+            await asyncio.sleep(0.05)
+        return b""
+
+    async def end(self, number: int) -> None:
+        if worker := self._workers.pop(number, None):
+            worker.end()
