@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(BIN)/batchrun run jobs/orders.yaml || test $$? -eq 1
 
 test: lint
-	$(BIN)/pytest -n 4
+	$(BIN)/pytest -n 4 --dist loadgroup
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

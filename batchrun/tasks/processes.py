@@ -83,7 +83,10 @@ class Worker:
         return not (self._streams and self._streams[0].at_eof())
 
     def end(self) -> None:
-        (self._streams[1] if self._streams else self._socket).close()
+        if self._streams:
+            self._streams[1].transport.abort()
+        else:
+            self._socket.close()
 
     def interrupt(self) -> "asyncio.Future[None] | None":
         """End it during a call. If that takes time, returns what is done once it is dead."""

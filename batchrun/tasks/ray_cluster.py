@@ -47,15 +47,27 @@ class Orders(NamedTuple):
 
 class _RayWorker(Worker):
     def interrupt(self) -> "asyncio.Future[None] | None":
-        if not self._streams:
-            return super().interrupt()
-        return asyncio.create_task(self._hang_up(*self._streams))
+        """Hang up. The driver closes its end once the worker is dead."""
+        loop = asyncio.get_running_loop()
+        dead: asyncio.Future[None] = loop.create_future()
 
-    async def _hang_up(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """The driver closes its end once the worker is dead."""
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            writer.write_eof()
-            await reader.read()
+        def listen() -> None:
+            with contextlib.suppress(OSError):
+                if line.recv(1 << 16):  # a reply that came too late
+                    return
+            loop.remove_reader(line)
+            line.close()
+            dead.set_result(None)
+
+        try:
+            self._socket.shutdown(socket.SHUT_WR)
+            line = self._socket.dup()
+        except OSError:  # it has closed already
+            return None
+        finally:
+            self.end()
+        loop.add_reader(line, listen)
+        return dead
 
     def _cause_of_death(self) -> Failure:
         return Failure("Connection", "the Ray node that ran it was lost", uncertain=True)

@@ -18,8 +18,13 @@ from .ray_shipment import unpack
 from .worker import MIRROR_VARIABLE
 
 _OUTPUT_CHUNK = 1 << 20
-# Outlives the actor, however that dies, to remove the job's code from the node.
-_SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+# Removes the job's code once the actor is dead. It forks because Ray kills an actor's own children.
+_SWEEPER = """
+import os, shutil, sys
+if not os.fork():
+    sys.stdin.read()
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 
 class NodeKeeper:
@@ -57,8 +62,10 @@ class NodeKeeper:
         return None
 
     async def exchange(self, number: int, message: bytes) -> bytes:
+        if not (worker := self._workers.get(number)):  # `end` has overtaken a large message
+            return b""
         try:
-            return await self._workers[number].exchange(message)
+            return await worker.exchange(message)
         except Died as death:
             return pickle.dumps(death)
 
