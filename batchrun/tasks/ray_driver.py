@@ -54,6 +54,15 @@ def _gist(error: BaseException) -> str:
     return lines[-1].strip().rstrip(".")[:300] if lines else type(error).__name__
 
 
+def _problem(version: Any) -> str | None:
+    """What a keeper's answer says is wrong with its node."""
+    try:
+        found = ray.get(version)
+    except RayError as error:
+        return f"cannot start batchrun ({_gist(error)})"
+    return None if found == __version__ else f"has batchrun {found}"
+
+
 class _Nodes:
     """The nodes that have CPUs, and the keeper on each."""
 
@@ -70,16 +79,15 @@ class _Nodes:
 
     def check(self) -> int:
         """Returns how many CPUs there are."""
+        answers = [(node, self._keeper(node["NodeID"]).version.remote()) for node in self.living()]
+        problems = {node["NodeID"]: _problem(answer) for node, answer in answers}
+        # Asked again, because a node that had just died was still listed.
         if not (nodes := self.living()):
             raise UsageError("The Ray cluster has no node with a CPU. Add one, then run again.")
-        for node, answer in [(node, self._keeper(node["NodeID"]).version.remote()) for node in nodes]:
-            try:
-                found = f"has batchrun {ray.get(answer)}"
-            except RayError as error:
-                found = f"cannot start batchrun ({_gist(error)})"
-            if found != f"has batchrun {__version__}":
+        for node in nodes:
+            if problem := problems.get(node["NodeID"]):
                 raise UsageError(
-                    f"The Ray node {node['NodeManagerAddress']} {found}. "
+                    f"The Ray node {node['NodeManagerAddress']} {problem}. "
                     f"Install batchrun {__version__} beside Ray on every node."
                 )
         return max(1, int(sum(node["Resources"]["CPU"] for node in nodes)))
