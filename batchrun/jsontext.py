@@ -7,6 +7,7 @@ import enum
 import hashlib
 import json
 import os
+import re
 import uuid
 from typing import Any
 
@@ -16,6 +17,26 @@ loads = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder().encode
 canonical = msgspec.json.Encoder(order="sorted").encode
 Raw = msgspec.Raw
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# The decoder takes no longer number, and a task may have lifted Python's own limit.
+_LONGEST_NUMBER = 4300
+
+
+def loads_reply(text: bytes) -> Any:
+    """A reply is paid for, so half a character becomes U+FFFD, and an impossible number becomes text."""
+    try:
+        return loads(text)
+    except ValueError:
+        value = json.loads(text, parse_constant=str, parse_float=_number, parse_int=_number)
+        return loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+
+
+def _number(text: str) -> Any:
+    try:
+        return loads(text)
+    except ValueError:
+        return text
 
 
 def _plain(value: Any) -> Any:
@@ -45,6 +66,8 @@ def dumps(value: Any) -> str:
     text = _strict(value)
     if not text.isascii():
         text.encode()  # SQLite cannot hold a lone surrogate
+    if len(text) > _LONGEST_NUMBER:
+        loads(text)
     return text
 
 

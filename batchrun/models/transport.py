@@ -2,12 +2,9 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import time
-import urllib.request
 from collections.abc import Mapping
 from typing import IO, Any
-from urllib.parse import urlsplit
 
 import aiohttp
 from yarl import URL
@@ -17,11 +14,16 @@ from ..errors import Failure
 from ..policy.classify import classify_reply
 from ..policy.exceptions import classify_exception
 from .events import EventParser
+from .network import proxy_for, tls_context
 from .wire import Stream
 
 CONNECT_TIMEOUT = 10.0
 # For files, whose transfer has no deadline as a whole.
 SILENCE_TIMEOUT = 300.0
+# How long the end of a body is awaited after its last event. Only then can the connection be used again.
+CLOSING_TIMEOUT = 0.25
+# In bytes. The longest answers, streamed a token at a time, take about a third of it.
+REPLY_LIMIT = 128_000_000
 JSON_TYPE = {"Content-Type": "application/json"}
 
 
@@ -32,11 +34,12 @@ class Transport:
         root = base.path.rstrip("/").removesuffix(path).removesuffix(path.rpartition("/")[0])
         self._root, self._query = base.with_path(root), base.query
         self.url = self._address(path)
-        self._headers = {
-            "User-Agent": f"batchrun/{__version__}",
-            **headers,
-        }
-        self._proxy = _proxy_for(base_url)
+        # Never the session's own headers: aiohttp sends those to a proxy too, outside the tunnel.
+        self._headers = {"User-Agent": f"batchrun/{__version__}", **headers}
+        self._json_headers = self._headers | JSON_TYPE
+        self._proxy = proxy_for(base_url)
+        is_secure = "https" in (base.scheme, self._proxy and self._proxy.scheme)
+        self._tls = tls_context() if is_secure else None
         self._session: aiohttp.ClientSession | None = None
 
     def _address(self, path: str) -> URL:
@@ -44,11 +47,11 @@ class Transport:
 
     def _open(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
             # The attempt's own deadline bounds the rest.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers=self._headers,
+            proxy=self._proxy,
         )
         return self._session
 
@@ -58,19 +61,21 @@ class Transport:
         """The reply's JSON and headers. Raises Failure."""
         session = self._session or self._open()
         request = session.post(
-            self.url, data=jsontext.encode(body), headers=JSON_TYPE, allow_redirects=False, proxy=self._proxy
+            self.url, data=jsontext.encode(body), headers=self._json_headers, allow_redirects=False
         )
         try:
             if stream:
                 response, content = await _follow(request, stream, idle_timeout)
             else:
                 async with request as response:
-                    content = await response.read()
+                    content = await _read(response)
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error) from None
         if response.status == 200:
             try:
-                return jsontext.loads(content) if isinstance(content, bytes) else content, response.headers
+                return jsontext.loads_reply(content) if isinstance(
+                    content, bytes
+                ) else content, response.headers
             except (ValueError, RecursionError):
                 pass
         raise classify_reply(response.status, response.headers, content, time.time())
@@ -79,15 +84,16 @@ class Transport:
         """Any other request to this server. Returns its JSON, or writes its body `into` a file."""
         session = self._session or self._open()
         options["timeout"] = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT)
+        options["headers"] = self._headers | options.get("headers", {})
         try:
             async with session.request(
-                method, self._address(path), allow_redirects=False, proxy=self._proxy, **options
+                method, self._address(path), allow_redirects=False, **options
             ) as response:
                 if into and response.status == 200:
                     async for chunk in response.content.iter_any():
                         into.write(chunk)
                     return None
-                content = await response.read()
+                content = await _read(response)
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error) from None
         with contextlib.suppress(ValueError, RecursionError):
@@ -98,18 +104,40 @@ class Transport:
     def _lost(self, error: Exception) -> Failure:
         failure = classify_exception(error, time.time())
         failure.traceback = None
+        way = f"{self.url.origin()}" + (f" through the proxy {self._proxy.origin()}" if self._proxy else "")
         if isinstance(error, aiohttp.ClientSSLError):
-            return Failure("Fatal", f"no secure connection to {self.url.host}: {error.os_error}")
+            is_untrusted = isinstance(error, aiohttp.ClientConnectorCertificateError)
+            remedy = ". To trust a private authority, name its certificate in SSL_CERT_FILE" * is_untrusted
+            return Failure("Fatal", f"no secure connection to {way}: {error.os_error}{remedy}", unsent=True)
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            message = f"cannot connect to {way}: HTTP {error.status} {error.message}"
+            if error.status >= 500 or error.status in (408, 429):
+                return Failure("Connection", message, unsent=True)
+            return Failure("Fatal", f"{message}. Check HTTPS_PROXY, and its user and password", unsent=True)
         if failure.unsent:
             reason = getattr(error, "strerror", None) or "no answer"
             reason = "connection refused" if "Connect call failed" in reason else reason
-            failure.message = f"cannot connect to {self.url.origin()}: {reason}"
+            failure.message = f"cannot connect to {way}: {reason}"
         return failure
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
             self._session = None
+
+
+async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    if response.content.total_bytes > REPLY_LIMIT:
+        message = f"the reply is over {REPLY_LIMIT:,} bytes; set task.params.max_tokens"
+        raise Failure("Limit", message, uncertain=True)
+    return await response.content.readany()
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    chunks = []
+    while not response.content.at_eof():
+        chunks.append(await _next_chunk(response))
+    return b"".join(chunks)
 
 
 async def _follow(request: Any, stream: Stream, idle_timeout: float) -> tuple[aiohttp.ClientResponse, Any]:
@@ -119,14 +147,18 @@ async def _follow(request: Any, stream: Stream, idle_timeout: float) -> tuple[ai
     try:
         async with watch, request as response:
             if response.status != 200 or response.content_type in ("application/json", "text/html"):
-                return response, await response.read()
+                return response, await _read(response)
             while not stream.is_over:
-                chunk = await response.content.readany()
+                chunk = await _next_chunk(response)
                 events = parser.feed(chunk or b"\n\n")
                 if sum(stream.feed(jsontext.loads(data)) for data in events if data.startswith(b"{")):
                     watch.reschedule(clock() + idle_timeout)
                 if not chunk or b"[DONE]" in events:
                     break
+            watch.reschedule(None)
+            with contextlib.suppress(aiohttp.ClientError, OSError):
+                async with asyncio.timeout(CLOSING_TIMEOUT):
+                    await response.content.wait_eof()
         body = stream.body()
     except TimeoutError:
         if not watch.expired():
@@ -139,16 +171,3 @@ async def _follow(request: Any, stream: Stream, idle_timeout: float) -> tuple[ai
     if body is None:
         raise Failure("Connection", "the stream ended before the reply did", uncertain=True)
     return response, body
-
-
-def _proxy_for(url: str) -> str | None:
-    """Worked out once: aiohttp would ask a thread on every call."""
-    parts = urlsplit(url)
-    try:
-        is_local = ipaddress.ip_address(parts.hostname or "").is_loopback
-    except ValueError:
-        is_local = parts.hostname == "localhost"
-    if is_local or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    proxy = urllib.request.getproxies().get(parts.scheme)
-    return proxy if not proxy or "://" in proxy else f"http://{proxy}"

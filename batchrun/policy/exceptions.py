@@ -1,6 +1,7 @@
 """Turn any exception into a Failure. Libraries are known by their shape and never imported."""
 
 import contextlib
+import errno
 import os
 import re
 import threading
@@ -33,6 +34,8 @@ _UNSENT = {
     "PoolTimeout",
 }
 _BAD_URLS = {"UnsupportedProtocol", "LocalProtocolError"}
+# The machine has run out of something, so the next row would fare no better.
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _AWS_CODES = [
     (re.compile("Throttl|TooManyRequests|SlowDown|RequestLimitExceeded|ProvisionedThroughput"), "RateLimit"),
     (re.compile("ExpiredToken|UnrecognizedClient|InvalidClientTokenId|InvalidAccessKeyId|Signature"), "Auth"),
@@ -145,6 +148,11 @@ def _read(error: BaseException, wall_time: float) -> Failure | None:
     """What one exception says by itself; None if it is nothing we know."""
     if isinstance(error, Failure):
         return None
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        remedy = (
+            "Make room" if error.errno in _EXHAUSTED[:2] else "Lower the concurrency, or raise `ulimit -n`"
+        )
+        return Failure("Fatal", f"{_text(error)}. {remedy}.", uncertain=True)
     names = set(_names(error))
     from_sdk = any(cls.__module__.partition(".")[0] in _MODEL_LIBRARIES for cls in type(error).__mro__)
     if error.__cause__ is not None and "HttpProcessingError" in _names(error.__cause__):
