@@ -2,17 +2,22 @@
 
 import asyncio
 import base64
+import functools
 import json
 
 import anthropic
+import genai_prices
+import mcp
 import openai
 import pydantic
 import pytest
-from model_server import error
+from model_server import completion, error
 from project import QUICK, nonzero, read_json_lines
-from protocols import PROTOCOLS, Say, framed, use
+from protocols import EVENTS, PROTOCOLS, Say, framed, use
 
 import batchrun
+from batchrun.policy.headers import allowances, retry_after
+from batchrun.tasks.mcp_tools import McpTool
 
 pytestmark = pytest.mark.usefixtures("project")
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -254,3 +259,135 @@ def test_a_changed_attachment_is_a_changed_row_and_only_images_and_pdfs_are_sent
     project.write("gone.png", PNG + b"back")
     batch, _ = run(server, rows, attachments="file")
     assert (nonzero(batch.counts), len(server.calls)) == ({"succeeded": 4, "failed": 1}, 5)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fields", "expected"),
+    [
+        (
+            "responses",
+            {"status": "incomplete", "incomplete_details": {"reason": "max_messages"}},
+            "Truncated",
+        ),
+        (
+            "responses",
+            {"status": "failed", "error": {"code": "invalid_image_url", "message": "no"}},
+            "BadRequest",
+        ),
+        ("responses", {"status": "failed", "error": {"code": "bio_policy", "message": "no"}}, "Refused"),
+        ("messages", {"stop_reason": "pause_turn"}, "Truncated"),
+        ("chat", {"choices": [{"finish_reason": "model_length", "message": {"content": "ha"}}]}, "Truncated"),
+    ],
+)
+def test_an_ending_that_would_only_repeat_is_paid_for_once(server, protocol, fields, expected):
+    server.reply = lambda call: call.whole(Say("half")) | fields
+    assert (run(server, protocol=protocol)[1]["error"]["type"], len(server.calls)) == (expected, 1)
+
+
+def test_an_answer_that_the_server_aborted_is_no_result(server):
+    server.reply = lambda call: completion("half", "abort") if call.repeat == 1 else "whole"
+    assert run(server)[1]["output"] == "whole"
+
+
+def test_a_refusal_in_the_middle_of_a_streamed_tool_call_is_a_refusal(server):
+    def reply(call):
+        events = call.events(use("look_up", order="A-1"))
+        events[-2]["delta"]["stop_reason"] = "refusal"
+        return call.stream(events[:3] + events[4:])
+
+    server.reply = reply
+    assert agent(server, protocol="messages", stream=True)[1]["error"]["type"] == "Refused"
+
+
+def test_a_setting_that_anthropic_rejects_stops_the_run(server):
+    server.reply = lambda call: error(400, "`temperature` is deprecated", type="invalid_request_error")
+    batch, _ = run(server, [{"text": str(n)} for n in range(30)], protocol="messages")
+    assert (nonzero(batch.counts), len(server.calls)) == ({"pending": 30}, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "context"),
+    [
+        ("openai/gpt-6-luna", {"service_tier": "priority"}),
+        ("openai/gpt-6-luna", {"service_tier": "flex"}),
+        ("anthropic/claude-opus-5-6", {"speed": "fast"}),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_costs_what_its_service_tier_does(server, model, context, stream):
+    def reply(call):
+        body = call.whole(Say("ok"))
+        (body["usage"] if "speed" in context else body).update(context)
+        events = [e if e == "[DONE]" else e | context for e in EVENTS[call.protocol](body)]
+        return call.stream(events) if stream else body
+
+    server.reply = reply
+    provider, name = model.split("/")
+    usage = genai_prices.Usage(input_tokens=10, output_tokens=2)
+    usual, listed = (
+        genai_prices.calc_price(usage, name, provider_id=provider, price_context=given).total_price
+        for given in (None, context)
+    )
+    assert listed != usual
+    assert run(server, model=model, stream=stream)[0].summary["cost_usd"] == pytest.approx(float(listed))
+
+
+def closed(fields, **more):
+    return {
+        "type": "object",
+        "properties": fields,
+        "required": list(fields),
+        "additionalProperties": False,
+    } | more
+
+
+@pytest.mark.parametrize(
+    ("field", "is_strict"),
+    [
+        ({"type": "string", "format": "date", "pattern": "^2"}, True),
+        ({"type": "array", "items": {"$ref": "#/$defs/word"}, "maxItems": 3}, True),
+        ({"type": "array", "items": {"type": "string"}, "uniqueItems": True}, False),
+        ({"type": "string", "format": "uri"}, False),
+        ({"type": "string", "pattern": "^(?!x)"}, False),
+        ({"$ref": "#/$defs/word", "description": "a word"}, False),
+        ({"type": "integer", "enum": list(range(1001))}, False),
+        (functools.reduce(lambda inner, _: closed({"a": inner}), range(10), {"type": "string"}), False),
+    ],
+)
+def test_strict_mode_is_asked_for_only_where_openai_takes_it(server, field, is_strict):
+    run(server, retry={"attempts": 1}, output=closed({"a": field}, **{"$defs": {"word": {"type": "string"}}}))
+    assert server.calls[0].body["response_format"]["json_schema"]["strict"] is is_strict
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        closed({f"f{n}": {"type": ["string", "null"]} for n in range(17)}),
+        closed({f"f{n}": {"type": "string"} for n in range(25)}, required=[]),
+        closed({"a": {"enum": [[1], [2]]}}),
+    ],
+)
+def test_a_schema_that_anthropic_would_refuse_goes_in_the_prompt(server, output):
+    run(server, retry={"attempts": 1}, model="anthropic/m", output=output)
+    body = server.calls[0].body
+    assert "output_config" not in body and "JSON Schema" in body["system"][0]["text"]
+
+
+def test_an_mcp_schema_is_made_fit_to_send_and_only_the_server_judges_what_python_cannot():
+    def tool(**schema):
+        return McpTool(None, mcp.types.Tool(name="t", input_schema={"type": "object", **schema}), True)
+
+    assert tool().spec.parameters == {"type": "object", "properties": {}}
+    assert tool(properties={"a": {"pattern": r"\p{L}"}}).validated({"a": "é"}) == {"a": "é"}
+
+
+def test_a_moment_that_a_server_names_is_read_on_its_clock():
+    headers = {
+        "date": "Thu, 01 Jan 2026 00:00:00 GMT",
+        "retry-after": "Thu, 01 Jan 2026 00:00:07 GMT",
+        "anthropic-ratelimit-requests-limit": "50",
+        "anthropic-ratelimit-requests-remaining": "0",
+        "anthropic-ratelimit-requests-reset": "2026-01-01T00:01:00Z",
+    }
+    for ours in (1.7e9, 1.8e9):
+        assert (retry_after(headers, ours), allowances(headers, ours)[0].full_in) == (7, 60)

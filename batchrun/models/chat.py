@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from .. import jsontext
+from ..policy.classify import ENDINGS
 from .prices import Usage
 from .schemas import is_strict
 from .wire import (
@@ -20,7 +21,7 @@ from .wire import (
     refusal,
 )
 
-_BROKEN_OFF = {"length", "content_filter", "error", "insufficient_system_resource", "aborted"}
+_BROKEN_OFF = {*ENDINGS, "error", "insufficient_system_resource", "aborted", "abort"}
 # A stream sends these in pieces, and repeats or replaces anything else.
 _JOINED = {"content", "refusal", "reasoning", "reasoning_content", "arguments", "text", "summary"}
 
@@ -77,7 +78,7 @@ class _ChatStream(Stream):
         self._body: Json = {}
 
     def feed(self, event: Json) -> bool:
-        self._body |= {name: event[name] for name in ("usage", "error") if event.get(name)}
+        self._body |= {name: event[name] for name in ("usage", "error", "service_tier") if event.get(name)}
         self.is_over = "error" in self._body
         choice = (event.get("choices") or [{}])[0]
         ending = {name: choice[name] for name in ("finish_reason", "error") if choice.get(name)}

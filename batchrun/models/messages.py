@@ -12,6 +12,7 @@ from .wire import Attachment, Json, Reply, Stream, ToolCall, ToolResult, ToolSpe
 API_VERSION = "2023-06-01"
 # The protocol needs a cap, and thinking counts towards it.
 TOKEN_CAP = 16_000
+_WHOLE = ("end_turn", "stop_sequence", "tool_use")
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -54,8 +55,8 @@ class _MessageStream(Stream):
             block, text = self._blocks[index], "".join(pieces)
             if name != "partial_json":
                 block[name] = (block.get(name) or "") + text
-            elif text and self._body.get("stop_reason") != "max_tokens":
-                block["input"] = jsontext.loads(text)
+            elif text and self._body.get("stop_reason") in _WHOLE:
+                block["input"] = jsontext.loads_reply(text.encode())
         return {**self._body, "content": list(self._blocks.values())}
 
 
@@ -115,7 +116,7 @@ class Messages(Wire):
         )
 
     def read(self, body: Json, reply: Reply) -> bool:
-        if body["stop_reason"] not in ("end_turn", "stop_sequence", "tool_use"):
+        if body["stop_reason"] not in _WHOLE:
             return False
         blocks = body["content"]
         reply.text = answer_text("".join(block["text"] for block in blocks if block["type"] == "text"))

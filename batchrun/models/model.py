@@ -57,7 +57,7 @@ class Model:
             if counted := body.get("usage"):
                 usage = reply.usage = wire.usage(counted)
                 if usage.cost is None:
-                    usage.cost = self.pricing.cost(usage)
+                    usage.cost = self.pricing.cost(usage, body.get("service_tier"), counted.get("speed"))
             if not body.get("error") and wire.read(body, reply):
                 return reply
         except (AttributeError, LookupError, TypeError, ValueError):

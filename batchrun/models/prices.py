@@ -38,8 +38,9 @@ class Pricing:
     def is_known(self) -> bool:
         return self._price(0) is not None
 
-    def cost(self, usage: Usage) -> float | None:
-        if not (price := self._price(usage.input)):
+    def cost(self, usage: Usage, tier: str | None = None, speed: str | None = None) -> float | None:
+        """`tier` and `speed` are how the provider says it served the call, which may halve or double it."""
+        if not (price := self._price(usage.input, tier, speed)):
             return None
         read = price.input if price.cached_input is None else price.cached_input
         written = price.input if price.cache_write is None else price.cache_write
@@ -51,20 +52,28 @@ class Pricing:
             + usage.output * price.output
         ) / 1e6
 
-    def _price(self, input_tokens: int) -> PriceSettings | None:
+    def _price(
+        self, input_tokens: int, tier: str | None = None, speed: str | None = None
+    ) -> PriceSettings | None:
         if self._own or not self._list:
             return self._own
-        return _listed(self._list, self._model, -(-input_tokens // 1000) * 1000, int(time.time() // 60))
+        size, minute = -(-input_tokens // 1000) * 1000, int(time.time() // 60)
+        return _listed(self._list, self._model, size, minute, tier or "", speed or "")
 
 
 @functools.lru_cache(512)
-def _listed(provider: str, model: str, input_tokens: int, minute: int) -> PriceSettings | None:
+def _listed(
+    provider: str, model: str, input_tokens: int, minute: int, tier: str, speed: str
+) -> PriceSettings | None:
     """Prices step with the prompt's size and the time of day, and looking one up costs more than a call."""
     import genai_prices
 
     try:
         listed = genai_prices.calc_price(
-            genai_prices.Usage(input_tokens=1), model, provider_id=provider
+            genai_prices.Usage(input_tokens=1),
+            model,
+            provider_id=provider,
+            price_context={"service_tier": tier, "speed": speed},
         ).model_price
     except LookupError:
         return None

@@ -14,6 +14,7 @@ from .providers import Endpoint
 
 Json = dict[str, Any]
 
+MOST_TOKENS = 10**9
 _THOUGHTS = re.compile(r"\s*<think>.*?(</think>|\Z)", re.DOTALL)
 
 
@@ -157,4 +158,6 @@ def refusal(reason: Any) -> Failure:
 
 
 def count(holder: Any, name: str) -> int:
-    return int((holder or {}).get(name) or 0)
+    """A count that no call could have is taken as none: it would wreck the totals."""
+    tokens = int((holder or {}).get(name) or 0)
+    return tokens if 0 < tokens < MOST_TOKENS else 0

@@ -24,14 +24,19 @@ _TOO_LONG = _any_of(
     "prompt is too long|input is too long|exceeds the maximum number of tokens",
     "longer than the context length|request too large|request_too_large|weight_exceeds_budget",
 )
-_REFUSED = _any_of("content_filter|content_policy_violation|ResponsibleAIPolicyViolation", ':"refusal"')
+_REFUSED = _any_of(
+    "content_filter|content_policy_violation|ResponsibleAIPolicyViolation",
+    ':"(refusal|bio_policy|misalignment_policy_violation)"',
+)
 _MODERATED = _any_of('"(reasons|flagged_input|patterns)":')
 _BAD_KEY = _any_of("API_KEY_INVALID|valid API key|invalid_api_key")
 _NO_MODEL = _any_of("model_not_found|model not exist|is not a valid model|model identifier is invalid")
 _BAD_SETUP = _any_of(
-    "unsupported_parameter|unsupported_value|unknown_parameter|invalid_json_schema",
+    "unsupported_parameter|unsupported_value|unknown_parameter|invalid_json_schema|data_residency_mismatch",
     "Unrecognized request argument|Unknown name|Extra inputs are not permitted",
     r'"param":"(response_format|text\.format|tools|tool_choice|temperature|top_p|reasoning)',
+    # Anthropic has no `param`, and begins its message with the field.
+    r'"message":"`?(tools\.\d|output_config|thinking|temperature|top_[pk]|max_tokens:|Schema is too complex)',
 )
 _CROWDED = _any_of("concurren|in_flight|simultaneous|parallel requests")
 # For errors inside a 200, which have a name but may have no status.
@@ -39,13 +44,17 @@ _STATUS_BY_NAME = [
     (_any_of("rate_limit|RESOURCE_EXHAUSTED"), 429),
     (_any_of("authentication_error|permission_error"), 401),
     (_any_of("not_found_error"), 404),
-    (_any_of("invalid_request"), 400),
+    (_any_of(r'invalid_request|"code":"(invalid_prompt|data_residency_mismatch|\w*image\w*)"'), 400),
 ]
-_ENDINGS = {
+ENDINGS = {
     "length": "Truncated",
     "max_tokens": "Truncated",
     "max_output_tokens": "Truncated",
     "model_context_window_exceeded": "Truncated",
+    "model_length": "Truncated",
+    "max_messages": "Truncated",
+    "reasoning_deadline_exceeded": "Truncated",
+    "pause_turn": "Truncated",
     "schema_enforcement_failed": "Invalid",
     "content_filter": "Refused",
     "refusal": "Refused",
@@ -73,8 +82,8 @@ def classify_reply(
     if 200 <= status < 300:
         if ending := _ending(error):
             message = evidence = f"the reply ended with {ending}"
-            if ending in _ENDINGS:
-                return Failure(_ENDINGS[ending], message)
+            if ending in ENDINGS:
+                return Failure(ENDINGS[ending], message)
         status, shown = _inner_status(error, evidence), f"error inside an HTTP {status}"
     kind = _kind(status, evidence, model_api)
     should_retry = headers.get("x-should-retry")

@@ -1,5 +1,6 @@
 """What response headers say about waiting."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
+CLOCK_TOLERANCE = 5.0
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 _FAMILIES = [
@@ -51,10 +53,22 @@ def seconds_until(text: str | None, wall_time: float) -> float | None:
     return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - wall_time)
 
 
+def _wait(headers: Mapping[str, str], name: str, wall_time: float) -> float | None:
+    """A moment that the server names is on its own clock, and ours may be set wrong."""
+    return seconds_until(headers.get(name), _server_time(headers.get("date"), int(wall_time)) or wall_time)
+
+
+@functools.lru_cache(8)
+def _server_time(date: str | None, wall_time: int) -> float | None:
+    """None while the clocks agree: ours is the finer."""
+    moment = seconds_until(date, 0)
+    return moment if moment and abs(moment - wall_time) > CLOCK_TOLERANCE else None
+
+
 def retry_after(headers: Mapping[str, str], wall_time: float) -> float | None:
     if (milliseconds := _number(headers.get("retry-after-ms"))) is not None:
         return milliseconds / 1000
-    return seconds_until(headers.get("retry-after"), wall_time)
+    return _wait(headers, "retry-after", wall_time)
 
 
 def allowances(headers: Mapping[str, str], wall_time: float) -> list[Allowance]:
@@ -62,7 +76,7 @@ def allowances(headers: Mapping[str, str], wall_time: float) -> list[Allowance]:
     for unit, (remaining_name, limit_name, reset_name) in _NAMES:
         if remaining_name in headers:
             remaining, limit = _number(headers[remaining_name]), _number(headers.get(limit_name))
-            full_in = seconds_until(headers.get(reset_name), wall_time)
+            full_in = _wait(headers, reset_name, wall_time)
             if remaining is not None and limit and full_in is not None:
                 found.append(Allowance(unit, remaining, limit, full_in))
     return found

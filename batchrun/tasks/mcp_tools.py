@@ -15,7 +15,6 @@ import anyio.from_thread
 import jsonschema
 import mcp
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from ..errors import Failure, UsageError, nearest
 from ..job.settings import McpSettings
@@ -130,17 +129,19 @@ class McpTool(Tool):
         self.idempotent = claimed if idempotent is None else idempotent
         # Models take fewer characters in a name than MCP allows.
         name = re.sub(r"[^A-Za-z0-9_-]", "_", listed.name)[:64]
-        self.spec = ToolSpec(name, listed.description or "", listed.input_schema)
+        # OpenAI refuses an object that lists no properties, as a tool without arguments may.
+        self.spec = ToolSpec(name, listed.description or "", {"properties": {}, **listed.input_schema})
         self._validator = jsonschema.validators.validator_for(listed.input_schema)(
             listed.input_schema, registry=Registry()
         )
 
     def validated(self, arguments: dict[str, Any]) -> Any:
-        with contextlib.suppress(Unresolvable):  # then the server is the judge
-            if error := jsonschema.exceptions.best_match(self._validator.iter_errors(arguments)):
-                raise Failure(
-                    "BadArguments", f"{error.json_path.replace('$', 'arguments', 1)}: {error.message}"
-                )
+        try:
+            error = jsonschema.exceptions.best_match(self._validator.iter_errors(arguments))
+        except Exception:  # a reference or a pattern that only the server can read, so it is the judge
+            return arguments
+        if error:
+            raise Failure("BadArguments", f"{error.json_path.replace('$', 'arguments', 1)}: {error.message}")
         return arguments
 
     async def run(self, call: Call) -> Any:
