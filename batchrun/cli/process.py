@@ -13,6 +13,7 @@ from typing import Any, TextIO
 import click
 
 from ..errors import Interrupted, JobLocked, UsageError, WriteError
+from ..streams import guard_streams, outlet
 
 _EXIT_CODES = {UsageError: 2, WriteError: 3, JobLocked: 75}
 
@@ -23,12 +24,12 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         signal.signal(signal.SIGTERM, _interrupt)
-        # Rows are UTF-8 whatever the locale, and under cron the locale is often plain ASCII.
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        guard_streams(stdout_holds_data=True)
         try:
             code = super().invoke(ctx) or 0
         except (UsageError, WriteError, JobLocked) as error:
-            say([f"Error: {error}"], sys.stderr)
+            remedy = " Make room or fix the permissions, and run it again." * isinstance(error, WriteError)
+            say([f"Error: {error}{remedy}"], sys.stderr)
             code = _EXIT_CODES[type(error)]
         except KeyboardInterrupt as interrupt:
             code = signal_exit_code(interrupt)
@@ -56,7 +57,7 @@ def _bound_the_exit(code: int) -> None:
 def reserve_stdout() -> TextIO:
     """From here on, whatever a task or its children print goes to stderr. Returns the real stdout."""
     sys.stdout.flush()
-    data = open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
+    data = outlet(os.dup(1), holds_data=True)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     if sys.stderr.isatty():
@@ -69,8 +70,7 @@ def reserve_stdout() -> TextIO:
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
     from ..review.text import inert
 
-    # A closed pipe or a lost terminal must not change the exit code.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(BrokenPipeError):
         click.echo(inert("\n".join(lines)), file=stream)
 
 

@@ -26,7 +26,9 @@ def noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
-        received.append(number)
+        # One lost terminal is told twice, by the system and by the shell.
+        if number != signal.SIGHUP or not received:
+            received.append(number)
         if len(received) > 2:
             raise Interrupted(received[0])
 
