@@ -17,6 +17,7 @@ loads = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder().encode
 canonical = msgspec.json.Encoder(order="sorted").encode
 Raw = msgspec.Raw
+DecodeError = msgspec.DecodeError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # The decoder takes no longer number, and a task may have lifted Python's own limit.

@@ -6,8 +6,13 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from .. import jsontext
 from ..errors import UsageError, WriteError
 from .schema import FORMAT_VERSION, migrate
+
+# The fault of the file or the disk; any other error of SQLite's is a bug of ours.
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_MISHAPS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQLITE_PERM")
 
 
 class Checkpoint(sqlite3.Connection):
@@ -25,7 +30,7 @@ class Checkpoint(sqlite3.Connection):
             self.execute("COMMIT")
         except BaseException as error:
             self.rollback()
-            if isinstance(error, sqlite3.OperationalError):
+            if _error_name(error).startswith(_MISHAPS):
                 raise WriteError(f"{self.path} cannot be written: {error}.") from None
             raise
 
@@ -50,37 +55,61 @@ def _connect(path: Path, uri: str) -> Checkpoint:
 @contextlib.contextmanager
 def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
     """Only the holder of the job's lock may write. To a reader, a job that never ran is empty."""
-    with contextlib.ExitStack() as stack:
-        try:
-            uri = f"{path.absolute().as_uri()}?mode={'rwc' if write else 'ro'}"
-            db = stack.enter_context(
-                contextlib.closing(_connect(path, uri if write or path.exists() else ":memory:"))
-            )
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise UsageError(f"{path} is of format {version}, from a newer batchrun. Upgrade to use it.")
-            if version < FORMAT_VERSION:
-                if not write:
-                    db = stack.enter_context(contextlib.closing(_connect(path, ":memory:")))
-                migrate(db)
-            db.execute("PRAGMA synchronous = NORMAL")
-            db.execute("PRAGMA wal_autocheckpoint = 4000")
-            db.execute("PRAGMA cache_size = -32000")
-        except sqlite3.DatabaseError as error:
-            raise _unusable(path, error) from None
-        try:
-            yield db
-        except sqlite3.DatabaseError as error:
-            if getattr(error, "sqlite_errorname", "").startswith(
-                ("SQLITE_CORRUPT", "SQLITE_IOERR", "SQLITE_FULL")
-            ):
-                raise _unusable(path, error) from None
-            raise
+    with _explaining_errors(path), contextlib.ExitStack() as stack:
+        # SQLite would take an emptied file for a new one, and every row would be paid for again.
+        if path.exists() and not path.stat().st_size and path.with_name("latest").is_symlink():
+            raise _damaged(path, "it is empty")
+        db = stack.enter_context(contextlib.closing(_connect(path, _address(path, write))))
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise UsageError(f"{path} is of format {version}, from a newer batchrun. Upgrade to use it.")
+        # Before anything is written on top of the damage, or paid for.
+        if write and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise _damaged(path, verdict.splitlines()[-1])
+        if version < FORMAT_VERSION:
+            if not write:
+                db = stack.enter_context(contextlib.closing(_connect(path, ":memory:")))
+            migrate(db)
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA wal_autocheckpoint = 4000")
+        db.execute("PRAGMA cache_size = -32000")
+        yield db
 
 
-def _unusable(path: Path, error: sqlite3.DatabaseError) -> Exception:
-    if isinstance(error, sqlite3.OperationalError):
-        return WriteError(f"{path} cannot be used: {error}.")
+def _address(path: Path, write: bool) -> str:
+    uri = path.absolute().as_uri()
+    if write:
+        return f"{uri}?mode=rwc"
+    if not path.exists():
+        return ":memory:"
+    # A reader makes the log's files if they are missing. Where it cannot, no run can either.
+    is_frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+    return f"{uri}?mode=ro&immutable={is_frozen:d}"
+
+
+@contextlib.contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except jsontext.DecodeError as error:
+        raise _damaged(path, f"a stored value is not JSON ({error})") from None
+    except UnicodeEncodeError as error:  # from an argument, such as a key
+        raise UsageError(f"{error.object!a:.200} has characters that are no text. Type it again.") from None
+    except sqlite3.DatabaseError as error:
+        if str(error).startswith("Could not decode to UTF-8"):
+            raise _damaged(path, "a stored value is not text") from None
+        if _error_name(error).startswith(_DAMAGE):
+            raise _damaged(path, str(error)) from None
+        if _error_name(error).startswith(_MISHAPS):
+            raise WriteError(f"{path} cannot be used: {error}.") from None
+        raise
+
+
+def _error_name(error: BaseException) -> str:
+    return getattr(error, "sqlite_errorname", "")
+
+
+def _damaged(path: Path, reason: str) -> UsageError:
     return UsageError(
-        f"{path} is damaged: {error}. It is left as it is; restore a copy, or use another --state."
+        f"{path} is damaged: {reason}. It is left as it is; restore a copy, or use another --state."
     )

@@ -1,11 +1,13 @@
 """Where state lives, and the lock that gives a job one writer."""
 
+import errno
 import fcntl
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,11 @@ from ..errors import JobLocked, UsageError, WriteError
 
 # Tells batchrun's `batches/` from a folder of the user's own.
 MARKER = ".batchrun"
+MOUNTS = Path("/proc/self/mounts")
+# SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
+_NETWORK_FILE_SYSTEM = re.compile(
+    r"nfs4?|cifs|smb.*|afs|ceph|lustre|gpfs|beegfs|fuse\.(sshfs|glusterfs|ceph.*|s3fs|gcsfuse|rclone|juicefs)"
+)
 
 # The system's lock belongs to a process, and closing any handle on the file would drop it.
 _held: dict[Path, str] = {}
@@ -36,6 +43,21 @@ def find_state(explicit: str | os.PathLike[str] | None, start: Path | None = Non
 
 def _has_other_files(state: Path) -> bool:
     return state.is_dir() and any(state.iterdir()) and not (state / MARKER).exists()
+
+
+def _refuse_network(path: Path) -> None:
+    kinds = {}
+    with suppress(OSError):  # only Linux has the table
+        for line in MOUNTS.read_bytes().splitlines():
+            _, place, kind, *_ = line.split(b" ")
+            kinds[Path(os.fsdecode(place.decode("unicode_escape").encode("latin-1")))] = os.fsdecode(kind)
+    path = path.resolve()
+    found = next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), "")
+    if _NETWORK_FILE_SYSTEM.fullmatch(found):
+        raise UsageError(
+            f"{path} is on a network file system ({found}), where a checkpoint is not safe. Name a folder "
+            "on a local disk with --state DIR or BATCHRUN_STATE; the input and -o may stay where they are."
+        )
 
 
 def jobs_in(state: Path) -> list["JobFolder"]:
@@ -62,13 +84,15 @@ class JobFolder:
         if not (private / MARKER).exists():
             (private / MARKER).touch()
             private.chmod(0o700)
-        if not (private / ".gitignore").exists():
-            (private / ".gitignore").write_text("*\n")
+        ignore = private / ".gitignore"
+        if not (ignore.exists() and ignore.stat().st_size):  # a full disk leaves it empty
+            ignore.write_text("*\n")
         self.path.mkdir(0o700, exist_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The lock dies with the process, and no child inherits it."""
+        _refuse_network(self.path)
         with _held_guard:
             if self.path in _held:
                 raise self._busy(_held[self.path])
@@ -76,15 +100,14 @@ class JobFolder:
                 self._create()
                 lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             except OSError as error:
-                raise UsageError(
-                    f"{self.path} cannot be used: {error.strerror}. Name a folder with --state DIR."
-                ) from None
+                raise self._unusable(error) from None
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                holder = os.read(lock, 200).decode().strip()
+            except OSError as error:
+                holder = os.read(lock, 200).decode(errors="replace").strip()
                 os.close(lock)
-                raise self._busy(holder) from None
+                is_held = error.errno in (errno.EACCES, errno.EAGAIN)
+                raise self._busy(holder) if is_held else self._unusable(error) from None
             holder = _held[self.path] = f"pid {os.getpid()}, since {time.strftime('%Y-%m-%d %H:%M:%S')}"
         try:
             try:
@@ -96,6 +119,11 @@ class JobFolder:
             with _held_guard:
                 os.close(lock)
                 del _held[self.path]
+
+    def _unusable(self, error: OSError) -> Exception:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return WriteError(f"{self.path} cannot be written: {error.strerror}.")
+        return UsageError(f"{self.path} cannot be used: {error.strerror}. Name a folder with --state DIR.")
 
     def _busy(self, holder: str) -> JobLocked:
         return JobLocked(
