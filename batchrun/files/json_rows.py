@@ -38,7 +38,7 @@ def _records(texts: Iterator[tuple[int, str]], layout: Layout, compact: bool) ->
         except RecursionError:
             problem = _TOO_DEEP
         except ValueError as error:
-            problem = f"not valid JSON ({str(error).removeprefix('JSON is malformed: ')})"
+            problem = f"not valid JSON ({_fault(text, error)})"
         if not problem and text.count("{") + text.count("[") > NESTING_LIMIT and nests_too_deeply(values):
             problem = _TOO_DEEP
         if problem:
@@ -48,6 +48,17 @@ def _records(texts: Iterator[tuple[int, str]], layout: Layout, compact: bool) ->
             layout.columns += [name for name in values if name not in known][:COLUMN_LIMIT]
             known.update(values)
         yield line, values, msgspec.json.format(text, indent=-1) if compact else text, None
+
+
+def _fault(text: str, error: ValueError) -> str:
+    """Python writes NaN and half characters without a word, and the decoder's words for them mislead."""
+    try:
+        jsontext.dumps(json.loads(text, parse_constant=str))
+    except UnicodeEncodeError as half:
+        return f"{half.object[half.start]!a} is half of a character; remove it"
+    except (ValueError, RecursionError):
+        return str(error).removeprefix("JSON is malformed: ")
+    return "it has NaN or Infinity; write null instead"
 
 
 def _lines(source: Source) -> Iterator[tuple[int, str]]:

@@ -5,7 +5,6 @@ import gzip
 import hashlib
 import os
 import stat
-import sys
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from .. import jsontext
-from ..errors import UsageError
+from ..errors import UsageError, WriteError
 from ..job.input_settings import InputSettings
 from .folder import find_file_set, write_listing
 from .formats import input_format
@@ -115,15 +114,19 @@ def copy_input(data: Data, settings: InputSettings, job_folder: Path, state_mark
     with ExitStack() as copies:
 
         def keep(chunks: Iterable[bytes], format: str = "", encoding: str = "utf-8") -> Source:
-            copy, digest = copies.enter_context(tempfile.TemporaryFile()), hashlib.sha256()
+            digest = hashlib.sha256()
             try:
-                for chunk in chunks:
-                    digest.update(chunk)
-                    copy.write(chunk)
+                copy = copies.enter_context(tempfile.TemporaryFile())
+                # A handle of its own, so that a failed write is not tried again when the copy is closed.
+                with open(copy.fileno(), "wb", closefd=False) as writer:
+                    for chunk in _reading(chunks, name):
+                        digest.update(chunk)
+                        writer.write(chunk)
                 copy.seek(0)
             except OSError as error:
-                raise UsageError(
-                    f"{error.filename or name} cannot be read: {error.strerror or error}. Check the path."
+                raise WriteError(
+                    f"A copy of {name} cannot be written in {tempfile.tempdir or 'a temporary folder'} "
+                    f"(TMPDIR): {error.strerror}."
                 ) from None
             return Source(name, format, digest.hexdigest(), copy, encoding)
 
@@ -145,8 +148,17 @@ def copy_input(data: Data, settings: InputSettings, job_folder: Path, state_mark
             yield dataclasses.replace(source, format=format)
 
 
+def _reading(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    try:
+        yield from chunks
+    except OSError as error:
+        raise UsageError(
+            f"{error.filename or name} cannot be read: {error.strerror or error}. Check the path."
+        ) from None
+
+
 def _file_chunks(path: Path) -> Iterator[bytes]:
-    with open(sys.stdin.fileno(), "rb", closefd=False) if path == STDIN else path.open("rb") as file:
+    with open(0, "rb", closefd=False) if path == STDIN else path.open("rb") as file:
         before = os.fstat(file.fileno())
         while chunk := file.read(CHUNK):
             yield chunk
