@@ -64,6 +64,8 @@ _strict = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",",
 
 def dumps(value: Any) -> str:
     """Raises TypeError, ValueError or RecursionError for a value that would not read back."""
+    if type(value) is str:
+        return encode(value).decode()
     text = _strict(value)
     if not text.isascii():
         text.encode()  # SQLite cannot hold a lone surrogate

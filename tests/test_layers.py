@@ -20,7 +20,7 @@ LAYERS = [
     "policy",
     "job",
 ]
-LAYERS += ["jsontext", "errors", "__version__"]
+LAYERS += ["jsontext", "streams", "errors", "__version__"]
 
 
 def imports():

@@ -1,5 +1,6 @@
 """A machine that turns on the run: its disks, streams and clock, and a damaged checkpoint."""
 
+import asyncio
 import ctypes
 import fcntl
 import json
@@ -111,8 +112,9 @@ def test_read_only_state_refuses_a_run_and_can_still_be_read(project):
             path.chmod(0o700)
 
 
-def test_closed_pipes_fail_no_row_and_keep_the_exit_code(project):
-    set_up(project, rows(20), CHATTY)
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_closed_pipes_fail_no_row_and_keep_the_exit_code(project, executor):
+    set_up(project, rows(20), CHATTY, executor=executor, limits={"concurrency": 2})
     process = project.start()
     process.stdout.close()
     process.stderr.close()
@@ -188,6 +190,17 @@ def test_a_jump_of_the_clock_moves_no_deadline_and_no_batch(project, jump):
     project.cli("report")
     project.input(rows(21))
     assert batchrun.run("job.yaml").id == batchrun.load().id != summary["batch"]
+
+
+@pytest.mark.parametrize("kind", ["model", "command"])
+def test_more_concurrency_than_open_files_fails_no_row(project, server, kind):
+    server.reply = lambda call: asyncio.sleep(0.1, "ok")
+    project.input(rows(150))
+    project.job(server.task() if kind == "model" else {"command": "sleep 0.1"}, limits={"concurrency": 500})
+    few = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))  # noqa: E731
+    done = project.cli("run", "--json", preexec_fn=few)
+    assert nonzero(json.loads(done.stdout)["counts"]) == {"succeeded": 150}
+    assert "ulimit -n" in done.stderr
 
 
 def overwritten(content, start, end):

@@ -22,7 +22,7 @@ def task(row, ctx):
         case "endless": return 10**5000
         case "error": raise ValueError(half)
         case "skip": raise batchrun.Skip(half)
-        case "step": return ctx.step("name", lambda text: text, half)
+        case "step": return ctx.step(half, int) or ctx.step("name", lambda text: text, half)
     return {"same": row["text"], "id": row["id"]}
 """
 

@@ -135,5 +135,5 @@ async def _ask(item: Item, step: Step, begun: Call | None) -> tuple[Any, str]:
     except Failure as failure:
         return None, f"confirm failed: {failure}"
     if answer is False and still_runs:
-        return None, "its thread is still running"
+        return None, "the call is still running"
     return (answer, "") if answer or answer is False else (None, f"confirm returned {answer!r}")

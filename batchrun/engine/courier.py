@@ -255,7 +255,7 @@ class Courier:
         with _scratch() as file:
             await self._api.download(remote, file)
             return any(
-                jsontext.loads(line)["custom_id"].startswith(token)
+                jsontext.loads_reply(line)["custom_id"].startswith(token)
                 for line in itertools.islice(_lines(file), 1)
             )
 
@@ -287,7 +287,7 @@ class Courier:
     def _replies(self, results: IO[bytes]) -> Iterator[tuple[int, int, str]]:
         for line in _lines(results):
             try:
-                result = jsontext.loads(line)
+                result = jsontext.loads_reply(line)
                 if outcome := self._api.outcome(result):
                     yield int(result["custom_id"].rpartition("-")[2]), outcome[0], jsontext.dumps(outcome[1])
             except (AttributeError, LookupError, TypeError, ValueError):

@@ -11,13 +11,17 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..errors import Interrupted, WriteError
+from ..policy.concurrency import AUTO_CEILING
 from ..review.progress import Progress
+from .plan import Plan
 from .scheduler import Scheduler
 
 LANDING_TIME = 30.0
 # How long a loop that was told to end at once is waited for.
 ABORT_TIME = 1.5
 SYNC_INTERVAL = 1.0
+# Open files that are kept for the checkpoint, the loop and imports.
+OWN_FILES = 48
 
 
 @contextlib.contextmanager
@@ -42,15 +46,32 @@ def noting_signals() -> Iterator[list[int]]:
         yield received
 
 
-def _allow_open_files(wanted: int) -> None:
+def _allow_open_files(wanted: int) -> int:
+    """Returns how many of them may be open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+    if not 0 <= soft < wanted:
+        return wanted
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _fit_open_files(plan: Plan, progress: Progress) -> None:
+    """Raise the limit on open files, and where it will go no higher, make fewer calls at once."""
+    lanes = {route.lane for route in plan.routes if route.lane.takes_slot}
+    # A socket and one that is closing; or three pipes and a process.
+    per_slot = sum(2 if lane.is_model else 4 for lane in lanes)
+    chosen = plan.job.settings.limits.concurrency
+    limit = _allow_open_files(per_slot * (chosen or AUTO_CEILING) + 1024)
+    most = max((limit - OWN_FILES) // per_slot, 1)
+    for lane in lanes:
+        lane.gate.ceiling = most
+    if chosen and most < chosen:
+        progress.say(f"{most:,} calls at once, not {chosen:,}: `ulimit -n` allows {limit:,} open files")
 
 
 def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], progress: Progress) -> None:
-    _allow_open_files(4 * (scheduler.floor.plan.job.settings.limits.concurrency or 256) + 256)
+    _fit_open_files(scheduler.floor.plan, progress)
     loop, errors = scheduler.loop, list[BaseException]()
 
     def serve() -> None:

@@ -24,8 +24,7 @@ from ..policy.rules import Predicate, Rules
 from ..policy.secrets import Redactor
 from ..tasks.acceptance import Acceptance
 from ..tasks.call import Task
-from ..tasks.python import PYTHON_CONCURRENCY as PYTHON_CONCURRENCY
-from ..tasks.python import Check, Executors, PythonTask
+from ..tasks.python import PYTHON_CONCURRENCY, Check, Executors, PythonTask
 from ..tasks.sequence import SequenceTask
 from . import steps
 from .lane import Lane

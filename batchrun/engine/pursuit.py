@@ -248,7 +248,7 @@ class Pursuit:
         if wait is None:
             note(
                 "skip" if rule.then == "skip" else "failure",
-                _ENDINGS[rule.then] + still_running * ": its thread still runs",
+                _ENDINGS[rule.then] + still_running * ": the call still runs",
             )
             return self._end(failure, rule)
         note(

@@ -21,8 +21,9 @@ from ..policy.classify import classify_reply
 from ..review.story import Story, story_of
 from ..review.summary import Summary
 from ..tasks.call import Call, Task
+from ..tasks.python import PYTHON_CONCURRENCY
 from .admission import Choices, from_input
-from .plan import PYTHON_CONCURRENCY, Plan
+from .plan import Plan
 from .routes import Route
 from .session import Request, run_batch
 

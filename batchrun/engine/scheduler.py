@@ -210,7 +210,7 @@ class Scheduler:
         """How many may start now. A task with parts takes no slot itself, so it goes by what they need."""
         if not self.floor.plan.main.has_parts:
             return self.queue.remaining
-        if any(lane.turns and not lane.gate.breaker.is_open for lane in self._vital):
+        if any(lane.turns and not lane.gate.breaker.is_open for lane in self._lanes):
             return 0
         if most := self._settings.limits.concurrency:
             return most - sum(not item.is_waiting for item in self._live)

@@ -1,6 +1,7 @@
 """Write a file so that it is never seen half done."""
 
 import filecmp
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
     temporary = target.with_name(f".{target.name[:200]}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(target.parent, temporary.name.rsplit(".", 2)[0])
         with temporary.open("w", encoding="utf-8", newline="") as file:
             if target.exists():
                 shutil.copymode(target, temporary)
@@ -31,3 +33,14 @@ def replacing(path: Path) -> Iterator[TextIO]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def _sweep(folder: Path, stem: str) -> None:
+    """Remove what killed writers of the same file have left."""
+    for left in folder.glob(f"{glob.escape(stem)}.*.tmp"):
+        try:
+            os.kill(int(left.name[len(stem) + 1 : -len(".tmp")]), 0)
+        except ProcessLookupError:
+            left.unlink(missing_ok=True)
+        except (PermissionError, ValueError, OverflowError):
+            pass

@@ -31,7 +31,7 @@ def read_delimited(source: Source, settings: InputSettings) -> Table:
         return _split(itertools.islice(source.lines(), skipped, None), skipped, dialect | changes)
 
     # Many programs write tabs with no quoting at all, and then a quote is just a character.
-    if delimiter == "\t" and _well_formed(rows(quoting=csv.QUOTE_NONE)) > _well_formed(rows()):
+    if delimiter == "\t" and _gains_rows(_widths(rows()), _widths(rows(quoting=csv.QUOTE_NONE))):
         dialect["quoting"] = csv.QUOTE_NONE
     columns, records = read_grid(rows(), source, settings)
     return Layout("csv", columns, source.has_bom), records
@@ -73,9 +73,17 @@ def _split(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> I
             taken.clear()
 
 
-def _well_formed(rows: Iterable[Split]) -> int:
-    widths = Counter(len(cells) for _, cells, problem in rows if not problem and len(cells) > 1)
-    return max(widths.values(), default=0)
+def _widths(rows: Iterable[Split]) -> Counter[int]:
+    """Rows that cannot be split have the width 0."""
+    return Counter(0 if problem else len(cells) for _, cells, problem in rows if problem or filled(cells))
+
+
+def _gains_rows(quoted: Counter[int], literal: Counter[int]) -> bool:
+    """Whether literal quotes give more whole rows. A cell with a line break gives more pieces too."""
+    width = max((width for width in quoted or literal if width > 1), key=quoted.__getitem__, default=0)
+    width = width or max(literal, key=literal.__getitem__, default=0)
+    pieces = literal.total() - literal[width] - (quoted.total() - quoted[width])
+    return width > 1 and literal[width] - quoted[width] > max(pieces, 0)
 
 
 def _choose_delimiter(head: list[str], format: str) -> str:

@@ -1,6 +1,5 @@
 """Results and failures as CSV, TSV and JSONL."""
 
-import csv
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -82,12 +81,23 @@ def _input_cells(result: Result, columns: list[str]) -> list[Any]:
     return list(values.values()) if list(values) == columns else list(map(values.get, columns))
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any) -> str:
     if type(value) is str:
         if value[:1] in _FORMULA_STARTS and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
             return "'" + value
         return value
-    return value if value is None or type(value) is int else jsontext.as_text(value)
+    return "" if value is None else str(value) if type(value) is int else jsontext.as_text(value)
+
+
+def _line(values: Iterable[Any], delimiter: str) -> str:
+    """What `csv.writer` would write. That goes character by character, which is slow for long answers."""
+    cells = [
+        '"' + cell.replace('"', '""') + '"'
+        if delimiter in cell or '"' in cell or "\n" in cell or "\r" in cell
+        else cell
+        for cell in map(_cell, values)
+    ]
+    return delimiter.join(cells) + "\r\n"
 
 
 def unescaped(cell: str) -> str:
@@ -100,9 +110,8 @@ def failure_names(layout: Layout) -> list[str]:
 
 
 def write_table(file: TextIO, results: Iterable[Result], columns: Columns, delimiter: str) -> None:
-    writer = csv.writer(file, delimiter=delimiter)
-    writer.writerow(map(_cell, columns.names))
-    writer.writerows(map(_cell, columns.values(result)) for result in results)
+    file.write(_line(columns.names, delimiter))
+    file.writelines(_line(columns.values(result), delimiter) for result in results)
 
 
 def write_json_lines(file: TextIO, results: Iterable[Result]) -> None:
@@ -122,10 +131,9 @@ def write_json_lines(file: TextIO, results: Iterable[Result]) -> None:
 
 def write_failures(file: TextIO, failed: Iterable[Result], layout: Layout) -> None:
     file.write(BOM)  # Excel takes a file without one for the local code page
-    writer = csv.writer(file)
-    writer.writerow(map(_cell, ["_key", "_row", *failure_names(layout), *_FAILURE]))
+    file.write(_line(["_key", "_row", *failure_names(layout), *_FAILURE], ","))
     for result in failed:
         failed_at = datetime.fromtimestamp(result.finished_at or 0, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         cells = [result.key, result.row, *_input_cells(result, layout.columns), result.step]
         cells += (result.error_type, result.error, bool(result.retryable), result.attempts, failed_at)
-        writer.writerow(map(_cell, [*cells, suggestion(result.error_type or "")]))
+        file.write(_line([*cells, suggestion(result.error_type or "")], ","))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import Failure
-from ..job.settings import BreakerSettings, LimitSettings
+from ..job.settings import MAX_CONCURRENCY, BreakerSettings, LimitSettings
 from ..job.values import show_duration
 from .breaker import Breaker
 from .concurrency import AutoConcurrency, CrowdCap
@@ -59,6 +59,8 @@ class Gate:
         self.throttle = Throttle(max_wait)
         self.busy = 0
         self.calls = 0
+        # What the machine has room for.
+        self.ceiling = MAX_CONCURRENCY
         self.notes: list[Note] = []
         self._fixed = limits.concurrency or 0
         self._auto = None if limits.concurrency else AutoConcurrency(timeout)
@@ -77,7 +79,8 @@ class Gate:
 
     @property
     def concurrency(self) -> int:
-        return self._auto.limit if self._auto else self._fixed
+        wanted = self._auto.limit if self._auto else self._fixed
+        return wanted if wanted < self.ceiling else self.ceiling
 
     def opens_at(self) -> float:
         """When the next call may go; infinity if one has to end first."""

@@ -62,7 +62,8 @@ class Context:
 
         In async code, await it. With `idempotent=False`, a call that is cut off is never repeated.
         """
-        request = "begin", str(name), _described([*args, *([kwargs] if kwargs else [])]), idempotent
+        name = str(name).encode(errors="backslashreplace").decode()  # SQLite holds no lone surrogate
+        request = "begin", name, _described([*args, *([kwargs] if kwargs else [])]), idempotent
         work = functools.partial(function, *args, **kwargs)
         try:
             asyncio.get_running_loop()

@@ -12,6 +12,7 @@ from typing import Any
 from ..policy.exceptions import classify_exception
 from .call import Call
 
+LONGEST_DELAY = 0.002
 _Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...]]
 
 
@@ -20,7 +21,7 @@ class Threads:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._results: deque[tuple[asyncio.Future[Any], bool, Any]] = deque()
         self._started = self._idle = 0
-        self._delivery_due = False
+        self._delivery_due = self._is_watched = False
         self._abandoned: dict[asyncio.Future[Any], asyncio.Future[None]] = {}
 
     async def run(self, call: Call, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -32,6 +33,9 @@ class Threads:
             self._started += 1
         result = loop.create_future()
         self._jobs.put((result, function, arguments))
+        if not self._is_watched:
+            self._is_watched = True
+            loop.call_later(LONGEST_DELAY, self._watch)
         try:
             return await result
         except asyncio.CancelledError:
@@ -46,11 +50,17 @@ class Threads:
                 self._results.append((result, True, function(*arguments)))
             except BaseException as error:
                 self._results.append((result, False, classify_exception(error, time.time())))
-            # One wake-up carries every result that is ready by then.
-            if not self._delivery_due:
+            # Quick calls are delivered, and so committed, together. `_watch` covers for a slow one.
+            if not self._delivery_due and self._jobs.empty():
                 self._delivery_due = True
                 with contextlib.suppress(RuntimeError):  # the run is over
                     loop.call_soon_threadsafe(self._deliver)
+
+    def _watch(self) -> None:
+        if is_watched := not self._jobs.empty():
+            asyncio.get_running_loop().call_later(LONGEST_DELAY, self._watch)
+        self._is_watched = is_watched
+        self._deliver()
 
     def _deliver(self) -> None:
         self._delivery_due = False

@@ -20,6 +20,7 @@ from typing import Any
 from ..errors import Failure
 from ..job.code import load_function, mirrored
 from ..policy.exceptions import classify_exception
+from ..streams import guard_streams
 from .acceptance import storable
 from .context import Context
 
@@ -96,9 +97,11 @@ class Line:
 
 
 def main() -> None:
+    guard_streams(stdout_holds_data=False)
     _die_with_parent(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with socket.socket(fileno=int(sys.argv[1])) as connection:
+    # The run may be killed at any moment, and then there is nothing to say.
+    with socket.socket(fileno=int(sys.argv[1])) as connection, contextlib.suppress(ConnectionError):
         server, line = _Server(), Line(connection)
         # A fork inherits it all the same.
         os.register_at_fork(after_in_child=lambda: os.dup2(0, connection.fileno(), inheritable=False))
