@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench clean
+.PHONY: install demo test lint soak bench clean
 
 install: .venv/installed
 
@@ -18,7 +18,9 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/batchrun run jobs/orders.yaml || test $$? -eq 1
 
+# The tests start hundreds of processes, and each would otherwise compile the source anew.
 test: lint
+	$(BIN)/python -m compileall -q batchrun
 	$(BIN)/pytest -n 4 --dist loadgroup
 
 lint: .venv/installed-dev
@@ -26,8 +28,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+soak: .venv/installed-dev
+	$(BIN)/python tests/soak.py 1000
+
+# SUITE is peers, scale or wide.
 bench: .venv/installed
-	$(BIN)/python tests/bench/speed.py
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python tests/bench/speed.py $(SUITE)
 
 clean:
 	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache dist

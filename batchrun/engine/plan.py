@@ -82,9 +82,13 @@ class Plan:
             if not self._model_lanes:
                 raise UsageError(f"{key} needs a prompt task: only there is the cost known. Remove it.")
 
+    @property
+    def is_slow_to_open(self) -> bool:
+        return bool(self._servers) or self.job.settings.executor == "ray"
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Start what only then can say what it has: the MCP servers their tools, a cluster its CPUs."""
+        """Start the MCP servers and the cluster, and learn their tools and its CPUs."""
         with contextlib.ExitStack() as stack:
             for settings, place in self._servers:
                 try:

@@ -166,7 +166,7 @@ class Scheduler:
         if opens < math.inf:
             self._timer = self.loop.call_later(opens - now, self._wake)
         for lane in self._vital:
-            if lane.suspects and not self._may_start():
+            if lane.suspects and not self._room_to_start():
                 # No new item will tell whether this is an outage, and those in flight are too few to.
                 too_few = len(lane.suspects) + lane.gate.busy < self._settings.breaker.min_calls
                 if too_few or not lane.gate.busy:
@@ -201,12 +201,12 @@ class Scheduler:
             lane.turn_away_impatient()
         return opens
 
-    def _may_start(self) -> bool:
+    def _room_to_start(self) -> int:
         slots = max(lane.gate.concurrency for lane in self._slotted)
         suspects = min(sum(len(lane.suspects) for lane in self._vital), self._settings.breaker.min_calls)
-        return self.queue.remaining > 0 and len(self._live) < STARTED_PER_SLOT * slots + suspects
+        return max(min(self.queue.remaining, STARTED_PER_SLOT * slots + suspects - len(self._live)), 0)
 
-    def _room_for_items(self) -> int:
+    def _room_among_parts(self) -> int:
         """How many may start now. A task with parts takes no slot itself, so it goes by what they need."""
         if not self.floor.plan.main.has_parts:
             return self.queue.remaining
@@ -218,26 +218,22 @@ class Scheduler:
 
     def _start_items(self, now: float) -> float:
         """Returns when to look again."""
-        main, queue = self._main, self.queue
-        for _ in range(min(self._room_for_items(), queue.remaining)):
+        main, queue, room = self._main, self.queue, self._room_to_start()
+        for started in range(min(self._room_among_parts(), queue.remaining)):
             if stop := self.tally.reason_to_stop():
                 self.floor.halt(*stop)
-            if self.courier and not self.floor.stop:
-                # A reply that has come needs no turn, and the few other rows wait for theirs.
-                if not self._may_start():
-                    break
-                self._start(queue.take(), None)
-                continue
-            opens, is_down = self._opens_at(main), main.gate.breaker.is_open
+            # A batch API's reply needs no turn, and the few other rows wait for theirs.
+            opens = math.inf if self.courier else self._opens_at(main)
+            is_down = main.gate.breaker.cause
             if self.floor.stop:
                 break
             if opens <= now and is_down:
                 self._start(queue.take_far(), now)
-            elif not self._may_start():
+            elif started >= room:
                 return opens if is_down else math.inf
             elif opens <= now:
                 self._start(queue.take(), now)
-            elif is_down and self.floor.plan.chain.fallbacks:
+            elif self.courier or (is_down and self.floor.plan.chain.fallbacks):
                 self._start(queue.take(), None)
             else:
                 return opens

@@ -62,7 +62,9 @@ def run_batch(
 ) -> Ending:
     """`history` is where `cached` fallbacks look, if not in `db`."""
     job = plan.job
-    with _event_log(request.log) as listener, plan.opened():
+    # A finished batch needs no server and no cluster.
+    is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate.stored)
+    with _event_log(request.log) as listener, contextlib.nullcontext() if is_idle else plan.opened():
         batch, run_id = admit(db, job, candidate, request.choices, request.command)
         with noting_signals() as signals:
             # Otherwise cron would grind through a batch that is known to be failing.
@@ -90,6 +92,12 @@ def run_batch(
     if stays_stopped and summary["stop_reason"] == "failure_rate":
         summary["stop_message"] += "\nNothing has changed since, so nothing was run."
     return Ending(summary, signals[0] if signals else None, is_news(summary) and not stays_stopped)
+
+
+def _is_finished(db: Checkpoint, batch: StoredBatch | None) -> bool:
+    return bool(
+        batch and not (outcomes.totals(db, batch).counts["pending"] or submissions.standing(db, batch).rows)
+    )
 
 
 def _prepare(

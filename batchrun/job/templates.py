@@ -86,6 +86,8 @@ class Template(_RowCode):
         super().__init__(source, where)
         jinja = _JINJA.overlay(finalize=lambda value: escape(str(_finalize(value)))) if escape else _JINJA
         self._template = jinja.from_string(source)
+        # Jinja copies these for every row, which from its own ChainMap is most of the work.
+        self._template.globals = dict(self._template.globals)
 
     def render(self, row: Row, steps: dict[str, Any] | None = None) -> str:
         variables = self._variables(row)

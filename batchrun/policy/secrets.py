@@ -1,5 +1,6 @@
 """Keep keys out of everything that is stored or shown."""
 
+import functools
 import re
 from collections.abc import Collection, Mapping
 from urllib.parse import quote, quote_plus
@@ -63,8 +64,10 @@ class Redactor:
             for value in sorted(values, key=len, reverse=True)
         ]
         self._known = re.compile("|".join(patterns) or "(?!)")
+        # Rows that fail for one reason share a traceback.
+        self.text = functools.lru_cache(16)(self._text)
 
-    def text(self, text: str) -> str:
+    def _text(self, text: str) -> str:
         text = self._known.sub("[redacted]", text)
         for shape in _SHAPES:
             text = shape.sub(r"\1[redacted]", text)
