@@ -27,20 +27,35 @@ def page(name):
 
 def first_column(text, heading):
     section = re.split(r"\n#+ ", text.split(f"# {heading}\n")[1])[0]
-    return {name for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for name in re.findall(r"`(\w+)", cell)}
+    return {
+        name
+        for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+        for name in re.findall(r"`(\w+)", cell)
+    }
 
 
 def test_the_reference_has_exactly_the_keys_that_a_job_has():
-    sections = {"The job file": Settings()} | {name: value for name, value in vars(Settings()).items() if dataclasses.is_dataclass(value)}
+    sections = {"The job file": Settings()} | {
+        name: value for name, value in vars(Settings()).items() if dataclasses.is_dataclass(value)
+    }
     for heading, section in sections.items():
         assert first_column(page("reference"), heading) == set(vars(section)), heading
 
 
 def test_the_reference_has_every_command_and_option_and_each_help_has_an_example():
     assert first_column(page("reference"), "Commands") == set(main.commands)
-    options = {p.opts[-1] for c in main.commands.values() for p in c.params if isinstance(p, click.Option) and not p.hidden}
+    options = {
+        p.opts[-1]
+        for c in main.commands.values()
+        for p in c.params
+        if isinstance(p, click.Option) and not p.hidden
+    }
     assert set(re.findall(r"`(--[a-z-]+)", page("reference"))) == options
-    assert [name for name, command in main.commands.items() if f"batchrun {name}" not in command.help.split("\b")[1]] == []
+    assert [
+        name
+        for name, command in main.commands.items()
+        if f"batchrun {name}" not in command.help.split("\b")[1]
+    ] == []
 
 
 def test_the_docs_have_every_error_type_summary_field_and_table(project):
@@ -48,7 +63,9 @@ def test_the_docs_have_every_error_type_summary_field_and_table(project):
     assert first_column(page("errors"), "Errors") == ERROR_TYPES
     assert first_column(page("reference"), "The summary") == set(batch.summary)
     with closing(sqlite3.connect(batch.files["checkpoint"])) as db:
-        tables = db.execute("SELECT name FROM sqlite_master WHERE type != 'index' AND name NOT LIKE '%sqlite%'")
+        tables = db.execute(
+            "SELECT name FROM sqlite_master WHERE type != 'index' AND name NOT LIKE '%sqlite%'"
+        )
         assert first_column(page("guarantees"), "The checkpoint") == {name for (name,) in tables}
 
 
@@ -67,4 +84,7 @@ def test_the_readmes_job_is_the_example_and_the_librarys_example_runs(project):
     (job,) = re.findall(r"```yaml\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
     assert job in (ROOT / "jobs/support.yaml").read_text("utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", page("library"), re.DOTALL)
-    assert "'succeeded': 2" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert (
+        "'succeeded': 2"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    )

@@ -46,7 +46,13 @@ class CommandTask(Task):
         self.allowed_empty = () if settings.output else ("",)
         program = self._line.words[0]
         self._program_varies = "{{" in program or "{%" in program
-        if not self._program_varies and not shutil.which(folder / program if "/" in program else program):
+        # Both once: doing it for each row would cost as much as a quick program does.
+        self._environment = dict(os.environb)
+        found = (
+            None if self._program_varies else shutil.which(folder / program if "/" in program else program)
+        )
+        self._executable = found and os.path.abspath(found)
+        if not (found or self._program_varies):
             place = f"in {folder}" if "/" in program else "on the PATH"
             raise UsageError(
                 f"{where}: there is no executable {program!r} {place}. Check its name and mode, "
@@ -66,7 +72,8 @@ class CommandTask(Task):
                 *arguments,
                 stdin=subprocess.PIPE,
                 cwd=self._folder,
-                env=os.environ | variables,
+                executable=self._executable,
+                env=self._environment | {name.encode(): value.encode() for name, value in variables.items()},
                 start_new_session=True,
             )
         except OSError as error:
