@@ -143,3 +143,9 @@ def test_failures_are_grouped_by_cause_and_cannot_act_on_the_terminal(project):
 def test_help_imports_nothing_heavy():
     check = "import sys, batchrun.cli; print({'pandas', 'aiohttp', 'asyncio', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+def test_null_brings_back_the_default_of_a_key_that_takes_text(project):
+    project.input([{"text": "no id here"}])
+    project.job({"command": "true"})
+    assert project.run("--set", "input.key=null")["counts"]["succeeded"] == 1

@@ -100,7 +100,7 @@ def failures(batch: str | None, state: str | None, as_json: bool) -> None:
 @options.state
 @options.as_json
 def show(key: str, batch: str | None, state: str | None, as_json: bool) -> None:
-    """Tell one item's story: its input, every failed attempt, and how it ended.
+    """Show one item's input, attempts, conversation and outcome.
 
     KEY is in failures.csv and in JSONL results. Where no item has that key, a number is taken as a row.
 

@@ -135,6 +135,8 @@ def parse_override(assignment: str) -> tuple[str, Any]:
     path, equals, text = assignment.partition("=")
     if not equals or not path:
         raise UsageError(f"--set {assignment} has no value. Write KEY=VALUE, as in --set limits.rpm=500.")
+    if text == "null":
+        return path, None
     parent, _, key = path.rpartition(".")
     if (key in _TEXT_KEYS and not parent.endswith("params")) or (key == "command" and text[:1] != "["):
         return path, text
