@@ -161,6 +161,7 @@ def forecast(
         "rows": {"total": sum(counts), **counts._asdict()},
         "notes": list(candidate.notes),
         "policy": policy.policy_table(plan.job),
+        "parts": policy.parts_table(plan.job),
         "fallbacks": [fallback.name for fallback in plan.job.fallbacks],
         "timeout": plan.job.settings.task.timeout,
         "idempotent": plan.job.settings.task.idempotent,

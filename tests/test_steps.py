@@ -222,3 +222,13 @@ def test_a_retry_replays_finished_steps_but_never_a_rejected_output():
     batch = batchrun.run(task, rows(1), retry=QUICK)
     assert first(batch)["error"]["type"] == "Empty"
     assert (first(batchrun.retry(batch))["output"], calls) == ("good", {"fetch": 1})
+
+
+def test_dry_run_shows_each_steps_own_policy(project):
+    project.input(rows(1))
+    send = {"name": "send", "command": "true", "idempotent": False}
+    project.job(
+        {"steps": [{"name": "fetch", "command": "true", "optional": True, "retry": {"attempts": 5}}, send]}
+    )
+    said = project.cli("run", "--dry-run").stdout
+    assert all(text in said for text in ("fetch: optional", "5 attempts", "send: never repeated", "8 calls"))

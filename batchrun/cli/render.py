@@ -190,6 +190,7 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
             "    ask `confirm`; with no answer, fail as InDoubt",
         ]
     yield from _labelled("Policy", policy)
+    yield from _labelled("Parts", [line for part in forecast["parts"] for line in _part_lines(part)])
     yield from _labelled("Fallback", [", then ".join(forecast["fallbacks"]) or "none"])
     stops = [
         (
@@ -209,6 +210,13 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
         f"  Worst case for one item: {plural(worst['calls'], 'call')} and "
         f"{show_duration(worst['seconds'])}, rate limits and outages aside"
     )
+
+
+def _part_lines(part: dict[str, Any]) -> Iterator[str]:
+    facts = ["optional"] * part["optional"] + ["never repeated"] * (not part["idempotent"])
+    facts += [f"falls back on {', then '.join(part['fallbacks'])}"] * bool(part["fallbacks"])
+    yield ": ".join(filter(None, [part["name"], ", ".join(facts)]))
+    yield from (f"    {rule['when']}: {rule['action']}" for rule in part["policy"])
 
 
 def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..errors import ERROR_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES
 from ..job.code import label
@@ -41,6 +42,22 @@ def policy_table(job: Job) -> list[dict[str, str]]:
     return [
         {"when": ", ".join(when for when, *_ in group), "rule": name, "action": action}
         for (name, action), group in itertools.groupby(told, lambda entry: entry[1:])
+    ]
+
+
+def parts_table(job: Job) -> list[dict[str, Any]]:
+    """Each step and tool, and where its policy is not the job's."""
+    usual = policy_table(job)
+    return [
+        {
+            "name": part.name or part.where,
+            "idempotent": part.task.idempotent,
+            "optional": part.optional,
+            "fallbacks": [fallback.name for fallback in part.fallbacks],
+            "policy": [rule for rule in policy_table(_as_seen_by(part, job)) if rule not in usual],
+        }
+        for task in parts_of(job.settings.task)
+        for part in (*task.steps, *task.tools)
     ]
 
 
