@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .checkpoint import staging
+from .checkpoint import staging, submissions
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
@@ -290,6 +290,11 @@ def _work(
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
         _tell(notes if request.progress else ())
         summary, signal, is_news = run_batch(folder, db, plan, candidate, request)
+        for name in submissions.left_behind(db, summary["batch"]):
+            notes.append(
+                f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
+            )
+            _tell(notes[-1:] if request.progress else ())
     # After the lock is gone, so that the command may start a run of its own.
     if is_news and plan.job.settings.notify and (problem := notify(plan.job, summary)):
         notes.append(problem)

@@ -195,7 +195,10 @@ def soak(kills, seed, kinds=("prompt", "agent", "steps", "own steps"), program=(
     while phases.total() < kills:
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(ModelServer()) as server:
             batch = Round(Path(folder), server, chance, chance.choice(kinds), program)
-            while batch.run_once(phases.total() + batch.phases.total() < kills):
+            # A finished batch could be killed in its export for ever.
+            while batch.run_once(
+                phases.total() + batch.phases.total() < kills and batch.phases["exporting"] < 2
+            ):
                 pass
             batch.check_the_end()
             phases += batch.phases

@@ -174,3 +174,13 @@ def test_a_shell_completes_commands_and_batches(project):
         ["plain,failures"],
         ["plain,triage"],
     )
+
+
+def test_a_cached_result_outlives_its_batch(project):
+    def task(row):
+        return "known" if row["text"] == "first" else None
+
+    for text in ("first", "second", "third"):
+        batch = batchrun.run(task, [{"id": "a", "text": text}], key="id", fallback=[{"cached": "7d"}])
+        project.cli("prune", "--keep", 1)
+    assert list(batch.to_pandas()["output"]) == ["known"]

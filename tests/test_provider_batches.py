@@ -180,3 +180,28 @@ def test_what_cannot_be_batched_is_refused(provider, task):
     settings = {name: value for name, value in provider.task(via="batch", **task).items() if value}
     with pytest.raises(batchrun.UsageError, match="via: batch"):
         batchrun.run({"task": settings}, rows(1))
+
+
+def test_replies_that_are_paid_for_are_judged_whatever_the_failure_rate(project, provider):
+    provider.answer = lambda prompt: 400 if int(prompt.split()[1]) < 40 else "ok"
+    set_up(project, provider, count=400)
+    assert nonzero(project.run(code=1)["counts"]) == {"succeeded": 363, "failed": 37}
+
+
+def test_a_failing_provider_batch_is_not_redone_live(project, provider):
+    provider.answer, provider.reply = lambda prompt: "", lambda call: "" if len(provider.calls) > 3 else "ok"
+    set_up(project, provider, count=2000, limits={"concurrency": 4})
+    assert project.run(code=3)["stop_reason"] == "failure_rate" and len(provider.calls) < 200
+
+
+def test_submitted_rows_outlive_another_input_a_prune_and_a_changed_prompt(project, provider):
+    provider.is_done = False
+    set_up(project, provider)
+    first = project.run("--no-wait")["batch"]
+    project.input(rows(2, start=100))
+    assert f"batchrun resume job/{first}" in project.cli("run", "--no-wait").stderr
+    assert project.json("prune", "--keep", 1)[0]["removed"] == []
+    provider.is_done = True
+    project.cli("resume", first, "--keep", "--set", "task.prompt=Now {{ text }}")
+    lines = project.cli("export", first, "--format", "jsonl").stdout.splitlines()
+    assert len({json.loads(line)["version"] for line in lines}) == 1

@@ -212,3 +212,9 @@ def test_hostile_text_stays_text_in_the_terminal_the_files_a_command_and_a_promp
         "'=1+1",
         *texts[1:],
     ]
+
+
+def test_diff_tells_true_from_one(project):
+    batchrun.run(lambda row: {"x": 1}, rows(1))
+    batchrun.run(lambda row: {"x": True}, rows(1), redo=True)
+    assert "x: 1 -> true" in project.cli("diff").stdout

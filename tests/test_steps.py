@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pandas as pd
 import pytest
 from model_server import error
 from project import QUICK, nonzero, read_csv, read_json_lines, rows
@@ -232,3 +233,34 @@ def test_dry_run_shows_each_steps_own_policy(project):
     )
     said = project.cli("run", "--dry-run").stdout
     assert all(text in said for text in ("fetch: optional", "5 attempts", "send: never repeated", "8 calls"))
+
+
+def test_a_step_is_known_by_what_its_arguments_hold_and_an_action_only_for_certain():
+    def task(row, ctx):
+        size = ctx.step("size", len, {1, ctx.attempt}) + ctx.step(
+            "rows", len, pd.DataFrame({"a": [1] * ctx.attempt})
+        )
+        if ctx.attempt == 1:
+            raise ConnectionResetError
+        return size
+
+    assert first(batchrun.run(task, rows(1), retry=QUICK))["output"] == 4
+    sent = []
+    batch = batchrun.run(lambda row, ctx: ctx.step("mail", sent.append, object(), idempotent=False), rows(1))
+    assert ("could act twice" in batch.summary["stop_message"], sent) == (True, [])
+
+
+def test_an_action_that_rested_on_a_fallback_says_so_for_good():
+    is_down = [True]
+    notes = {
+        "name": "notes",
+        "python": lambda row: down(row) if is_down else "real",
+        "fallback": [{"value": "generic"}],
+    }
+    batch = run(
+        notes, {"name": "send", "python": lambda row, ctx: f"sent {ctx.steps['notes']}", "idempotent": False}
+    )
+    is_down.clear()
+    for _ in range(2):
+        result = first(batchrun.retry(batch, fallbacks=True))
+        assert (result["output"], result["fallback"]) == ("sent generic", "notes/value")

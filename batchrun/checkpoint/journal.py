@@ -97,10 +97,27 @@ class Journal:
         self._writes[_PROGRESS].append((*spent, defer, work_id))
 
     def good(
-        self, work_id: int, spent: Spent, status: str, output: str, fallback: str | None, provisional: bool
+        self,
+        work_id: int,
+        spent: Spent,
+        status: str,
+        output: str,
+        fallback: str | None,
+        provisional: bool,
+        version: str | None = None,
     ) -> None:
         self._writes[_GOOD].append(
-            (*spent, self._version, self.run_id, time.time(), status, output, fallback, provisional, work_id)
+            (
+                *spent,
+                version or self._version,
+                self.run_id,
+                time.time(),
+                status,
+                output,
+                fallback,
+                provisional,
+                work_id,
+            )
         )
 
     def no_result(
@@ -182,17 +199,18 @@ def ledger_of(db: Checkpoint, batch_id: int) -> Ledger:
 def index_keys(db: Checkpoint) -> None:
     """Only jobs with a `cached` fallback pay for this index."""
     db.execute("CREATE INDEX IF NOT EXISTS items_by_key ON items (key)")
+    db.execute("CREATE INDEX IF NOT EXISTS pruned_keys ON work (pruned_key) WHERE pruned_key IS NOT NULL")
 
 
 def last_good_output(db: Checkpoint, key: str, step: str | None, since: float) -> str | None:
     """Of the item with this key, or of one of its steps."""
+    keyed = "(SELECT work_id FROM items WHERE key = ?1 UNION SELECT id FROM work WHERE pruned_key = ?1)"
     query = (
-        """SELECT output FROM items JOIN steps USING (work_id)
-        WHERE key = ?1 AND name = ?3 AND state = 'done' AND NOT provisional AND at >= ?2 ORDER BY at DESC"""
+        f"""SELECT output FROM steps WHERE work_id IN {keyed}
+        AND name = ?3 AND state = 'done' AND NOT provisional AND at >= ?2 ORDER BY at DESC"""
         if step
-        else f"""SELECT output FROM items JOIN work ON work.id = work_id
-        WHERE key = ?1 AND status IN {GOOD} AND NOT provisional AND finished_at >= ?2
-        ORDER BY finished_at DESC"""
+        else f"""SELECT output FROM work WHERE id IN {keyed}
+        AND status IN {GOOD} AND NOT provisional AND finished_at >= ?2 ORDER BY finished_at DESC"""
     )
     found = db.execute(f"{query} LIMIT 1", (key, since, step) if step else (key, since)).fetchone()
     return found[0] if found else None

@@ -13,6 +13,8 @@ _DELETIONS = (
     f"{_CHOSEN})",
     # Runs stay: outcomes refer to them, and their ids must not be given out again.
     f"UPDATE runs SET batch_id = NULL WHERE batch_id IN {_CHOSEN}",
+    f"""UPDATE work SET pruned_key = key FROM items
+        WHERE batch_id IN {_CHOSEN} AND work_id = work.id AND pruned_key IS NOT key""",
     f"DELETE FROM items WHERE batch_id IN {_CHOSEN}",
     f"DELETE FROM batches WHERE id IN {_CHOSEN}",
     "CREATE TEMP TABLE unseen AS SELECT id FROM work WHERE id NOT IN (SELECT work_id FROM items)",
@@ -24,7 +26,8 @@ _DELETIONS = (
             OR ((status = 'pending' OR provisional)
                 AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",
     f"""DELETE FROM steps WHERE work_key IS NULL AND work_id IN {_UNSEEN} AND NOT EXISTS (
-        SELECT 1 FROM work WHERE id = work_id AND (output IS NULL OR fallback IS NOT NULL))""",
+        SELECT 1 FROM work WHERE id = work_id
+        AND (output IS NULL OR fallback IS NOT NULL OR steps.kind = 'step'))""",
     f"DELETE FROM events WHERE work_id IN {_UNSEEN}",
     "DELETE FROM contents WHERE id NOT IN (SELECT content_id FROM work UNION ALL SELECT content_id "
     "FROM fixes)",
@@ -34,8 +37,9 @@ _DELETIONS = (
 
 
 def doubts_in(db: Checkpoint, batch: StoredBatch) -> set[int]:
-    """The work that may or may not have acted."""
+    """The work that may or may not have acted, or that a provider has yet to answer."""
     query = """SELECT work_id FROM results WHERE batch_id = ? AND (error_type = 'InDoubt'
+        OR work_id IN (SELECT work_id FROM submitted)
         OR (status = 'pending' AND work_id IN (SELECT work_id FROM steps WHERE state = 'intended')))"""
     return {work_id for (work_id,) in db.execute(query, (batch.id,))}
 

@@ -87,6 +87,7 @@ CREATE TABLE work (
     cached_tokens INTEGER NOT NULL DEFAULT 0,
     cost_usd REAL,
     seconds REAL,                            -- that its calls took in all, without the waits
+    pruned_key TEXT,           -- its key in a batch that is gone, for `cached`
     deaths INTEGER NOT NULL DEFAULT 0,       -- runs that died with it in flight
     deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
     UNIQUE (lineage_id, content_id, occurrence)
@@ -124,7 +125,7 @@ CREATE TABLE steps (
     label TEXT NOT NULL,
     state TEXT NOT NULL CHECK (
         state = 'done' OR state = 'failed' OR state = 'intended' OR state = 'confirmed'),
-    basis TEXT NOT NULL,       -- a digest of what led to it
+    basis TEXT NOT NULL,       -- a digest of what led to it; for an action, the fallbacks that did
     input TEXT,                -- JSON
     output TEXT,               -- JSON; the error, if it failed
     fallback TEXT,

@@ -21,6 +21,7 @@ class Mailed(NamedTuple):
     status: int
     reply: str
     estimate_usd: float
+    version: str
 
 
 class Standing(NamedTuple):
@@ -46,6 +47,16 @@ def rows_out(db: Checkpoint, batch: StoredBatch, token: str | None = None) -> di
 def open_submissions(db: Checkpoint, batch: StoredBatch) -> list[Submission]:
     query = f"SELECT * FROM submissions WHERE token IN (SELECT token FROM {_IN_BATCH}) ORDER BY intended_at"
     return list(map(Submission._make, db.execute(query, (batch.id,))))
+
+
+def left_behind(db: Checkpoint, batch_name: str) -> list[str]:
+    """The other batches that have submitted rows which this one lacks."""
+    if not db.execute("SELECT 1 FROM submitted").fetchone():
+        return []
+    query = """SELECT DISTINCT name
+        FROM items CROSS JOIN submitted USING (work_id) JOIN batches b ON b.id = batch_id
+        WHERE work_id NOT IN (SELECT work_id FROM batches CROSS JOIN items ON batch_id = id WHERE name = ?)"""
+    return [name for (name,) in db.execute(query, (batch_name,))]
 
 
 def intend(
@@ -82,7 +93,9 @@ def close(
 
 
 def reply_for(db: Checkpoint, work_id: int) -> Mailed | None:
-    query = "SELECT status, reply, estimate_usd FROM submitted WHERE work_id = ? AND status IS NOT NULL"
+    query = (
+        "SELECT status, reply, estimate_usd, version FROM submitted WHERE work_id = ? AND status IS NOT NULL"
+    )
     found = db.execute(query, (work_id,)).fetchone()
     return Mailed(*found) if found else None
 

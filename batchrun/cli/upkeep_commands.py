@@ -64,7 +64,7 @@ def prune(job: str | None, older_than: str | None, keep: int | None, dry_run: bo
         )
         say([f"{entry.job}: {done}", *(f"  {name}" for name in entry.removed if dry_run)])
         for name in entry.in_doubt:
-            say([f"  {name} stays, as it has rows in doubt: batchrun failures {entry.job}/{name}"])
+            say([f"  {name} stays, as rows are in doubt or submitted: batchrun status {entry.job}/{name}"])
     if not pruned:
         say(["No batches here yet."])
 

@@ -56,12 +56,17 @@ def conclude(item: Item, name: str, outcome: str | Failure) -> None:
 async def act(piece: Piece, route: Route, call: Call) -> Any:
     given = piece.arguments if piece.chain.kind == "tool" else piece.steps
     name, shown = piece.name + MARK, None if given is None else jsontext.dumps(given)
-    await intend(call, Step(name, piece.chain.kind, route.label, "", input=shown, fallback=route.name))
+    # What it did rests on these fallbacks for good, even once their steps are redone.
+    basis = ", ".join(piece.item.records.marks(piece.within.taken)) if piece.within else ""
+    await intend(call, Step(name, piece.chain.kind, route.label, "", basis, shown, fallback=route.name))
     try:
         output = storable(await route.task.run(call))
     except Failure as failure:
-        conclude(piece.item, name, failure)
-        raise
+        if piece.chain.kind != "tool" or failure.type not in REJECTED_TYPES or failure.uncertain:
+            conclude(piece.item, name, failure)
+            raise
+        # Told that it had failed, the model would ask for it again.
+        output = jsontext.dumps("It was done, but its result cannot be shown.")
     conclude(piece.item, name, output)
     return jsontext.loads(output)
 

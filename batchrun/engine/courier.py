@@ -130,8 +130,11 @@ class Courier:
 
     async def _judging(self) -> None:
         """Until what was queued has ended, and is on record."""
-        while self._tally.finished < self._queued or self._floor.stop:
+        while self._tally.finished + self._tally.withdrawn < self._queued or self._floor.stop:
             await self._floor.sleep(None, 0.02)
+        if stop := self._tally.reason_to_stop():
+            self._floor.halt(*stop)
+            raise Withdrawn
         await self._floor.committed()
 
     async def _prove(self) -> None:

@@ -49,6 +49,7 @@ class Floor:
         self.purse, self.usage = purse, Usage()
         self._watched_at = time.monotonic()
         self.stop: Stop | None = None
+        self.makes_calls = True
         self.calls: dict[Call, asyncio.Task[Any]] = {}
         self._waits: set[asyncio.Future[Any]] = set()
         self._next_commit: list[asyncio.Future[None]] = []
@@ -77,6 +78,8 @@ class Floor:
             self._waits.discard(wait)
 
     async def turn(self, item: Item, lane: Lane, *, counted: bool, patient: bool) -> Ticket | None:
+        if not self.makes_calls:
+            raise Withdrawn
         turn = Turn(asyncio.get_running_loop().create_future(), counted, patient)
         try:
             return await self._wait(item, turn.granted, lambda: lane.turns.append(turn))

@@ -33,6 +33,8 @@ class Good:
     fallback: str | None = None
     # It rests on a value or a cached output, so later batches do not reuse it.
     stands_in: bool = False
+    # The task that gave it, if that may not be today's.
+    version: str | None = None
 
 
 @dataclass(slots=True)

@@ -180,7 +180,7 @@ class Plan:
 
     def _route(self, settings: TaskSettings, place: _Place) -> Route:
         has_parts = bool(settings.steps or settings.is_agent)
-        task = self._task(settings, place)
+        first_part, task = len(self.routes), self._task(settings, place)
         for template in task.templates if place.earlier is not None else ():
             template.allow_steps(place.earlier or ())
         # A task with parts gives what one of them gave, and that has been judged.
@@ -201,6 +201,9 @@ class Plan:
         )
         is_plain = settings.idempotent and not (has_parts or place.is_spare)
         route.needs_look_back = not is_plain or bool(self.job.settings.task.max_item_cost)
+        if has_parts and place.is_spare:
+            vital = {other.lane for other in self.routes if other.is_vital}
+            route.shared_lanes = [part.lane for part in self.routes[first_part:] if part.lane in vital]
         self.routes.append(route)
         return route
 

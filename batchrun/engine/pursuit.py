@@ -63,7 +63,8 @@ class Pursuit:
                     return self._meet_outage(cause)
                 continue
             call = Call(self._piece, self._attempts + 1, self._error, route.settings.timeout, ticket.started)
-            call.rejected, call.mailed = self._rejected, item.mailed and item.mailed[:2]
+            mailed = item.mailed
+            call.rejected, call.mailed = self._rejected, mailed and mailed[:2]
             try:
                 output = await self._floor.timed(call, self._produce(call))
             except Failure as failure:
@@ -78,7 +79,7 @@ class Pursuit:
                 self._use_attempt()
                 if call.taken or item.has_records:
                     return await self._settle(None) or self._with_marks(call, output)
-                return Good(output, route.name)
+                return Good(output, route.name, version=mailed.version if mailed else None)
 
     async def _produce(self, call: Call) -> str:
         route = self._route
@@ -103,7 +104,7 @@ class Pursuit:
     def _with_marks(self, call: Call, output: str) -> Good:
         """A result says so if any of its steps fell back."""
         steps = [step for name in call.taken if (step := self._item.records.get(name))]
-        marks = dict.fromkeys(filter(None, [self._route.name, *(step.fallback for step in steps)]))
+        marks = filter(None, [self._route.name, *self._item.records.marks(call.taken)])
         return Good(output, ", ".join(marks) or None, any(step.provisional for step in steps))
 
     async def _look_back(self) -> Good | Lost | None:
@@ -111,6 +112,8 @@ class Pursuit:
         route, item = self._route, self._item
         if route.broken:
             return Lost(route.broken, "fail")
+        for cause in filter(None, (lane.gate.breaker.cause for lane in route.shared_lanes)):
+            return self._meet_outage(cause)
         if not route.settings.idempotent:
             ending = await self._recall(None)
         elif route.has_parts:

@@ -1,6 +1,6 @@
 """The steps and actions on record for one item, and which of them still hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..checkpoint.journal import Journal, Step
 from ..checkpoint.queue import QueuedItem
@@ -35,6 +35,12 @@ class Records:
     def forget(self, step: Step) -> None:
         if self._steps.pop(step.name, None):
             self._journal.forget_step(self._work_id, step)
+
+    def marks(self, names: Iterable[str]) -> list[str]:
+        """The fallbacks that these steps owe something to."""
+        steps = filter(None, map(self._steps.get, names))
+        owed = (step.basis if step.work_key else step.fallback for step in steps)
+        return list(dict.fromkeys(mark for marks in owed if marks for mark in marks.split(", ")))
 
     def forget_dead_ends(self) -> None:
         """Drop the turns of a conversation that went another way this time."""

@@ -1,5 +1,6 @@
 """The ways to a result, for an item and for each of its steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import Failure
@@ -34,6 +35,8 @@ class Route:
     has_parts: bool = False
     # Why a fallback is no use for the rest of the run.
     broken: Failure | None = None
+    # For a fallback with parts, the models that it needs just as the task does.
+    shared_lanes: Sequence[Lane] = ()
     # False keeps the usual call cheap: nothing that has happened could stand in its way.
     needs_look_back: bool = True
 

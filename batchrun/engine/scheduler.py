@@ -220,7 +220,9 @@ class Scheduler:
         """Returns when to look again."""
         main, queue, room = self._main, self.queue, self._room_to_start()
         for started in range(min(self._room_among_parts(), queue.remaining)):
-            if stop := self.tally.reason_to_stop():
+            if (stop := self.tally.reason_to_stop()) and self.courier:
+                self.floor.makes_calls = False  # replies that are paid for are still judged
+            elif stop:
                 self.floor.halt(*stop)
             # A batch API's reply needs no turn, and the few other rows wait for theirs.
             opens = math.inf if self.courier else self._opens_at(main)

@@ -24,18 +24,21 @@ async def take(
     *,
     basis: str = "",
     steps: dict[str, Any] | None = None,
+    failures: int = 0,
 ) -> Taken:
-    item = piece_of(call).item
-    step = item.records.get(name)
+    item, recorded_as = piece_of(call).item, f"{name}#{failures + 1}" if failures else name
+    step = item.records.get(recorded_as)
     if is_new := step is None or step.basis != basis:
         piece = Piece(item, chain)
         piece.name, piece.arguments, piece.steps, piece.within = name, arguments, steps, call
-        step = _record(piece, await obtain(piece))._replace(basis=basis)
+        step = _record(piece, await obtain(piece))._replace(name=recorded_as, basis=basis)
         item.records.put(step)
         item.record_progress()
         await item.floor.committed()
     assert step and step.output
-    call.taken[name] = None
+    call.taken[recorded_as] = None
+    if chain.kind == "step" and item.records.get(name + actions.MARK):
+        call.taken[name + actions.MARK] = None
     return Taken(jsontext.loads(step.output), step.state == "failed", is_new)
 
 
@@ -108,7 +111,7 @@ async def together(call: Call, steps: Sequence[Coroutine[Any, Any, Taken]]) -> l
 def finished_tools(call: Call) -> list[tuple[str, str, Any]]:
     piece = piece_of(call)
     found = {
-        step.name.removesuffix(actions.MARK): step
+        step.name.removesuffix(actions.MARK).partition("#")[0]: step
         for step in piece.item.records
         if step.kind == "tool" and step.state in ("done", "confirmed")
         if step.work_key or step.name.startswith(f"{piece.name}/")

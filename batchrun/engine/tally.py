@@ -47,7 +47,13 @@ class Tally:
             tries = item.attempts - queued.attempts * (queued.status == "succeeded")
             status = "retried" if ending.fallback or tries > 1 else "succeeded"
             journal.good(
-                queued.work_id, item.spent(), status, ending.output, ending.fallback, ending.stands_in
+                queued.work_id,
+                item.spent(),
+                status,
+                ending.output,
+                ending.fallback,
+                ending.stands_in,
+                ending.version,
             )
             if ending.fallback:
                 self.last_fallback_at = time.monotonic()

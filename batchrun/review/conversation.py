@@ -11,7 +11,7 @@ _STATES = {"intended": "was begun, and not seen to end", "confirmed": "is confir
 
 def conversation(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """An action is left out where its step, or the item itself, tells the same."""
-    told = {f"{record['name']}!" for record in records}
+    told = {record["name"].partition("#")[0] + "!" for record in records if not record["work_key"]}
     steps = []
     for record in records:
         if record["name"] in told or (record["kind"], record["state"]) == ("task", "done"):

@@ -30,11 +30,16 @@ def compare(first: str | None, second: str | None, state: State, most: int | Non
     with open_checkpoint(folder.checkpoint) as db:
         for key, *outcomes in differences(db, after, other.checkpoint, before):
             was, now = map(_plain, outcomes)
-            if was != now:  # the same fields in another order are the same output
+            if _differ(was, now):  # the same fields in another order are the same output
                 counts[change := _change(was, now)] += 1
                 if most is None or counts.total() <= most:
                     rows.append({"key": key, "change": change, "before": was, "after": now})
     return {"before": before.name, "after": after.name, "counts": dict(counts), "rows": rows}
+
+
+def _differ(was: Any, now: Any) -> bool:
+    """As JSON, because in Python 1 == True."""
+    return jsontext.canonical(was) != jsontext.canonical(now)
 
 
 def _plain(outcome: Outcome | None) -> dict[str, Any] | None:
@@ -78,5 +83,5 @@ def _changes(was: dict[str, Any] | None, now: dict[str, Any] | None, width: int)
         else {"": (old, new)}
     )
     for name, pair in fields.items():
-        if pair[0] != pair[1]:
+        if _differ(*pair):
             yield name + " -> ".join(one_line(jsontext.dumps(value), width) for value in pair)

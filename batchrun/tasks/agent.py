@@ -65,7 +65,7 @@ class _Conversation:
         self._basis = jsontext.digest([agent.basis, call.subject.steps])
         self._briefing = ""
         self._tool_results: list[str] = []
-        self._made = Counter[str]()
+        self._made, self._failed = Counter[str](), Counter[str]()
         self._turns = self._errors = 0
         # Whether any step was done rather than replayed.
         self.is_new = self._last_was_new = False
@@ -138,9 +138,17 @@ class _Conversation:
         # An action is the same one whichever step or fallback asks for it.
         name = f"{self._call.subject.name}/" * tool.idempotent + f"{made.name}:{identity}"
         self._made[name] += 1
-        return self._store.take(
-            self._call, chain, f"{name}:{self._made[name]}", arguments, steps=self._call.subject.steps
+        return self._use(chain, name, self._made[name], arguments, acts=not tool.idempotent)
+
+    async def _use(self, chain: Any, name: str, occurrence: int, arguments: Json, *, acts: bool) -> Taken:
+        full_name, steps = f"{name}:{occurrence}", self._call.subject.steps
+        taken = await self._store.take(
+            self._call, chain, full_name, arguments, steps=steps, failures=self._failed[full_name]
         )
+        if acts and taken.failed:  # it did not happen, so asking again is asking for the same action
+            self._made[name] -= 1
+            self._failed[full_name] += 1
+        return taken
 
     async def _refuse(self, made: ToolCall, failure: Failure) -> Taken:
         self._made[""] += 1

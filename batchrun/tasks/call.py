@@ -94,8 +94,12 @@ class StepStore(Protocol):
         *,
         basis: str = "",
         steps: dict[str, Any] | None = None,
+        failures: int = 0,
     ) -> Taken:
-        """Replay the step if it has the same `basis` as before; else do it, and wait for its commit."""
+        """Replay the step if it has the same `basis` as before; else do it, and wait for its commit.
+
+        `failures` counts the times that this action has been asked for and did not happen.
+        """
 
     def refuse(self, call: Call, name: str, label: str, arguments: str, failure: Failure) -> Taken:
         """Record a tool call that could not be made."""

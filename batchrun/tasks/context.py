@@ -1,8 +1,10 @@
 """`ctx`: what a user's function may know of its call, and steps of its own."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
+import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -63,7 +65,12 @@ class Context:
         In async code, await it. With `idempotent=False`, a call that is cut off is never repeated.
         """
         name = str(name).encode(errors="backslashreplace").decode()  # SQLite holds no lone surrogate
-        request = "begin", name, _described([*args, *([kwargs] if kwargs else [])]), idempotent
+        request = (
+            "begin",
+            name,
+            _described([*args, *([kwargs] if kwargs else [])], strictly=not idempotent),
+            idempotent,
+        )
         work = functools.partial(function, *args, **kwargs)
         try:
             asyncio.get_running_loop()
@@ -104,21 +111,28 @@ def _answer(reply: Any) -> Any:
     return reply
 
 
-def _described(arguments: list[Any]) -> str:
-    """As JSON. What JSON cannot hold, such as a client, counts by its type alone."""
+def _described(arguments: list[Any], *, strictly: bool) -> str:
+    """As JSON, which is what a step is known by. An action has to be known for certain."""
 
     def plain(value: Any) -> Any:
-        try:
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
             return jsontext.loads(jsontext.dumps(value))
-        except (TypeError, ValueError, RecursionError):
-            if isinstance(value, dict):
-                return {str(name): plain(entry) for name, entry in value.items()}
-            if isinstance(value, list | tuple):
-                return list(map(plain, value))
-            return (
-                f"<{type(value).__name__} {jsontext.digest(value)}>"
-                if isinstance(value, bytes)
-                else f"<{type(value).__name__}>"
+        if isinstance(value, dict):
+            return {ascii(name): plain(entry) for name, entry in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if isinstance(value, set | frozenset):
+            return sorted(map(plain, value), key=jsontext.canonical)
+        if isinstance(value, str | bytes | float):
+            return f"<{type(value).__name__} {jsontext.digest(ascii(value))}>"
+        if strictly:
+            raise Failure(
+                "Fatal",
+                f"ctx.step cannot tell one {type(value).__name__} from another, so could act twice. "
+                "Pass its id, or bind a client with functools.partial",
             )
+        with contextlib.suppress(Exception):
+            return f"<{type(value).__name__} {jsontext.digest(pickle.dumps(value))}>"
+        return f"<{type(value).__name__}>"  # a client, or the like
 
     return jsontext.canonical(plain(arguments)).decode()
