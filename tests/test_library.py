@@ -55,7 +55,7 @@ def test_a_second_run_in_the_same_process_is_locked_out():
         return release.wait()
 
     (first := threading.Thread(target=batchrun.run, args=(task, rows(1)))).start()
-    started.wait()
+    assert started.wait(30)
     try:
         with pytest.raises(batchrun.JobLocked):
             batchrun.run(task, rows(1))

@@ -47,7 +47,9 @@ class Checkpoint(sqlite3.Connection):
 
 
 def _connect(path: Path, uri: str) -> Checkpoint:
-    db = sqlite3.connect(uri, 30, isolation_level=None, check_same_thread=False, factory=Checkpoint, uri=True)
+    db = sqlite3.connect(
+        uri, timeout=30, isolation_level=None, check_same_thread=False, factory=Checkpoint, uri=True
+    )
     db.path = path
     return db
 
