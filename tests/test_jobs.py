@@ -63,6 +63,7 @@ def test_yes_and_no_stay_text_and_set_reaches_any_key(project):
         "printf %s {{ text }}",
         ["sh", "-c", "printf %s {{ text }}"],
         ["sh", "-c", "printf %s '{{ text }}'"],
+        "sh -c 'printf %s {{ text }} | cat'",
         ["sh", "-c", 'printf %s "$(printf %s "{{ text }}")"'],
     ],
     ids=str,
@@ -77,14 +78,15 @@ def test_a_value_reaches_a_command_as_one_piece_of_text(project, command):
 def test_a_commands_exit_code_decides(project):
     script = (
         "case {{ id }} in 0) cat;; 1) test $BATCHRUN_ATTEMPT = 2 || exit 75;; 2) echo oops >&2; "
-        "exit 3;; 3) kill -9 $$;; esac"
+        "exit 3;; 3) kill -9 $$;; 4) echo 0; exit 1;; esac"
     )
-    batch = batchrun.run({"task": {"command": ["sh", "-c", script]}}, rows(4), retry=QUICK)
-    echoed, retried, failed, killed = read_json_lines(batch.files["results"])
+    batch = batchrun.run({"task": {"command": ["sh", "-c", script]}}, rows(5), retry=QUICK)
+    echoed, retried, failed, killed, quiet = read_json_lines(batch.files["results"])
     assert json.loads(echoed["output"]) == rows(1)[0]
     assert (retried["status"], retried["output"]) == ("retried", "")
     assert (failed["error"], failed["attempts"]) == ({"type": "CommandFailed", "message": "exit 3: oops"}, 1)
     assert killed["error"]["type"] == "Crash"
+    assert quiet["error"]["message"] == "exit 1 after printing: 0"
 
 
 def test_init_writes_a_job_that_runs_and_overwrites_nothing(project):

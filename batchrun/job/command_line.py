@@ -28,7 +28,7 @@ def split(command: str | tuple[str, ...], where: str) -> tuple[str, ...]:
     if not words:
         raise UsageError(f"{where} is blank. Name a program to run.")
     for operator in sorted(_OPERATORS.intersection(words) & set(command.split())):
-        raise UsageError(f"{where} has {operator!r}, but no shell runs it. Use [sh, -c, '...'] or a script.")
+        raise UsageError(f"{where} has {operator!r}, but no shell runs it. Use sh -c '...' or a script.")
     return tuple(re.sub("\0", lambda _: next(tags), word) for word in words)
 
 

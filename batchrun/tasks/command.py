@@ -112,7 +112,9 @@ def _output(running: _Running, code: int | None) -> str:
         said = (running.stderr.strip() or running.stdout[-STDERR_KEPT:].strip()).decode(errors="replace")
         kind = "Transient" if code == TRANSIENT_EXIT else "Crash" if code < 0 else "CommandFailed"
         ending = f"the command {describe_death(code)}" if code < 0 else f"exit {code}"
-        raise Failure(kind, f"{ending}: {said}" if said else ending, uncertain=code < 0)
+        if said:
+            ending += f": {said}" if running.stderr.strip() else f" after printing: {said}"
+        raise Failure(kind, ending, uncertain=code < 0)
     try:
         return running.stdout.decode().rstrip("\r\n")
     except UnicodeDecodeError:
