@@ -1,4 +1,4 @@
-"""Run a prompt, a function or a command over every row of a file, and never pay for a row twice."""
+"""Run a prompt, a function or a command over every row of a file, and never pay for a finished row twice."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -11,7 +11,7 @@ from .process import Commands
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="batchrun")
 def main() -> None:
-    """Run a prompt, a function or a command over every row of a file, and never pay for a row twice.
+    """Run a prompt, a function or a command over every row of a file, and never pay for a finished row twice.
 
     \b
     batchrun init && batchrun run job.yaml
