@@ -1,6 +1,7 @@
 """Statuses, retries, rules, false successes and the failure-rate stop."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 
@@ -194,7 +195,11 @@ def test_a_task_that_always_fails_stops_early_and_stays_stopped(project, error):
     said = project.cli("run", code=3).stderr
 
     assert 20 <= len(tried := project.ran()) <= 20 + 4 * 8
-    assert all(text in said for text in ("of 20 items failed", "50%", "no such table", "batchrun resume job"))
+    # Jitter decides which item's failure passes the limit, and so how many are judged.
+    failed, judged = map(int, re.search(r"(\d+) of (\d+) items failed", said).groups())
+    assert 20 <= judged <= len(tried)
+    assert judged / 2 < failed <= judged
+    assert all(text in said for text in ("50%", "no such table", "batchrun resume job"))
     summary = project.run(code=3)
     assert project.ran() == tried
     assert len(read_csv(summary["files"]["failures"])) == summary["counts"]["failed"] > 10
