@@ -1,9 +1,13 @@
 """`task.via: batch`."""
 
 import asyncio
+import io
 import json
 import sqlite3
+import tempfile
+import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -148,6 +152,22 @@ def test_where_it_cannot_tell_whether_a_submission_arrived_it_says_so_and_waits(
     del provider.submitted["theirs"]
     provider.is_done = True
     assert "theirs" not in str(read_csv(project.run()["files"]["results"])) and paid_once(provider)
+
+
+@both
+def test_no_two_threads_race_to_close_a_file_of_requests(provider, protocol, monkeypatch):
+    closers, make = set(), tempfile.TemporaryFile
+
+    class Watched(io.BufferedRandom):
+        def close(self):
+            closers.add(threading.current_thread())
+            super().close()
+
+    monkeypatch.setattr(
+        "batchrun.engine.courier.tempfile", SimpleNamespace(TemporaryFile=lambda: Watched(make(buffering=0)))
+    )
+    batchrun.run({"task": provider.task(via="batch", protocol=protocol)}, rows(20))
+    assert len(closers) == 1 and paid_once(provider)
 
 
 def test_submissions_are_split_at_the_providers_limits_and_for_a_full_queue(provider, monkeypatch):

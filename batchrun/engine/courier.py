@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import os
 import secrets
 import tempfile
 import time
@@ -158,8 +159,7 @@ class Courier:
             estimates = await self._write_requests(file, token)
             if not estimates:
                 return False
-            file.seek(0)
-            prepared = await self._api.prepare(file, token)
+            prepared = await self._api.prepare(_for_upload(file), token)
             if self._floor.stop:
                 raise Withdrawn
             submission = Submission(token, str(self._task.model.transport.url), len(estimates), time.time())
@@ -314,6 +314,14 @@ def _scratch() -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise WriteError(f"{tempfile.gettempdir()} cannot be written: {error.strerror}.") from None
+
+
+def _for_upload(file: IO[bytes]) -> IO[bytes]:
+    """A second handle: aiohttp closes what it sends from another thread, which would race our own close."""
+    file.flush()
+    handle = os.fdopen(os.dup(file.fileno()), "rb")
+    handle.seek(0)
+    return handle
 
 
 def _lines(file: IO[bytes]) -> Iterator[bytes]:
