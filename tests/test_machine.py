@@ -68,7 +68,9 @@ def test_no_room_for_the_input_runs_nothing_and_the_next_run_finishes(project):
         assert place in done.stderr and "Make room" in done.stderr
         assert json.loads(done.stdout)["stop_reason"] == "write_failed"
     assert not project.ran()
-    assert nonzero(batchrun.run("job.yaml").counts) == {"succeeded": 10}
+    batch = batchrun.run("job.yaml")
+    assert nonzero(batch.counts) == {"succeeded": 10}
+    assert json.loads(done.stdout).keys() == batch.summary.keys()
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.xlsx", "out.parquet"])

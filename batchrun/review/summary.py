@@ -69,7 +69,9 @@ def no_batch_summary(error: BaseException) -> Summary:
         "stop_reason": None if interrupted else "write_failed",
         "stop_message": str(error) or None,
         "counts": dict.fromkeys(("total", *outcomes.STATUSES), 0),
-        **dict.fromkeys(("reused", "fallbacks", "new_failures"), 0),
+        **dict.fromkeys(("reused", "submitted", "fallbacks", "new_failures"), 0),
+        "errors": [],
+        "tokens": dict.fromkeys(("input", "output", "cached"), 0),
         "files": {},
     }
 
