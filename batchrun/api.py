@@ -105,7 +105,9 @@ def retry(
     )
     settings = {**(options.pop("settings", None) or {})}
     # With an edited file, these say how it is read.
-    reading = {name[6:]: settings.pop(name) for name in list(settings) if edited and name[6:] in _READING}
+    reading = {
+        name: settings.pop(f"input.{name}") for name in _READING if edited and f"input.{name}" in settings
+    }
 
     def pick(db: Checkpoint, stored: StoredBatch, request: Request) -> Request:
         chosen = [picking.rows_where(db, stored, where)] if where else []

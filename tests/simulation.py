@@ -155,7 +155,7 @@ def simulate(
 
     def reply(row, tries, ticket, failure, cost, said):
         nonlocal done
-        gate.observe(ticket, now, cost, said)
+        gate.observe(ticket, cost, said)
         gate.leave(ticket, now, failure, outage=bool(failure and failure.type in OUTAGE_TYPES))
         wait = failure and tries.next_wait(failure, rules.match(failure, {}, is_model=True), now)
         if wait is None:

@@ -90,7 +90,7 @@ def test_a_name_that_is_not_utf8_is_read_and_never_overwritten(project):
 
 def test_a_new_setting_with_a_default_finds_the_same_batches(project):
     later = dataclasses.make_dataclass("Later", [("new", int, 5)], bases=(InputSettings,), frozen=True)
-    with copy_input(ROWS, InputSettings(), project.folder, ".batchrun") as source:
+    with copy_input(ROWS, InputSettings(), project.folder) as source:
         digests = [input_digest(source, s) for s in (InputSettings(key="id"), later(key="id"), later())]
     assert digests[0] == digests[1] != digests[2]
 

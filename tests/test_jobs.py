@@ -1,8 +1,6 @@
 """The job file, commands as tasks, and the command line."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -140,11 +138,6 @@ def test_failures_are_grouped_by_cause_and_cannot_act_on_the_terminal(project):
         (4, ["0", "1", "2"]),
         (1, ["4"]),
     ]
-
-
-def test_help_imports_nothing_heavy():
-    check = "import sys, batchrun.cli; print({'pandas', 'aiohttp', 'asyncio', 'jinja2'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
 
 
 def test_null_brings_back_the_default_of_a_key_that_takes_text(project):

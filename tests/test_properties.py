@@ -30,7 +30,7 @@ def read(name, text):
     with tempfile.TemporaryDirectory() as folder:
         path, how = Path(folder, name), InputSettings()
         path.write_bytes(text.encode())
-        with copy_input(path, how, path.parent, ".batchrun") as source:
+        with copy_input(path, how, path.parent) as source:
             return [(json.loads(row[4]), row[6]) for row in read_rows(source, how)[1]]
 
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import JobLocked, UsageError, WriteError
+from ..files.folder import STATE_MARKER
 
-# Tells batchrun's `batches/` from a folder of the user's own.
-MARKER = ".batchrun"
 MOUNTS = Path("/proc/self/mounts")
 # SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
 _NETWORK_FILE_SYSTEM = re.compile(
@@ -33,7 +32,7 @@ def find_state(explicit: str | os.PathLike[str] | None, start: Path | None = Non
     here = Path.cwd().resolve()
     start = (start or here).resolve()
     for folder in (start, *start.parents):
-        if os.path.exists(folder / "batches" / MARKER):
+        if os.path.exists(folder / "batches" / STATE_MARKER):
             return folder / "batches"
     state = (here if start.is_relative_to(here) else start) / "batches"
     if _has_other_files(state):
@@ -42,7 +41,7 @@ def find_state(explicit: str | os.PathLike[str] | None, start: Path | None = Non
 
 
 def _has_other_files(state: Path) -> bool:
-    return state.is_dir() and any(state.iterdir()) and not (state / MARKER).exists()
+    return state.is_dir() and any(state.iterdir()) and not (state / STATE_MARKER).exists()
 
 
 def _refuse_network(path: Path) -> None:
@@ -81,8 +80,8 @@ class JobFolder:
         # A folder that the user filled is theirs; then only the job's own is closed and ignored.
         private = self.path if _has_other_files(state) else state
         private.mkdir(0o700, parents=True, exist_ok=True)
-        if not (private / MARKER).exists():
-            (private / MARKER).touch()
+        if not (private / STATE_MARKER).exists():
+            (private / STATE_MARKER).touch()
             private.chmod(0o700)
         ignore = private / ".gitignore"
         if not (ignore.exists() and ignore.stat().st_size):  # a full disk leaves it empty

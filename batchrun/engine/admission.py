@@ -11,7 +11,6 @@ from .. import jsontext
 from ..checkpoint import batches, staging
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
-from ..checkpoint.folder import MARKER
 from ..errors import UsageError
 from ..files.attached import attachments_of
 from ..files.records import Layout
@@ -65,7 +64,7 @@ def from_input(
 ) -> Candidate:
     settings = plan.job.settings.input
     lineage = _choose_lineage(db, choices.lineage_name(), plan.job.version, choices.redo)
-    with copy_input(data, settings, plan.job.source.folder, MARKER) as source:
+    with copy_input(data, settings, plan.job.source.folder) as source:
         digest, attached = input_digest(source, settings), attachments_of(plan.job)
         # The same rows may name files that have changed, so only reading them tells which batch this is.
         stored = None if attached else _find(db, lineage, digest)

@@ -40,7 +40,7 @@ class Lane:
             self.gate.withdraw(ticket)
             return
         if (usage := call.usage) or call.allowances:
-            self.gate.observe(ticket, now, usage.input + usage.output if usage else 0, call.allowances)
+            self.gate.observe(ticket, usage.input + usage.output if usage else 0, call.allowances)
         self.gate.leave(ticket, now, failure, outage)
         if self.gate.breaker.cause:
             self.judge_suspects(outage=True)

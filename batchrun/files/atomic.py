@@ -16,10 +16,11 @@ from ..errors import WriteError
 def replacing(path: Path) -> Iterator[TextIO]:
     """A file that would come out the same is left alone, so its date tells when it last changed."""
     target = path.resolve()
-    temporary = target.with_name(f".{target.name[:200]}.{os.getpid()}.tmp")
+    stem = f".{target.name[:200]}"
+    temporary = target.with_name(f"{stem}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(target.parent, temporary.name.rsplit(".", 2)[0])
+        _sweep(target.parent, stem)
         with temporary.open("w", encoding="utf-8", newline="") as file:
             if target.exists():
                 shutil.copymode(target, temporary)

@@ -15,6 +15,8 @@ from ..errors import UsageError
 from .limits import ROW_LIMIT
 from .records import Layout, Record, Table
 
+# Tells batchrun's `batches/` from a folder of the user's own.
+STATE_MARKER = ".batchrun"
 # Leaves room in the row for the other columns.
 TEXT_LIMIT = ROW_LIMIT - 1_000_000
 
@@ -32,12 +34,12 @@ class FileSet:
         parts = path.relative_to(root).parts
         return not any(map(_is_hidden, parts)) and _matches(parts, self.pattern)
 
-    def names(self, state_marker: str) -> list[str]:
+    def names(self) -> list[str]:
         """Relative to the root, and in an order that no locale or file system changes."""
         found = []
 
         def visit(folder: str, above: tuple[str, ...]) -> None:
-            if os.path.exists(os.path.join(folder, state_marker)):
+            if os.path.exists(os.path.join(folder, STATE_MARKER)):
                 return
             for entry in list(os.scandir(folder)):
                 parts = (*above, entry.name)
@@ -75,9 +77,9 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
     return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def write_listing(files: FileSet, job_folder: Path, state_marker: str, encoding: str) -> Iterator[bytes]:
+def write_listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[bytes]:
     """A line of JSON for each file: its row, and what is wrong with it. Dates have no part in it."""
-    if not (names := files.names(state_marker)):
+    if not (names := files.names()):
         raise UsageError(
             f"No file matches {files.root.joinpath(*files.pattern)} (hidden ones aside). Check the path."
         )

@@ -108,8 +108,8 @@ def _without_gz(path: Path) -> Path:
 
 
 @contextmanager
-def copy_input(data: Data, settings: InputSettings, job_folder: Path, state_marker: str) -> Iterator[Source]:
-    """A folder's paths are given from `job_folder`, and any folder that holds `state_marker` is left out."""
+def copy_input(data: Data, settings: InputSettings, job_folder: Path) -> Iterator[Source]:
+    """A folder's paths are given from `job_folder`, and any state folder is left out."""
     name = "the input" if not isinstance(data, Path) else "standard input" if data == STDIN else str(data)
     with ExitStack() as copies:
 
@@ -138,7 +138,7 @@ def copy_input(data: Data, settings: InputSettings, job_folder: Path, state_mark
                     f"input.format is {settings.format}, but {name} gives one item per file. "
                     "Name one file, or remove input.format."
                 )
-            yield keep(write_listing(files, job_folder, state_marker, settings.encoding), "folder")
+            yield keep(write_listing(files, job_folder, settings.encoding), "folder")
         else:
             source = keep(_file_chunks(data), encoding=settings.encoding)
             # It is the unpacked bytes that are hashed: gzip's own hold the time of packing.

@@ -212,7 +212,7 @@ class Gate:
             )
             self.notes.append(Note("pace", then + rate, failure))
 
-    def observe(self, ticket: Ticket, now: float, tokens: float, allowances: Sequence[Allowance]) -> None:
+    def observe(self, ticket: Ticket, tokens: float, allowances: Sequence[Allowance]) -> None:
         """Learn from a model's reply what a call costs and how much the server has left."""
         if tokens:
             self._measured_calls += 1
@@ -223,4 +223,4 @@ class Gate:
             self._paced = self._stays_paced = True
             budget = self._budgets.setdefault(allowance.unit, Budget())
             spent = (self.calls - ticket.call) * self._cost(allowance.unit)
-            budget.report(allowance, spent, ticket.started, now)
+            budget.report(allowance, spent, ticket.started)

@@ -100,15 +100,15 @@ class Budget:
 
     def __init__(self) -> None:
         self._level = self._refill = self._limit = math.inf
-        self._as_of = self._full_at = self._report_started = -math.inf
+        self._as_of = self._report_started = -math.inf
 
-    def report(self, allowance: Allowance, spent_since: float, started: float, now: float) -> None:
+    def report(self, allowance: Allowance, spent_since: float, started: float) -> None:
         if started < self._report_started:  # a slow call brings old news
             return
         self._report_started = started
         used = max(allowance.limit - allowance.remaining, 1)
         self._refill = used / max(allowance.full_in, 0.001)
-        self._limit, self._full_at = allowance.limit, now + allowance.full_in
+        self._limit = allowance.limit
         # The server counted when the call arrived, not when its answer did.
         self._level, self._as_of = allowance.remaining - spent_since, started
 

@@ -13,7 +13,6 @@ from .. import jsontext
 from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
-from ..checkpoint.folder import MARKER
 from ..errors import UsageError
 from ..files.mangling import could_be_mangled, looks_mangled
 from ..files.results import Result, failure_names, unescaped
@@ -54,7 +53,7 @@ def read_edits(
 
 
 def _lines(path: Path, settings: InputSettings) -> Iterator[tuple[int, Row]]:
-    with copy_input(path, settings, path.parent, MARKER) as source:
+    with copy_input(path, settings, path.parent) as source:
         layout, records = open_table(source, settings)
         for line, cells, _, problem in records:
             if problem:

@@ -7,12 +7,13 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import UsageError
+from ..files.folder import STATE_MARKER
 from ..job.code import mirrored
 
 SIZE_LIMIT = 50_000_000
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages", "node_modules"}
 # Of a virtual environment, a conda environment and a state folder.
-_MARKERS = {"pyvenv.cfg", "conda-meta", ".batchrun"}
+_MARKERS = {"pyvenv.cfg", "conda-meta", STATE_MARKER}
 
 
 def pack(folder: Path, modules: Iterable[ModuleType]) -> dict[str, bytes]:
