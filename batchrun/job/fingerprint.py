@@ -19,9 +19,17 @@ from .settings import Code, TaskSettings
 _SCRIPT = re.compile(r".*\.(awk|bash|jq|js|lua|mjs|php|pl|py|r|rb|sh|sql|ts)", re.IGNORECASE)
 
 
-def fingerprint_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
-    """A digest for each part, under the name that a person knows it by."""
+def named_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
+    """A digest for each part that the task names itself, under the name that a person knows it by.
+
+    A checkpoint of format 1 knows its tasks by these alone, so their names and digests must never change.
+    """
     return {name: digest(value) for name, value in _parts(task, folder, "task") if value is not None}
+
+
+def reached_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
+    """A digest for each piece of the user's own code, and each value, that the named parts lead to."""
+    return {}
 
 
 def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from . import command_line
 from . import values as v
 from .code import label
-from .fingerprint import fingerprint_parts
+from .fingerprint import named_parts, reached_parts
 from .resolve import parts_of, resolve_fallbacks, resolve_task
 from .settings import FallbackSettings, Settings
 
@@ -90,7 +90,8 @@ class Job:
 
     @cached_property
     def parts(self) -> dict[str, str]:
-        return fingerprint_parts(self.settings.task, self.source.folder)
+        task, folder = self.settings.task, self.source.folder
+        return named_parts(task, folder) | reached_parts(task, folder)
 
     @cached_property
     def version(self) -> str:
