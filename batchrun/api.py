@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from .checkpoint import staging, submissions
 from .checkpoint.batches import StoredBatch
+from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
-from .engine import admission
+from .engine import admission, naming
 from .engine.admission import Choices
+from .engine.forecast import forecast_calls, repeat_notes
 from .engine.notify import notify
 from .engine.plan import Plan
+from .engine.replay import Replays
 from .engine.session import Request, run_batch
 from .errors import Interrupted, UsageError
 from .files.folder import find_file_set
@@ -54,6 +57,7 @@ def run(
     batch: str | None = None,
     keep: bool = False,
     redo: bool = False,
+    take_over: bool = False,
     log: PathLike | None = None,
     progress: bool = False,
     wait: bool = True,
@@ -65,8 +69,10 @@ def run(
     dicts, or a DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and
     `concurrency`.
     """
-    plan, rows, folder = _prepare(job, data, state, settings)
-    request = Request("run", Choices(batch, keep, redo), _selection(limit), progress=progress, waits=wait)
+    plan, rows, folder = _prepare(job, data, state, settings, keep=keep)
+    request = Request(
+        "run", Choices(batch, keep, redo, take_over), _selection(limit), progress=progress, waits=wait
+    )
     request = _with_targets(request, output, log, rows if isinstance(rows, Path) else None)
     return _work(folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request))
 
@@ -100,9 +106,7 @@ def retry(
 
     `edited` is a failure file whose rows are to run, with the cells that a person has changed.
     """
-    errors, keys, causes = (
-        (chosen,) if isinstance(chosen, str) else tuple(map(str, chosen)) for chosen in (error, key, cause)
-    )
+    errors, keys, causes = map(_one_or_many, (error, key, cause))
     settings = {**(options.pop("settings", None) or {})}
     # With an edited file, these say how it is read.
     reading = {
@@ -118,7 +122,7 @@ def retry(
             edits = read_edits(db, stored, Path(edited).expanduser(), how, as_typed=as_typed)
             chosen.append(set(edits.rows))
         rows = tuple(set.intersection(*chosen)) if chosen else None
-        selection = Selection(True, errors, keys, fallbacks, rows, _selection(limit).limit)
+        selection = Selection(True, errors, keys, fallbacks, rows, _selection(limit).limit, bool(where))
         picking.check_selection(db, stored, selection)
         return dataclasses.replace(request, selection=selection, edits=edits)
 
@@ -128,15 +132,26 @@ def retry(
 
 
 def resolve(
-    key: str, batch: Batch | PathLike | None = None, *, done: bool, output: Any = None, state: State = None
+    key: str | Iterable[str] = (),
+    batch: Batch | PathLike | None = None,
+    *,
+    done: bool,
+    output: Any = None,
+    error: str | Iterable[str] = (),
+    state: State = None,
 ) -> Batch:
-    """A person's verdict on a failed item: it is done, with this output, or it is to be skipped."""
-    from .engine.verdicts import resolve_item
+    """A person's verdict on failed items, by key or by error type: done, with this output, or skipped."""
+    from .engine.verdicts import resolve_items
 
+    keys, errors = _one_or_many(key), _one_or_many(error)
+    if not (keys or errors):
+        raise UsageError("Name the rows to resolve: one or more keys, or an error type as in --error Repeat.")
     folder, stored = _locate(batch, state)
     with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
-        summary = resolve_item(folder, db, stored, str(key), done=done, output=output)
-    return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None)
+        summary, resolved = resolve_items(folder, db, stored, keys, errors, done=done, output=output)
+    subject = f"{resolved[0]} is" if len(resolved) == 1 else f"{len(resolved):,} rows are"
+    note = f"{subject} marked {'done' if done else 'skipped'}."
+    return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, [note])
 
 
 def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch:
@@ -148,20 +163,22 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
         )
 
 
-def forecast(
-    job: JobLike, data: Input, *, state: State, batch: str | None, keep: bool, redo: bool, **settings: Any
-) -> dict[str, Any]:
+def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **settings: Any) -> dict[str, Any]:
     """What `run` would find and how it would treat errors. Nothing is called or stored."""
-    plan, rows, folder = _prepare(job, data, state, settings)
-    with open_checkpoint(folder.checkpoint) as db:
-        candidate = admission.from_input(db, plan, rows, Choices(batch, keep, redo), always_stage=True)
-        counts = staging.forecast(db, candidate.lineage, candidate.stored)
+    plan, rows, folder = _prepare(job, data, state, settings, keep=choices.keep)
+    with open_checkpoint(folder.checkpoint) as db, db.transaction():
+        candidate = admission.from_input(db, plan, rows, choices, always_stage=True)
+        counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today)
+        store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
+        replays = Replays(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
+        model_calls = forecast_calls(plan, replays, staging.rows_to_do(db))
     calls, seconds = policy.worst_item(plan.job)
     return {
         "job": plan.job.name,
         "batch": candidate.stored and candidate.stored.name,
         "rows": {"total": sum(counts), **counts._asdict()},
-        "notes": list(candidate.notes),
+        "calls": vars(model_calls) if plan.job.model else None,
+        "notes": [*candidate.notes, *repeat_notes(model_calls.paid, model_calls.repeats)],
         "policy": policy.policy_table(plan.job),
         "parts": policy.parts_table(plan.job),
         "fallbacks": [fallback.name for fallback in plan.job.fallbacks],
@@ -181,7 +198,7 @@ def rehearse(
 
 
 def _prepare(
-    job: JobLike, data: Input, state: State, settings: Mapping[str, Any]
+    job: JobLike, data: Input, state: State, settings: Mapping[str, Any], *, keep: bool = False
 ) -> tuple[Plan, Data, JobFolder]:
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     loaded = load_job(JobSource.of(job, path and named_after(path)).with_settings(settings))
@@ -189,7 +206,19 @@ def _prepare(
     assert not isinstance(rows, str | os.PathLike) or isinstance(rows, Path)
     home = _home_of(rows) if isinstance(rows, Path) and rows != STDIN else None
     near = loaded.source.folder if loaded.source.file else home
-    return Plan(loaded), rows, JobFolder(find_state(state, near) / loaded.name)
+    plan, state_folder = Plan(loaded), find_state(state, near)
+    if loaded.is_unnamed:
+        name = naming.name_unnamed(loaded, state_folder, can_act=plan.can_act, is_edit=keep)
+        plan.job = loaded.renamed(name)
+    return plan, rows, JobFolder(state_folder / plan.job.name)
+
+
+def _one_or_many(chosen: Any) -> tuple[str, ...]:
+    return (
+        tuple(map(str, chosen))
+        if isinstance(chosen, Iterable) and not isinstance(chosen, str)
+        else (str(chosen),)
+    )
 
 
 def _home_of(path: Path) -> Path | None:
@@ -271,7 +300,7 @@ def _continue(
             f"{fixed[0]} cannot change in a batch that has been read. Give it to `run`, "
             "which starts a new one."
         )
-    plan = Plan(dataclasses.replace(load_job(source.with_settings(settings)), name=folder.name))
+    plan = Plan(load_job(source.with_settings(settings)).renamed(folder.name))
     request = _with_targets(
         dataclasses.replace(request, progress=progress, waits=wait), output, log, stored.input_path
     )
@@ -291,12 +320,13 @@ def _work(
             check_room(request.output, candidate.layout)
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
         _tell(notes if request.progress else ())
-        summary, signal, is_news = run_batch(folder, db, plan, candidate, request)
-        for name in submissions.left_behind(db, summary["batch"]):
-            notes.append(
-                f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
-            )
-            _tell(notes[-1:] if request.progress else ())
+        summary, signal, is_news, afterwards = run_batch(folder, db, plan, candidate, request)
+        afterwards += [
+            f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
+            for name in submissions.left_behind(db, summary["batch"])
+        ]
+        _tell(afterwards if request.progress else ())
+        notes += afterwards
     # After the lock is gone, so that the command may start a run of its own.
     if is_news and plan.job.settings.notify and (problem := notify(plan.job, summary)):
         notes.append(problem)

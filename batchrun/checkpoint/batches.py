@@ -1,7 +1,6 @@
 """Lineages, batches and runs."""
 
 import dataclasses
-import hashlib
 import itertools
 import time
 from dataclasses import dataclass
@@ -20,8 +19,11 @@ class Lineage:
     id: int | None
     name: str
     version: str
-    is_redo: bool = False
     kept_for: str | None = None
+    # It is a redo that no run has reported complete.
+    is_open_redo: bool = False
+    # That redo asked for fresh answers, so its batches replay no reply from a run before this one.
+    replays_from: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class StoredBatch:
     layout: Layout
     reused: int
     job: str | None
+    version: str
+    replays_from: int
     fields: list[str]
     output_path: str | None
     state: str
@@ -43,11 +47,6 @@ class StoredBatch:
     files_stamp: str | None
     created_at: float
     used_at: float
-
-
-def work_key(scope: tuple[str, str], digest: bytes, occurrence: int) -> str:
-    """What actions are recorded under. `scope` is the job's name and the name from --batch."""
-    return hashlib.sha256("\0".join([*scope, str(occurrence), digest.hex()]).encode()).hexdigest()[:32]
 
 
 def find_batches(db: Checkpoint, **equal: Any) -> list[StoredBatch]:
@@ -68,51 +67,80 @@ def update_batch(db: Checkpoint, batch: StoredBatch, **values: Any) -> StoredBat
     return dataclasses.replace(batch, **values)
 
 
+def last_use(db: Checkpoint) -> float:
+    return float(db.execute("SELECT coalesce(max(used_at), 0) FROM batches").fetchone()[0])
+
+
 def next_use(db: Checkpoint) -> float:
     """Now, but after every earlier use even if the clock was set back."""
-    (last,) = db.execute("SELECT coalesce(max(used_at), 0) FROM batches").fetchone()
-    return max(time.time(), float(last) + 0.001)
+    return max(time.time(), last_use(db) + 0.001)
 
 
 def lineages(db: Checkpoint) -> list[Lineage]:
     """The most recently used comes first."""
     rows = db.execute(
-        """SELECT id, name, version, is_redo, kept_for FROM lineages
+        """SELECT id, name, version, kept_for, is_open_redo, replays_from FROM lineages
         ORDER BY (SELECT max(used_at) FROM batches WHERE lineage_id = lineages.id) DESC"""
     )
     return [Lineage(*row) for row in rows]
+
+
+def lineage_of(db: Checkpoint, batch: StoredBatch) -> Lineage:
+    return next(lineage for lineage in lineages(db) if lineage.id == batch.lineage_id)
+
+
+def latest_batch(db: Checkpoint, name: str) -> StoredBatch | None:
+    """Among those with this name from --batch, or with none."""
+    named = {lineage.id for lineage in lineages(db) if lineage.name == name}
+    return next((batch for batch in find_batches(db) if batch.lineage_id in named), None)
+
+
+def has_paid(db: Checkpoint, lineage: Lineage) -> bool:
+    """Whether it has a good result, or a row with a provider."""
+    query = """SELECT 1 FROM work WHERE lineage_id = ?
+        AND (output IS NOT NULL OR id IN (SELECT work_id FROM submitted))"""
+    return db.has(query, (lineage.id,))
 
 
 def add_batch(db: Checkpoint, lineage: Lineage, digest: str, path: str | None, layout: Layout) -> StoredBatch:
     lineage_id = lineage.id
     if lineage_id is None:
         lineage_id = db.execute(
-            "INSERT INTO lineages (name, version, is_redo) VALUES (?, ?, ?)",
-            (lineage.name, lineage.version, lineage.is_redo),
+            "INSERT INTO lineages (name, version, is_open_redo, replays_from) VALUES (?, ?, ?, ?)",
+            (lineage.name, lineage.version, lineage.is_open_redo, lineage.replays_from),
         ).lastrowid
     stem = lineage.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{jsontext.digest([digest, lineage_id])[:4]}"
     taken = {name.casefold() for (name,) in db.execute("SELECT name FROM batches")}
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     name = next(name for name in names if name.casefold() not in taken)
     db.execute(
-        """INSERT INTO batches (name, lineage_id, input_digest, input_path, layout, created_at, used_at)
-        VALUES (?, ?, ?, ?, ?, ?, ?)""",
-        (name, lineage_id, digest, path, jsontext.dumps(layout), time.time(), next_use(db)),
+        """INSERT INTO batches (name, lineage_id, input_digest, input_path, layout, replays_from, created_at,
+            used_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
+        (
+            name,
+            lineage_id,
+            digest,
+            path,
+            jsontext.dumps(layout),
+            lineage.replays_from,
+            time.time(),
+            next_use(db),
+        ),
     )
     return find_batches(db, name=name)[0]
 
 
-def keep_results(db: Checkpoint, lineage_id: int, version: str) -> None:
+def keep_results(db: Checkpoint, lineage_id: int, version: str | None) -> None:
     db.execute("UPDATE lineages SET kept_for = ? WHERE id = ?", (version, lineage_id))
 
 
-def add_task(db: Checkpoint, version: str, parts: dict[str, str]) -> None:
-    db.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", (version, jsontext.dumps(parts)))
-
-
-def task_parts(db: Checkpoint, version: str) -> dict[str, str]:
-    (parts,) = db.execute("SELECT parts FROM tasks WHERE version = ?", (version,)).fetchone()
-    return dict(jsontext.loads(parts))
+def close_redo(db: Checkpoint, lineage_id: int) -> None:
+    """From now on --redo starts another, and new batches replay any stored reply."""
+    with db.transaction():
+        db.execute(
+            "UPDATE lineages SET is_open_redo = 0, replays_from = 0 WHERE id = ? AND is_open_redo",
+            (lineage_id,),
+        )
 
 
 def good_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
@@ -123,8 +151,8 @@ def good_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     return dict(db.execute(query, (batch.id,)))
 
 
-def has_other_versions(db: Checkpoint, version: str) -> bool:
-    return bool(db.execute("SELECT 1 FROM tasks WHERE version != ?", (version,)).fetchone())
+def next_run_id(db: Checkpoint) -> int:
+    return int(db.execute("SELECT coalesce(max(id), 0) + 1 FROM runs").fetchone()[0])
 
 
 def begin_run(db: Checkpoint, batch: StoredBatch, command: str) -> int:
@@ -141,11 +169,3 @@ def begin_run(db: Checkpoint, batch: StoredBatch, command: str) -> int:
 
 def end_run(db: Checkpoint, run_id: int) -> None:
     db.execute("UPDATE runs SET ended_at = ?, in_flight = NULL WHERE id = ?", (time.time(), run_id))
-
-
-def version_in_use(db: Checkpoint, batch: StoredBatch) -> str:
-    """The task that gave the batch's latest outcome."""
-    query = """SELECT coalesce(
-        (SELECT version FROM results WHERE batch_id = ? AND version IS NOT NULL ORDER BY run_id DESC LIMIT 1),
-        (SELECT version FROM lineages WHERE id = ?))"""
-    return str(db.execute(query, (batch.id, batch.lineage_id)).fetchone()[0])

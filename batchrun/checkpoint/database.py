@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import jsontext
 from ..errors import UsageError, WriteError
-from .schema import FORMAT_VERSION, migrate
+from .schema import FORMAT_VERSION
 
 # The fault of the file or the disk; any other error of SQLite's is a bug of ours.
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
@@ -17,6 +18,14 @@ _MISHAPS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN",
 
 class Checkpoint(sqlite3.Connection):
     path: Path
+
+    @property
+    def state_folder(self) -> Path:
+        return self.path.parent.parent
+
+    def has(self, query: str, values: Sequence[Any] | Mapping[str, Any] = ()) -> bool:
+        """Whether the query finds a row."""
+        return bool(self.execute(f"SELECT EXISTS ({query})", values).fetchone()[0])
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -69,9 +78,15 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
         if write and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise _damaged(path, verdict.splitlines()[-1])
         if version < FORMAT_VERSION:
+            # Imported only when needed: sqlite-utils brings pandas with it.
+            from .migration import migrate
+
             if not write:
-                db = stack.enter_context(contextlib.closing(_connect(path, ":memory:")))
-            migrate(db)
+                # A reader holds no lock, so it migrates a temporary copy. SQLite deletes that on closing.
+                copy = stack.enter_context(contextlib.closing(_connect(path, "")))
+                db.backup(copy)
+                db = copy
+            migrate(db, job_name=path.parent.name)
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA wal_autocheckpoint = 4000")
         db.execute("PRAGMA cache_size = -32000")

@@ -18,8 +18,8 @@ def fix_row(db: Checkpoint, batch: StoredBatch, row: int, fixed: str) -> int:
         ).fetchone()
         db.execute("UPDATE items SET work_id = ? WHERE batch_id = ? AND row = ?", (work_id, batch.id, row))
     db.execute("INSERT OR REPLACE INTO fixes VALUES (?, ?, ?)", (content_id, occurrence, fixed))
-    # Steps taken for the row as it was do not hold. Actions have happened all the same.
-    db.execute("DELETE FROM steps WHERE work_id = ? AND work_key IS NULL", (work_id,))
+    # Steps taken for the row as it was do not hold.
+    db.execute("DELETE FROM steps WHERE work_id = ?", (work_id,))
     db.execute("DELETE FROM submitted WHERE work_id = ?", (work_id,))
     return int(work_id)
 

@@ -1,12 +1,14 @@
 """Questions that people ask of a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from sqlite_utils import Database
 
-from .batches import StoredBatch, work_key
+from .. import jsontext
+from .batches import StoredBatch
 from .database import Checkpoint
+from .versions import TaskFacts, task_facts
 
 Record = dict[str, Any]
 
@@ -14,12 +16,20 @@ Record = dict[str, Any]
 class History:
     def __init__(self, checkpoint: Checkpoint, batch: StoredBatch) -> None:
         self._db = Database(checkpoint, execute_plugins=False)
-        self._batch_id, self._lineage_id = batch.id, batch.lineage_id
-        self._job = checkpoint.path.parent.name
+        self._batch, self._batch_id = batch, batch.id
+        self._tasks = task_facts(checkpoint)
+        self._has_actions = checkpoint.has("SELECT 1 FROM actions")
 
     def items(self, key: str) -> list[Record]:
         """More than one only where the input repeats a key."""
         return list(self._db["results"].rows_where("batch_id = ? AND key = ?", [self._batch_id, key], "row"))
+
+    def failed_items(self, keys: Collection[str]) -> list[Record]:
+        """All, or those with one of these keys. Each also has its content's `digest`."""
+        where = "batch_id = ? AND status = 'failed' AND (? OR key IN (SELECT value FROM json_each(?)))"
+        select = "*, (SELECT digest FROM contents WHERE id = content_id) AS digest"
+        values = [self._batch_id, not keys, jsontext.dumps(list(keys))]
+        return list(self._db["results"].rows_where(where, values, "row", select))
 
     def row(self, number: int) -> list[Record]:
         return list(self._db["results"].rows_where("batch_id = ? AND row = ?", [self._batch_id, number]))
@@ -35,17 +45,26 @@ class History:
     def events(self, item: Record) -> list[Record]:
         return list(self._db["events"].rows_where("work_id = ?", [item["work_id"]], "id"))
 
-    def work_key(self, item: Record) -> str:
-        lineage = self._db.table("lineages").get(self._lineage_id)
-        digest = self._db.table("contents").get(item["content_id"])["digest"]
-        return work_key((self._job, lineage["name"]), digest, item["occurrence"])
-
     def steps(self, item: Record) -> list[Record]:
-        return list(
-            self._db["steps"].rows_where(
-                "work_id = ? OR work_key = ?", [item["work_id"], self.work_key(item)], "+id"
-            )
-        )
+        return list(self._db["steps"].rows_where("work_id = ?", [item["work_id"]], "+id"))
+
+    def actions(self, item: Record) -> list[Record]:
+        """Also those that the row took before it was edited, or under an earlier task."""
+        if not self._has_actions:
+            return []
+        if self._batch.layout.key_column is None:
+            same_row = "content_id = :content_id AND occurrence = :occurrence"
+        else:
+            same_row = "key = :key"
+        where = f"""identity_id IN (
+            SELECT identity_id FROM actions WHERE work_id = :work_id
+            UNION SELECT id FROM identities
+            WHERE scope = (SELECT name FROM lineages WHERE id = :lineage) AND {same_row})"""
+        return list(self._db["actions"].rows_where(where, item | {"lineage": self._batch.lineage_id}, "+id"))
+
+    def task(self, item: Record) -> TaskFacts | None:
+        """The one that gave the item's outcome."""
+        return self._tasks.get(item["version"]) if item["status"] != "pending" else None
 
     def failures(self) -> Iterator[Record]:
         where = "batch_id = ? AND status = 'failed'"

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .. import jsontext
+from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
 from .batches import GOOD
+from .calls import PUT_CALL, REUSE_CALL, Asker
 from .database import Checkpoint
 
 
@@ -29,15 +31,12 @@ class Step(NamedTuple):
     name: str
     kind: str
     label: str
-    # `confirmed` is done by someone's word, so there is no output to check.
     state: str
     basis: str = ""
     input: str | None = None
     output: str | None = None
     fallback: str | None = None
     provisional: bool = False
-    # Set for an action that must not happen twice.
-    work_key: str | None = None
 
 
 class Ledger(NamedTuple):
@@ -47,6 +46,7 @@ class Ledger(NamedTuple):
     cost_usd: float | None = None
     unconfirmed_usd: float = 0.0
     dearest_usd: float = 0.0
+    replayed: int = 0
 
 
 # Attempts in all; then what is not yet recorded: input, output and cached tokens, cost, and seconds in calls.
@@ -67,7 +67,7 @@ _STEP_FIELDS = ", ".join(Step._fields)
 _STEP = f"""INSERT OR REPLACE INTO steps (work_id, version, at, {_STEP_FIELDS})
     VALUES (?, ?, ?{", ?" * len(Step._fields)})"""
 _JUDGED = "DELETE FROM submitted WHERE work_id = ?"
-_FORGET = "DELETE FROM steps WHERE (work_id = ?1 AND name = ?3) OR (work_key = ?2 AND name = ?3)"
+_FORGET = "DELETE FROM steps WHERE work_id = ? AND name = ?"
 _RUN = f"UPDATE runs SET in_flight = ?, {' = ?, '.join(Ledger._fields)} = ? WHERE id = ?"
 
 
@@ -76,17 +76,22 @@ class Journal:
         self,
         db: Checkpoint,
         run_id: int,
-        version: str | None,
+        version: str,
         listener: Callable[[Event], None] | None = None,
     ) -> None:
-        self._db, self.run_id, self._version, self._listener = db, run_id, version, listener
+        self._db, self.run_id, self.version, self._listener = db, run_id, version, listener
         # In this order, an outcome overrules the progress that led to it.
         self._writes: dict[str, list[tuple[Any, ...]]] = {
             _PROGRESS: [],
             _GOOD: [],
             _NO_RESULT: [],
             _JUDGED: [],
+            REUSE_CALL: [],
+            PUT_CALL: [],
+            PUT_IDENTITY: [],
+            PUT_ACTION: [],
         }
+        self._has_intent = False
         self._events: list[Event] = []
         # Each with its time, or None if it is to be deleted.
         self._steps: dict[tuple[int, str], tuple[Step, float | None]] = {}
@@ -109,7 +114,7 @@ class Journal:
         self._writes[_GOOD].append(
             (
                 *spent,
-                version or self._version,
+                version or self.version,
                 self.run_id,
                 time.time(),
                 status,
@@ -130,7 +135,7 @@ class Journal:
         provisional: bool,
         step: str = "task",
     ) -> None:
-        ended = *spent, self._version, self.run_id, time.time()
+        ended = *spent, self.version, self.run_id, time.time()
         self._writes[_NO_RESULT].append((*ended, status, error_type, error, provisional, step, work_id))
 
     def judged(self, work_id: int) -> None:
@@ -146,14 +151,25 @@ class Journal:
     def forget_step(self, work_id: int, step: Step) -> None:
         self._steps[work_id, step.name] = step, None
 
-    def steps(self, work_id: int, work_key: str) -> list[tuple[Step, bool]]:
+    def steps(self, work_id: int) -> list[tuple[Step, bool]]:
         """Those that are committed, each with whether today's task made it."""
-        query = (
-            f"SELECT {_STEP_FIELDS}, version = ? FROM steps WHERE work_id = ? OR work_key = ? ORDER BY +id"
-        )
-        return [
-            (Step(*row[:-1]), row[-1]) for row in self._db.execute(query, (self._version, work_id, work_key))
-        ]
+        query = f"SELECT {_STEP_FIELDS}, version = ? FROM steps WHERE work_id = ? ORDER BY +id"
+        return [(Step(*row[:-1]), row[-1]) for row in self._db.execute(query, (self.version, work_id))]
+
+    def put_call(self, request: bytes, asker: Asker, text: str | None, turn: str | None) -> None:
+        self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn))
+
+    def reuse_call(self, call_id: int, asker: Asker) -> None:
+        """The reply is this row's from now on."""
+        self._writes[REUSE_CALL].append((*asker, call_id))
+
+    def put_identity(self, identity: Identity) -> None:
+        self._writes[PUT_IDENTITY].append(identity)
+
+    def put_action(self, action: Action) -> None:
+        self._writes[PUT_ACTION].append(action)
+        if action.state is ActionState.INTENDED:
+            self._has_intent = True
 
     def commit(self, in_flight: Iterable[int] = ()) -> None:
         """Raises WriteError, and then keeps what it had for another try."""
@@ -168,9 +184,9 @@ class Journal:
                 db.executemany(_EVENT, [(self.run_id, *event) for event in self._events])
             for (work_id, name), (step, at) in self._steps.items():
                 if at:
-                    db.execute(_STEP, (work_id, self._version, at, *step))
+                    db.execute(_STEP, (work_id, self.version, at, *step))
                 else:
-                    db.execute(_FORGET, (work_id, step.work_key, name))
+                    db.execute(_FORGET, (work_id, name))
             db.execute(_RUN, (jsontext.as_text(standing[0]), *self.ledger, self.run_id))
         self._standing = standing
         for rows in self._writes.values():
@@ -179,10 +195,10 @@ class Journal:
             events, self._events = self._events, []
             for event in events if self._listener else ():
                 self._listener(event)  # type: ignore[misc]
-        if self._steps:
-            steps, self._steps = self._steps, {}
-            if any(at and step.state == "intended" for step, at in steps.values()):
-                db.sync()
+        self._steps.clear()
+        if self._has_intent:
+            self._has_intent = False
+            db.sync()
 
 
 def ledger_of(db: Checkpoint, batch_id: int) -> Ledger:
@@ -190,7 +206,7 @@ def ledger_of(db: Checkpoint, batch_id: int) -> Ledger:
     return Ledger(
         *db.execute(
             """SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(cost_usd),
-                sum(unconfirmed_usd), max(dearest_usd) FROM runs WHERE batch_id = ?""",
+                sum(unconfirmed_usd), max(dearest_usd), sum(replayed) FROM runs WHERE batch_id = ?""",
             (batch_id,),
         ).fetchone()
     )

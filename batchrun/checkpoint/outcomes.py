@@ -7,6 +7,7 @@ from .. import jsontext
 from ..files.results import Columns, Result
 from .batches import StoredBatch
 from .database import Checkpoint
+from .versions import task_facts
 
 STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")
 # Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
@@ -52,11 +53,18 @@ def result_at(db: Checkpoint, batch: StoredBatch, row: int) -> Result | None:
     return next(map(Result._make, db.execute(f"{_RESULTS} AND row = ?2", (batch.id, row)).fetchall()), None)
 
 
-def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str]:
-    """A row's work, and its JSON as the task sees it."""
-    query = "SELECT work_id, input FROM results WHERE batch_id = ? AND row = ?"
-    work_id, text = db.execute(query, (batch.id, row)).fetchone()
-    return work_id, text
+def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str, str]:
+    """A row's work, its key, and its JSON as the task sees it."""
+    query = "SELECT work_id, key, input FROM results WHERE batch_id = ? AND row = ?"
+    work_id, key, text = db.execute(query, (batch.id, row)).fetchone()
+    return work_id, key, text
+
+
+def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
+    """How many good results each task has given, the most first."""
+    query = """SELECT version, count(*) FROM results WHERE batch_id = ? AND output IS NOT NULL
+        GROUP BY 1 ORDER BY 2 DESC"""
+    return dict(db.execute(query, (batch.id,)))
 
 
 def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
@@ -71,7 +79,15 @@ def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
     fields = list(dict.fromkeys([*batch.fields, *(key for key in keys if key is not None)]))
     if len(fields) > max(FIELD_LIMIT, len(batch.fields)):
         fields = []
-    return Columns(batch.layout, fields, whole_output=None in keys or not fields)
+    return Columns(batch.layout, fields, None in keys or not fields, _mixed_models(db, batch))
+
+
+def _mixed_models(db: Checkpoint, batch: StoredBatch) -> dict[str, str | None]:
+    """By version, where several tasks have given the batch's results."""
+    tasks = task_facts(db)
+    if len(tasks) < 2 or len(used := results_by_version(db, batch)) < 2:
+        return {}
+    return {version: tasks[version].model for version in used}
 
 
 def commonest_errors(db: Checkpoint, batch: StoredBatch, most: int) -> list[tuple[str, int, str]]:

@@ -20,17 +20,25 @@ _DELETIONS = (
     "CREATE TEMP TABLE unseen AS SELECT id FROM work WHERE id NOT IN (SELECT work_id FROM items)",
     # A row may come back in a later input, and then finds its outcome or its steps.
     f"""DELETE FROM work WHERE id IN {_UNSEEN}
-        AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id AND work_key IS NOT NULL)
         AND id NOT IN (SELECT work_id FROM submitted)
         AND (occurrence IS NULL OR lineage_id NOT IN (SELECT lineage_id FROM batches)
             OR ((status = 'pending' OR provisional)
                 AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",
-    f"""DELETE FROM steps WHERE work_key IS NULL AND work_id IN {_UNSEEN} AND NOT EXISTS (
+    # The ids of deleted work may be given out again.
+    f"UPDATE actions SET work_id = NULL WHERE work_id IN {_UNSEEN} AND work_id NOT IN (SELECT id FROM work)",
+    # A reply goes with the work that last used it, unless a row that is still to run may want it.
+    """UPDATE calls SET work_id = waiting.work_id
+        FROM (SELECT key, work_id FROM results WHERE status IN ('pending', 'failed')) AS waiting
+        WHERE calls.key = waiting.key AND calls.work_id NOT IN (SELECT id FROM work)""",
+    "DELETE FROM calls WHERE work_id NOT IN (SELECT id FROM work)",
+    """DELETE FROM identities WHERE id NOT IN (SELECT identity_id FROM actions)
+        AND content_id NOT IN (SELECT content_id FROM work)""",
+    f"""DELETE FROM steps WHERE work_id IN {_UNSEEN} AND NOT EXISTS (
         SELECT 1 FROM work WHERE id = work_id
         AND (output IS NULL OR fallback IS NOT NULL OR steps.kind = 'step'))""",
     f"DELETE FROM events WHERE work_id IN {_UNSEEN}",
-    "DELETE FROM contents WHERE id NOT IN (SELECT content_id FROM work UNION ALL SELECT content_id "
-    "FROM fixes)",
+    """DELETE FROM contents WHERE id NOT IN (SELECT content_id FROM work
+        UNION ALL SELECT content_id FROM fixes UNION ALL SELECT content_id FROM identities)""",
     "DELETE FROM lineages WHERE id NOT IN (SELECT lineage_id FROM batches UNION SELECT lineage_id FROM work)",
     "DROP TABLE temp.unseen",
 )
@@ -38,9 +46,9 @@ _DELETIONS = (
 
 def doubts_in(db: Checkpoint, batch: StoredBatch) -> set[int]:
     """The work that may or may not have acted, or that a provider has yet to answer."""
-    query = """SELECT work_id FROM results WHERE batch_id = ? AND (error_type = 'InDoubt'
-        OR work_id IN (SELECT work_id FROM submitted)
-        OR (status = 'pending' AND work_id IN (SELECT work_id FROM steps WHERE state = 'intended')))"""
+    query = """SELECT work_id FROM results WHERE batch_id = ? AND (work_id IN (SELECT work_id FROM submitted)
+        OR (status IN ('pending', 'failed')
+            AND work_id IN (SELECT work_id FROM actions WHERE state = 'intended')))"""
     return {work_id for (work_id,) in db.execute(query, (batch.id,))}
 
 

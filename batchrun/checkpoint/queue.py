@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import jsontext
+from ..errors import PERSON_TYPES
 from .batches import StoredBatch
 from .database import Checkpoint
 
@@ -26,33 +27,43 @@ class Selection:
     # Row numbers, as chosen by an expression, a cause or an edited file.
     rows: tuple[int, ...] | None = None
     limit: int | None = None
+    by_expression: bool = False
 
     @property
     def is_picked(self) -> bool:
         return bool(self.errors or self.keys or self.fallbacks) or self.rows is not None
 
     @property
-    def overrides_doubt(self) -> bool:
-        return bool(self.keys) or "InDoubt" in self.errors
+    def wants_fresh_answers(self) -> bool:
+        return bool(self.keys or self.fallbacks or self.by_expression)
+
+    @property
+    def overruled(self) -> frozenset[str]:
+        """The errors that wait for a person's word, and that this selection gives it for."""
+        return PERSON_TYPES if self.keys else PERSON_TYPES.intersection(self.errors)
 
     def _condition(self) -> str:
+        may_run = "coalesce(error_type, '') NOT IN (SELECT value FROM json_each(:waiting))"
         if self.is_picked:
             choices = [
                 (self.errors, "status = 'failed' AND error_type IN (SELECT value FROM json_each(:errors))"),
                 (self.keys, "key IN (SELECT value FROM json_each(:keys))"),
                 (self.fallbacks, "fallback IS NOT NULL"),
                 (self.rows is not None, "row IN (SELECT value FROM json_each(:rows))"),
-                (not self.overrides_doubt, "error_type IS NOT 'InDoubt'"),
             ]
-            return " AND ".join(condition for chosen, condition in choices if chosen)
-        return "status = 'pending'" + self.failed * " OR (status = 'failed' AND error_type != 'InDoubt')"
+            return " AND ".join([may_run, *(condition for chosen, condition in choices if chosen)])
+        if self.failed:
+            return f"status = 'pending' OR (status = 'failed' AND {may_run})"
+        return "status = 'pending'"
 
 
 class QueuedItem(NamedTuple):
     position: int
+    row: int
     work_id: int
     key: str
     input: str
+    content_id: int
     digest: bytes
     occurrence: int
     # In this batch, and of the work itself: they differ where an earlier outcome is to be replaced.
@@ -63,6 +74,8 @@ class QueuedItem(NamedTuple):
     deferrals: int
     fallback: str | None
     cost_usd: float | None
+    # Of a failure that stands in this batch.
+    error_type: str | None
 
 
 class Queue:
@@ -84,6 +97,7 @@ class Queue:
                     "errors": jsontext.dumps(selection.errors),
                     "keys": jsontext.dumps(selection.keys),
                     "rows": jsontext.dumps(selection.rows),
+                    "waiting": jsontext.dumps(sorted(PERSON_TYPES - selection.overruled)),
                     "limit": selection.limit or -1,
                 },
             ).rowcount
@@ -94,8 +108,8 @@ class Queue:
             WHERE work_id NOT IN (
                 SELECT work_id FROM batches CROSS JOIN items ON batch_id = batches.id
                 WHERE created_at >= :cutoff)
-            AND work_id NOT IN (
-                SELECT work_id FROM steps WHERE state = 'intended' UNION SELECT work_id FROM submitted)"""
+            AND work_id NOT IN (SELECT work_id FROM submitted)
+            AND row NOT IN (SELECT row FROM links JOIN actions USING (identity_id) WHERE state = 'intended')"""
         values = {
             "batch": self._batch_id,
             "cutoff": read_before,
@@ -130,10 +144,16 @@ class Queue:
             self._db.executemany("INSERT INTO queue (queued_row) VALUES (?)", zip(rows))
         self.remaining += len(rows)
 
-    def take(self) -> QueuedItem:
+    def peek(self) -> QueuedItem:
+        """The one that `take` would give."""
         if not self._page:
             self._page = self._read("ORDER BY position", PAGE_ROWS)
             self._read_to = self._page[-1].position
+        return self._page[0]
+
+    def take(self) -> QueuedItem:
+        if not self._page:
+            self.peek()
         self.remaining -= 1
         return self._page.popleft()
 
@@ -151,8 +171,9 @@ class Queue:
 
     def _read(self, order: str, most: int) -> deque[QueuedItem]:
         cursor = self._db.execute(
-            f"""SELECT position, work_id, key, r.input, digest, occurrence, status, work_status, attempts,
-                deaths, deferrals, (SELECT fallback FROM work WHERE id = work_id), cost_usd
+            f"""SELECT position, row, work_id, key, r.input, content_id, digest, occurrence, status,
+                work_status, attempts, deaths, deferrals, (SELECT fallback FROM work WHERE id = work_id),
+                cost_usd, error_type
             FROM queue CROSS JOIN results r ON batch_id = ? AND row = queued_row
             CROSS JOIN contents c ON c.id = content_id WHERE position > ? {order} LIMIT ?""",
             (self._batch_id, self._read_to, most),

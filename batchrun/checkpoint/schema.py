@@ -1,13 +1,21 @@
 """The checkpoint's tables. Comments inside a statement are kept, so `.schema` explains itself."""
 
-import sqlite3
+FORMAT_VERSION = 2
 
-FORMAT_VERSION = 1
+_SCHEMA = """
+CREATE TABLE owner (
+    -- What this job's name belongs to. It has one row at most.
+    file TEXT,                 -- the job file; null for a job that has none
+    relative_file TEXT,        -- the same from the state folder, so that the two can move together
+    traits TEXT                -- JSON: digests of the prompts and code of a library job that has no name
+);
 
-_FORMAT_1 = """
 CREATE TABLE tasks (
-    version TEXT PRIMARY KEY,  -- the fingerprint
-    parts TEXT NOT NULL        -- JSON: a digest of each part, to say what changed
+    version TEXT PRIMARY KEY,
+    fingerprint TEXT UNIQUE,   -- null for a task from format 1, until it runs again
+    parts TEXT NOT NULL,       -- JSON: a digest of each part, to say what changed
+    model TEXT,
+    description TEXT
 );
 
 CREATE TABLE lineages (
@@ -15,8 +23,9 @@ CREATE TABLE lineages (
     id INTEGER PRIMARY KEY,
     name TEXT NOT NULL,        -- from --batch, else ''
     version TEXT NOT NULL,     -- the task that it began with
-    is_redo INTEGER NOT NULL,
-    kept_for TEXT              -- the task under which --keep let older results stand
+    kept_for TEXT,             -- the task under which --keep let older results stand
+    is_open_redo INTEGER NOT NULL DEFAULT 0,  -- a redo that no run has reported complete
+    replays_from INTEGER NOT NULL DEFAULT 0   -- for the batches of that redo
 );
 
 CREATE TABLE batches (
@@ -28,6 +37,8 @@ CREATE TABLE batches (
     layout TEXT NOT NULL,      -- JSON: the input's format and columns
     reused INTEGER NOT NULL DEFAULT 0,
     job TEXT,                  -- JSON: where the job's settings come from
+    version TEXT,              -- the task of its last run
+    replays_from INTEGER NOT NULL DEFAULT 0,  -- it wants fresher replies than those of runs before this one
     fields TEXT NOT NULL DEFAULT '[]',  -- JSON: the output's declared fields
     output_path TEXT,
     state TEXT NOT NULL DEFAULT 'partial'
@@ -53,7 +64,8 @@ CREATE TABLE runs (
     cached_tokens INTEGER NOT NULL DEFAULT 0,  -- part of input_tokens
     cost_usd REAL,                             -- null where no price is known
     unconfirmed_usd REAL NOT NULL DEFAULT 0,   -- a guess, for calls that were cut off or are in flight
-    dearest_usd REAL NOT NULL DEFAULT 0        -- of one call
+    dearest_usd REAL NOT NULL DEFAULT 0,       -- of one call
+    replayed INTEGER NOT NULL DEFAULT 0        -- model calls that a stored reply made needless
 );
 
 CREATE TABLE contents (
@@ -114,18 +126,16 @@ CREATE TABLE fixes (
 );
 
 CREATE TABLE steps (
-    -- The finished pieces of an item, and its actions.
+    -- The finished pieces of an item.
     id INTEGER PRIMARY KEY,
     work_id INTEGER NOT NULL REFERENCES work,
-    work_key TEXT,             -- only for an action that must not happen twice; it outlives --redo
     version TEXT,
     at REAL NOT NULL,
     name TEXT NOT NULL,        -- with its arguments' digest and its occurrence
-    kind TEXT NOT NULL,        -- task, step, turn, review, tool, or code for ctx.step
+    kind TEXT NOT NULL,        -- step, turn, review, tool, or code for ctx.step
     label TEXT NOT NULL,
-    state TEXT NOT NULL CHECK (
-        state = 'done' OR state = 'failed' OR state = 'intended' OR state = 'confirmed'),
-    basis TEXT NOT NULL,       -- a digest of what led to it; for an action, the fallbacks that did
+    state TEXT NOT NULL CHECK (state = 'done' OR state = 'failed'),
+    basis TEXT NOT NULL,       -- a digest of what led to it
     input TEXT,                -- JSON
     output TEXT,               -- JSON; the error, if it failed
     fallback TEXT,
@@ -133,7 +143,62 @@ CREATE TABLE steps (
     UNIQUE (work_id, name)
 );
 
-CREATE UNIQUE INDEX actions ON steps (work_key, name) WHERE work_key IS NOT NULL;
+CREATE TABLE calls (
+    -- Accepted replies of models. Equal requests have one each, for the row and step that last used it.
+    id INTEGER PRIMARY KEY,
+    request BLOB NOT NULL,     -- a digest of the request, and of the name from --batch
+    key TEXT NOT NULL,
+    step TEXT NOT NULL,
+    row INTEGER NOT NULL,
+    work_id INTEGER NOT NULL REFERENCES work,
+    run_id INTEGER NOT NULL REFERENCES runs,  -- that paid for it
+    text TEXT,
+    turn TEXT CHECK ((turn IS NULL) != (text IS NULL)),  -- JSON: an agent's messages, in place of text
+    UNIQUE (request, key, step)
+);
+
+CREATE TABLE identities (
+    -- A row that has begun an action, followed through edits to it and to the input's settings.
+    id INTEGER PRIMARY KEY,
+    scope TEXT NOT NULL,       -- the name from --batch, else ''
+    key TEXT,                  -- null while it has only been in inputs with no key
+    key_column TEXT,           -- '' where format 1 did not record it
+    content_id INTEGER NOT NULL REFERENCES contents,  -- as it was last seen
+    occurrence INTEGER NOT NULL,
+    idempotency_key TEXT NOT NULL
+);
+
+CREATE INDEX identities_by_key ON identities (scope, key);
+
+CREATE INDEX identities_by_content ON identities (content_id);
+
+CREATE TABLE actions (
+    -- What was done with `idempotent: false`. These outlive every batch.
+    id INTEGER PRIMARY KEY,
+    identity_id INTEGER NOT NULL REFERENCES identities,
+    work_id INTEGER,           -- that last had to do with it; it may have been pruned
+    at REAL NOT NULL,
+    kind TEXT NOT NULL,        -- task, step, tool, or code for ctx.step
+    name TEXT NOT NULL,
+    arguments_digest TEXT NOT NULL,  -- '' for a task or a step, which is known by its name alone
+    occurrence INTEGER NOT NULL,
+    label TEXT NOT NULL,       -- of what ran it, which may be a fallback
+    within TEXT,               -- the task, step or tool that it is part of
+    code TEXT,                 -- a digest of its function's name or its command, to know it under a new name
+    state TEXT NOT NULL CHECK (state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined')),
+    idempotency_key TEXT NOT NULL,
+    row_idempotency_key TEXT NOT NULL,
+    row TEXT NOT NULL,         -- JSON: the row as it was
+    row_digest BLOB NOT NULL,
+    input TEXT,                -- JSON: its arguments, or the outputs of the steps before it
+    output TEXT,               -- JSON
+    fallback TEXT,
+    rests_on TEXT NOT NULL     -- the fallbacks that gave the steps before it
+);
+
+CREATE INDEX actions_by_identity ON actions (identity_id);
+
+CREATE INDEX actions_by_work ON actions (work_id);
 
 CREATE TABLE submissions (
     -- Requests handed to a provider's batch API, until its results are fetched.
@@ -148,6 +213,8 @@ CREATE TABLE submitted (
     work_id INTEGER PRIMARY KEY REFERENCES work,
     token TEXT NOT NULL,
     version TEXT NOT NULL,
+    sent_as INTEGER,           -- the work in its custom_id, where a changed row has taken the request over
+    request BLOB,              -- as in calls
     estimate_usd REAL NOT NULL,
     status INTEGER,            -- HTTP; null until the reply is fetched
     reply TEXT                 -- JSON, kept until it has been judged
@@ -192,19 +259,4 @@ SELECT i.batch_id, i.row, i.line, i.key,
 FROM items i CROSS JOIN work w ON w.id = i.work_id
 """
 
-
-def migrate(connection: sqlite3.Connection) -> None:
-    # Imported only here and for review: it brings pandas with it.
-    from sqlite_utils import Database, Migrations
-
-    migrations = Migrations("batchrun")
-
-    @migrations()
-    def format_1(db: Database) -> None:
-        for statement in _FORMAT_1.split(";\n\n"):
-            db.execute(statement)
-        db.execute("PRAGMA user_version = 1")
-
-    db = Database(connection, execute_plugins=False)
-    db.enable_wal()
-    migrations.apply(db)
+STATEMENTS = [statement.strip() for statement in _SCHEMA.split(";\n\n")]

@@ -1,13 +1,15 @@
 """Match an input's rows with earlier work in temporary tables, then store them as a batch in one go."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import jsontext
 from ..files.rows import InputRow
 from .batches import GOOD, Lineage, StoredBatch, update_batch
 from .database import Checkpoint
+from .input_rows import STAGED_KEY, use_staged
+from .stale import STALE, Today
 
 _REPEATED_KEYS = """
 UPDATE staged SET
@@ -53,6 +55,7 @@ def _create(db: Checkpoint) -> None:
         """CREATE TEMP TABLE staged (row INTEGER PRIMARY KEY, line, key TEXT, digest BLOB, verdict, reason,
         occurrence INTEGER DEFAULT 1, ignored, input TEXT)"""
     )
+    use_staged(db)
 
 
 _COLUMNS = "staged (row, line, key, digest, input, ignored, verdict, reason)"
@@ -98,23 +101,34 @@ def staged_good_by_version(db: Checkpoint, lineage: Lineage) -> dict[str, int]:
     return dict(db.execute(query, {"lineage": lineage.id}))
 
 
-def forecast(db: Checkpoint, lineage: Lineage, stored: StoredBatch | None) -> Forecast:
-    kinds = db.execute(
-        f"""SELECT CASE
-            WHEN verdict = 'Skip' OR status = 'skipped' THEN 'skipped'
+def forecast(db: Checkpoint, lineage: Lineage, stored: StoredBatch | None, today: Today) -> Forecast:
+    """Also notes each row's kind, for `rows_to_do`."""
+    db.execute(
+        f"""CREATE TEMP TABLE forecast AS SELECT s.row, CASE
+            WHEN verdict = 'Skip' THEN 'skipped'
             WHEN verdict = 'BadRow' THEN 'failed'
             WHEN w.id IS NULL THEN iif(s.key IN (
                 SELECT key FROM items WHERE batch_id IN (SELECT id FROM batches WHERE lineage_id = :lineage)
             ), 'changed', 'new')
-            WHEN status = 'pending' THEN 'unfinished'
+            WHEN status = 'pending' OR ({STALE}) THEN 'unfinished'
             WHEN iif(:batch IS NULL, provisional, run_id =
                 (SELECT outdated_run FROM items WHERE batch_id = :batch AND row = s.row)) THEN 'unfinished'
-            WHEN status = 'failed' THEN 'failed'
-            ELSE 'reused' END, count(*)
-        FROM {_MATCHED} GROUP BY 1""",
-        {"lineage": lineage.id, "batch": stored and stored.id},
+            WHEN status IN ('failed', 'skipped') THEN status
+            ELSE 'reused' END AS kind,
+            w.id IN (SELECT work_id FROM submitted) AS is_submitted
+        FROM {_MATCHED}""",
+        {"lineage": lineage.id, "batch": stored and stored.id, **today._asdict()},
     )
+    kinds = db.execute("SELECT kind, count(*) FROM forecast GROUP BY 1")
     return Forecast(**dict.fromkeys(Forecast._fields, 0) | dict(kinds))
+
+
+def rows_to_do(db: Checkpoint) -> Iterator[tuple[str, str]]:
+    """The key and JSON of each row that `forecast` expects to run. Those with a provider are paid for."""
+    return db.execute(
+        """SELECT key, input FROM forecast JOIN input_rows USING (row)
+        WHERE kind IN ('new', 'changed', 'unfinished') AND is_submitted IS NOT 1 ORDER BY row"""
+    )
 
 
 def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch:
@@ -149,8 +163,7 @@ def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch
         values,
     )
     db.execute(
-        """INSERT INTO items SELECT :batch, row, line,
-            coalesce(key, lower(hex(substr(digest, 1, 6))) || iif(occurrence > 1, '-' || occurrence, '')),
+        f"""INSERT INTO items SELECT :batch, row, line, {STAGED_KEY},
             coalesce(work_id, :base + row), iif(same, NULL, input), ignored, outdated
         FROM staged JOIN matched USING (row)""",
         values,

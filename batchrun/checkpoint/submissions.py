@@ -1,6 +1,7 @@
 """Rows that are with a provider's batch API, and the replies that have come back."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .batches import GOOD, StoredBatch
@@ -22,6 +23,15 @@ class Mailed(NamedTuple):
     reply: str
     estimate_usd: float
     version: str
+    request: bytes | None
+
+
+class Entry(NamedTuple):
+    """One request of a submission."""
+
+    work_id: int
+    request: bytes
+    estimate_usd: float
 
 
 class Standing(NamedTuple):
@@ -59,14 +69,48 @@ def left_behind(db: Checkpoint, batch_name: str) -> list[str]:
     return [name for (name,) in db.execute(query, (batch_name,))]
 
 
-def intend(
-    db: Checkpoint, submission: Submission, version: str, estimates: Iterable[tuple[int, float]]
-) -> None:
+def requests_out(db: Checkpoint, batch: StoredBatch) -> set[bytes]:
+    return {request for (request,) in db.execute(f"SELECT request FROM {_IN_BATCH}", (batch.id,))}
+
+
+def requests_of_other_batches(db: Checkpoint, batch: StoredBatch, address: str) -> dict[bytes, deque[int]]:
+    """The work that has submitted each, if it can be collected at this address."""
+    found: dict[bytes, deque[int]] = {}
+    query = """SELECT request, work_id FROM submitted LEFT JOIN submissions USING (token)
+        WHERE request IS NOT NULL AND coalesce(address, ?1) = ?1
+        AND work_id NOT IN (SELECT work_id FROM items WHERE batch_id = ?2) ORDER BY work_id"""
+    for request, work_id in db.execute(query, (address, batch.id)):
+        found.setdefault(request, deque()).append(work_id)
+    return found
+
+
+def unsubmitted_rows(db: Checkpoint, batch: StoredBatch) -> Iterator[tuple[int, str]]:
+    """The work and the JSON of each pending row that is not with a provider."""
+    query = """SELECT work_id, input FROM results WHERE batch_id = ? AND status = 'pending'
+        AND NOT EXISTS (SELECT 1 FROM submitted WHERE work_id = results.work_id) ORDER BY row"""
+    return db.execute(query, (batch.id,))
+
+
+def hand_over(db: Checkpoint, moves: Iterable[tuple[int, int]], version: str) -> None:
+    """Each move is from the work that submitted a request to the work that now makes the same one."""
+    with db.transaction():
+        db.executemany(
+            """UPDATE submitted SET sent_as = coalesce(sent_as, work_id), work_id = ?2, version = ?3
+            WHERE work_id = ?1""",
+            ((*move, version) for move in moves),
+        )
+
+
+def set_request(db: Checkpoint, work_id: int, request: bytes) -> None:
+    db.execute("UPDATE submitted SET request = ? WHERE work_id = ?", (request, work_id))
+
+
+def intend(db: Checkpoint, submission: Submission, version: str, entries: Iterable[Entry]) -> None:
     with db.transaction():
         db.execute("INSERT INTO submissions VALUES (?, ?, ?, ?, ?)", submission)
         db.executemany(
-            "INSERT INTO submitted (work_id, token, version, estimate_usd) VALUES (?, ?, ?, ?)",
-            ((work_id, submission.token, version, estimate) for work_id, estimate in estimates),
+            "INSERT INTO submitted (work_id, request, estimate_usd, token, version) VALUES (?, ?, ?, ?, ?)",
+            ((*entry, submission.token, version) for entry in entries),
         )
     db.sync()
 
@@ -82,9 +126,11 @@ def close(
 ) -> dict[int, bool]:
     """Store each work's status and reply, and let go of the rest. Returns `rows_out` from in between."""
     with db.transaction():
+        query = "SELECT sent_as, work_id FROM submitted WHERE token = ? AND sent_as IS NOT NULL"
+        moved = dict(db.execute(query, (token,)))
         db.executemany(
             "UPDATE submitted SET status = ?2, reply = ?3 WHERE work_id = ?1 AND token = ?4",
-            ((*reply, token) for reply in replies),
+            ((moved.get(sent_as, sent_as), status, reply, token) for sent_as, status, reply in replies),
         )
         rows = rows_out(db, batch, token)
         db.execute("DELETE FROM submitted WHERE token = ? AND status IS NULL", (token,))
@@ -93,9 +139,7 @@ def close(
 
 
 def reply_for(db: Checkpoint, work_id: int) -> Mailed | None:
-    query = (
-        "SELECT status, reply, estimate_usd, version FROM submitted WHERE work_id = ? AND status IS NOT NULL"
-    )
+    query = f"SELECT {', '.join(Mailed._fields)} FROM submitted WHERE work_id = ? AND status IS NOT NULL"
     found = db.execute(query, (work_id,)).fetchone()
     return Mailed(*found) if found else None
 

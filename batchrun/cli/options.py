@@ -122,7 +122,7 @@ running = together(
     as_json,
 )
 changed_task = together(
-    click.option("--keep", is_flag=True, help="The task has changed: let earlier results stand."),
+    click.option("--keep", is_flag=True, help="The task has changed: good results stand, and the rest run."),
     click.option("--redo", is_flag=True, help="Run every row again, in a new batch."),
 )
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.folder import find_state, jobs_in
 from ..checkpoint.outcomes import STATUSES
-from ..errors import UsageError
+from ..errors import PERSON_TYPES, UsageError
 from ..job.values import show_duration
+from ..review.provenance import task_lines
 from ..review.story import tell
 from ..review.summary import Summary
 from ..review.text import count_list, dollars, one_line, plural, usage_text
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from ..engine.rehearsal import Rehearsal
 
 CAUSES_LISTED = 20
+# A plain `retry` would change nothing for these.
+_NOT_RETRIED = {"BadRow", *PERSON_TYPES}
 _EVENT_NAMES = {
     "retry": "retries",
     "throttle": "rate-limited calls",
@@ -78,9 +81,12 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         notes.append((summary["new_failures"], "newly failed"))
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])
     yield from _labelled("Rows", rows)
+    yield from _labelled("Task", task_lines(summary))
     errors = [f"{error['count']:,} {error['type']}: {error['message']}" for error in summary["errors"]]
     yield from _labelled("Errors", [one_line(error, width() - 13) for error in errors])
     yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
+    if summary["replayed"]:
+        yield from _labelled("Replayed", [f"{plural(summary['replayed'], 'model call')}, at no cost"])
     if any(summary["tokens"].values()):
         yield from _labelled("Tokens", [usage_text(summary["tokens"], summary["cost_usd"])])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
@@ -108,7 +114,7 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     counts, steps = summary["counts"], []
     if counts["failed"]:
         steps.append((_command(summary, "failures"), "see why"))
-        if any(error["type"] not in ("BadRow", "InDoubt") for error in summary["errors"]):
+        if any(error["type"] not in _NOT_RETRIED for error in summary["errors"]):
             steps.append(
                 (
                     _command(summary, "retry"),
@@ -135,7 +141,12 @@ def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[st
         yield from _labelled("Keys", [one_line(", ".join(cause["keys"]), width() - 20) + more])
         yield from _labelled("Advice", textwrap.wrap(cause["suggestion"], width() - 13))
         steps = [_command(summary, "show", cause["keys"][0])]
-        if cause["type"] not in ("BadRow", "InDoubt"):
+        if cause["type"] == "Repeat":
+            steps.append(
+                _command(summary, "resolve", then=("--error", "Repeat", "--done")) + "  # leave them all"
+            )
+            steps.append(_command(summary, "retry", then=("--error", "Repeat")) + "  # act again on them all")
+        if cause["type"] not in _NOT_RETRIED:
             is_whole_type = sum(other["type"] == cause["type"] for other in causes) == 1
             choice = ("--error", cause["type"]) if is_whole_type else ("--cause", cause["id"])
             steps.append(_command(summary, "retry", then=choice))
@@ -154,15 +165,23 @@ def list_lines(summaries: list[Summary]) -> Iterator[str]:
         yield "No batches here yet. `batchrun run` starts one."
         return
     numbers = ["total", *STATUSES[1:], "pending"]
-    table = [["job", "batch", "state", *numbers]]
-    table += [
-        [s["job"], s["batch"], s["state"], *(f"{s['counts'][name]:,}" for name in numbers)] for s in summaries
-    ]
+    table = [["job", "batch", "state", *numbers, "version", "model or task"]]
+    for summary in summaries:
+        tasks = summary["versions"] or [summary]
+        table.append(
+            [
+                *(summary[name] for name in ("job", "batch", "state")),
+                *(f"{summary['counts'][name]:,}" for name in numbers),
+                tasks[0]["version"] if len(tasks) == 1 else f"{len(tasks)} mixed",
+                " + ".join(dict.fromkeys(task["model"] or task["task"] or "unknown" for task in tasks)),
+            ]
+        )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
+        cells = zip(table[0], row, widths, strict=True)
         yield "  ".join(
-            cell.ljust(widths[i]) if i < 3 else cell.rjust(widths[i]) for i, cell in enumerate(row)
-        )
+            cell.rjust(n) if name in numbers else cell.ljust(n) for name, cell, n in cells
+        ).rstrip()
 
 
 def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
@@ -178,6 +197,7 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
         if kind in ("new", "changed", "reused") or (count and kind != "total")
     ]
     yield from _labelled("Rows", [f"{rows['total']:,}: {', '.join(shown)}"])
+    yield from _labelled("Calls", _call_lines(forecast["calls"]) if forecast["calls"] else [])
     yield from _labelled(
         "Note", [line for note in forecast["notes"] for line in textwrap.wrap(note, width() - 13)]
     )
@@ -210,6 +230,13 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
         f"  Worst case for one item: {plural(worst['calls'], 'call')} and "
         f"{show_duration(worst['seconds'])}, rate limits and outages aside"
     )
+
+
+def _call_lines(calls: dict[str, int]) -> list[str]:
+    lines = [f"{calls['paid']:,} to pay for, {calls['replayed']:,} to replay at no cost"]
+    if calls["open_rows"]:
+        lines.append(f"{plural(calls['open_rows'], 'row')} may make more, which only running can tell")
+    return lines
 
 
 def _part_lines(part: dict[str, Any]) -> Iterator[str]:

@@ -59,8 +59,9 @@ def _carry_out(
 @options.running
 @click.option("--batch", metavar="NAME", help="Separate work that reuses nothing; {date} stands for today.")
 @options.changed_task
+@click.option("--take-over", is_flag=True, help="The job file has moved: go on with its earlier work.")
 @click.option(
-    "--dry-run", is_flag=True, help="Count new, changed and reused rows and show the policy. No calls."
+    "--dry-run", is_flag=True, help="Count the rows to do and the calls to pay for, and show the policy."
 )
 def run(dry_run: bool, **flags: Any) -> int:
     """Start or continue a batch.
@@ -74,13 +75,15 @@ def run(dry_run: bool, **flags: Any) -> int:
     batchrun run tickets.csv --python tasks.py:triage --concurrency 32
     """
     from .. import api
+    from ..engine.admission import Choices
     from . import render
 
     job, data = options.take_job(flags)
     if not dry_run:
         return _carry_out(api.run, job, data, **flags)
     stdout = reserve_stdout()
-    forecast = api.forecast(job, data, **{name: flags[name] for name in ("state", "batch", "keep", "redo")})
+    choices = Choices(*(flags[name] for name in ("batch", "keep", "redo", "take_over")))
+    forecast = api.forecast(job, data, choices, state=flags["state"])
     say_json(forecast, stdout) if flags["as_json"] else say(render.forecast_lines(forecast), stdout)
     return 0
 
@@ -123,8 +126,8 @@ def resume(batch: str | None, **flags: Any) -> int:
 def retry(batch: str | None, **flags: Any) -> int:
     """Run failed and pending items again, with the job as it is now.
 
-    InDoubt items run only when named, with --key or --error InDoubt. A good result stays until a better one
-    is recorded.
+    InDoubt and Repeat items act again only when named, with --key or --error. A good result stays until a
+    better one is recorded. --key, --where and --fallbacks get fresh answers, and replay no stored reply.
 
     \b
     batchrun retry triage --error Timeout --set task.timeout=20m
@@ -138,22 +141,31 @@ def retry(batch: str | None, **flags: Any) -> int:
 
 
 @click.command()
-@click.argument("key")
-@options.batch
+@click.argument("words", nargs=-1, metavar="[KEY]... [BATCH]")
+@click.option("--error", multiple=True, metavar="TYPE", help="Every item that failed with this type.")
 @click.option("--done", is_flag=True, help="It did happen, or you have done it by hand.")
 @click.option("--output", metavar="JSON", help="With --done, the result to record.")
 @click.option("--skip", is_flag=True, help="Leave it undone.")
 @options.state
 @options.as_json
 def resolve(
-    key: str, batch: str | None, done: bool, output: str | None, skip: bool, state: str | None, as_json: bool
+    words: tuple[str, ...],
+    error: tuple[str, ...],
+    done: bool,
+    output: str | None,
+    skip: bool,
+    state: str | None,
+    as_json: bool,
 ) -> int:
-    """Give your verdict on a failed item.
+    """Give your verdict on failed items.
 
     \b
     batchrun resolve T-1041 --done --output '{"refund": "re_81"}'
+    batchrun resolve T-1042 T-1077 --skip
+    batchrun resolve --error Repeat --done
     """
     from .. import api, jsontext
+    from ..review.locate import is_reference
     from . import render
 
     if done == skip or (skip and output is not None):
@@ -164,8 +176,13 @@ def resolve(
         raise UsageError(
             f"--output {output} is not JSON. Text needs its own quotes: --output '\"text\"'."
         ) from None
-    summary = api.resolve(key, batch, done=done, output=value, state=state).summary
-    say([f"{key} is marked {'done' if done else 'skipped'}.", *render.summary_lines(summary)], sys.stderr)
+    keys, batch = list(words), None
+    # A word that stands alone is a key, unless --error picks the rows.
+    if len(keys) > (0 if error else 1) and is_reference(keys[-1], state):
+        batch = keys.pop()
+    resolved = api.resolve(keys, batch, done=done, output=value, error=error, state=state)
+    summary = resolved.summary
+    say([*resolved.notes, *render.summary_lines(summary)], sys.stderr)
     if as_json:
         say_json(summary)
     return int(summary["counts"]["failed"] > 0)

@@ -40,7 +40,7 @@ def cron(words: tuple[str, ...], schedule: str, log_file: str | None) -> None:
 def prune(job: str | None, older_than: str | None, keep: int | None, dry_run: bool, **flags: Any) -> None:
     """Delete old batches and their files, of one job or of all.
 
-    Results that a later run could reuse stay, and so do all actions and rows in doubt.
+    Results and replies that a later run could reuse stay, and so do all actions and rows in doubt.
 
     \b
     batchrun prune triage --older-than 90d

@@ -1,4 +1,4 @@
-"""Side effects that must not happen twice.
+"""Doing what must not happen twice: the intent comes first, and one that is cut off has to be settled.
 
 A task and its non-idempotent fallbacks share one record: they are different ways to do the same thing.
 """
@@ -8,137 +8,191 @@ import time
 from typing import Any
 
 from .. import jsontext
-from ..checkpoint.journal import Step
+from ..checkpoint.actions import Action, ActionState
 from ..errors import REJECTED_TYPES, Failure
 from ..tasks.acceptance import storable
 from ..tasks.call import Call
 from .floor import STUCK_GRACE
-from .item import Item, Piece, piece_of
+from .item import Item, Piece, calls_around, piece_of
 from .routes import Route
-
-# Sets an action's name apart from that of the step around it.
-MARK = "!"
+from .row_actions import describe
 
 
-def record_of(piece: Piece) -> Step | None:
-    return piece.item.records.get(piece.name + MARK)
+def wanted_by(piece: Piece, route: Route) -> Action:
+    """The action that this route would take for a task, a step or a tool."""
+    chain, within = piece.chain, piece.within
+    action = Action(chain.kind, chain.name, route.label, code=chain.main.code_digest, fallback=route.name)
+    given = piece.steps
+    if chain.kind == "tool":
+        given = piece.arguments
+        action = action._replace(arguments_digest=piece.name.split(":")[1])
+    if given is not None:
+        action = action._replace(input=jsontext.dumps(given))
+    if within:
+        # What it did rests on these fallbacks for good, even once their steps are redone.
+        action = action._replace(within=within.subject.name, rests_on=", ".join(piece.item.marks(within)))
+    return action
 
 
-async def intend(call: Call, step: Step) -> None:
+async def find_earlier(item: Item, wanted: Action, call: Call | None, cause: Failure | None) -> Action | None:
+    """The finished action that stands for the wanted one, or None if that may go ahead. Raises Failure."""
+    await settle_all(item, cause)
+    earlier = item.actions.find(wanted, calls_around(call))
+    if earlier or item.actions.failed_before(wanted):
+        return earlier
+    # Nothing new is done while anything is in doubt.
+    await settle_all(item, cause, leaving="task")
+    return item.actions.find(wanted, calls_around(call))
+
+
+async def intend(call: Call, wanted: Action) -> Action:
     """Whatever cuts the action off after this leaves its intent on disk."""
     item = piece_of(call).item
-    item.records.put(step._replace(state="intended", work_key=item.work_key))
-    item.records.begun[step.name] = call
+    action = item.actions.begin(wanted)
+    item.actions.begun[action.id] = call
     left, call.deadline = call.deadline - time.monotonic(), float("inf")
     try:
         await item.floor.committed()
     except asyncio.CancelledError:
-        conclude(item, step.name, Failure("Timeout", "it never began"))
+        conclude(item, action.id, Failure("Timeout", "it never began"))
         raise
     finally:
         call.deadline = time.monotonic() + left
+    return action
 
 
-def conclude(item: Item, name: str, outcome: str | Failure) -> None:
-    if not (step := item.records.get(name)):
-        return
+def conclude(item: Item, action_id: int, outcome: str | Failure) -> None:
+    action = item.actions.get(action_id)
     if not isinstance(outcome, Failure):
-        item.records.put(step._replace(state="done", output=outcome))
+        item.actions.put(action._replace(state=ActionState.DONE, output=outcome))
     elif outcome.uncertain:
         return
     elif outcome.type in REJECTED_TYPES:  # a call whose output was unusable has still acted
-        item.records.put(step._replace(state="done"))
+        item.actions.put(action._replace(state=ActionState.DONE))
     else:
-        item.records.forget(step)
+        item.actions.put(action._replace(state=ActionState.NOT_DONE))
     item.floor.wake()
 
 
 async def act(piece: Piece, route: Route, call: Call) -> Any:
-    given = piece.arguments if piece.chain.kind == "tool" else piece.steps
-    name, shown = piece.name + MARK, None if given is None else jsontext.dumps(given)
-    # What it did rests on these fallbacks for good, even once their steps are redone.
-    basis = ", ".join(piece.item.records.marks(piece.within.taken)) if piece.within else ""
-    await intend(call, Step(name, piece.chain.kind, route.label, "", basis, shown, fallback=route.name))
+    action = await intend(call, wanted_by(piece, route))
+    piece.action_key = action.idempotency_key
     try:
         output = storable(await route.task.run(call))
     except Failure as failure:
         if piece.chain.kind != "tool" or failure.type not in REJECTED_TYPES or failure.uncertain:
-            conclude(piece.item, name, failure)
+            conclude(piece.item, action.id, failure)
             raise
         # Told that it had failed, the model would ask for it again.
         output = jsontext.dumps("It was done, but its result cannot be shown.")
-    conclude(piece.item, name, output)
+    conclude(piece.item, action.id, output)
     return jsontext.loads(output)
 
 
-def output_of(step: Step) -> str:
-    if step.output is None and step.state == "done":
+def output_of(action: Action) -> str:
+    if action.output is None and action.state is ActionState.DONE:
         raise Failure("Invalid", "the action has happened, but its output could not be stored")
-    return step.output or ('"It was done."' if step.kind == "tool" else "null")
+    return action.output or ('"It was done."' if action.kind == "tool" else "null")
 
 
-def cut_off(item: Item) -> list[Step]:
-    records, calls = item.records, item.floor.calls
+def replayed_output(piece: Piece, action: Action) -> str:
+    """A model is told where it gets the result of another call than the one that it made."""
+    output = output_of(action)
+    if piece.chain.kind != "tool" or action.step_name == piece.name:
+        return output
+    result = jsontext.as_text(jsontext.loads(output))
+    return jsontext.dumps(f"Not done again: {describe(action)} has already been done, and returned: {result}")
+
+
+def cut_off(item: Item, leaving: str | None = None) -> list[Action]:
+    """The actions that were not seen to end.
+
+    Only its function has the `confirm` of a `ctx.step`, so that is left for the function to reach again,
+    until the row is `leaving` the step or the task that it is part of.
+    """
+    actions = item.actions
+
+    def can_wait(action: Action) -> bool:
+        if action.kind != "code" or (leaving and leaving in ("task", action.within)):
+            return False
+        may_have_confirm = action.id in actions.confirmable or action.id not in actions.begun
+        return may_have_confirm and action.id not in actions.doubted
+
     return [
-        step for step in records if step.state == "intended" and records.begun.get(step.name) not in calls
+        action
+        for action in actions
+        if action.state is ActionState.INTENDED
+        and actions.begun.get(action.id) not in item.floor.calls
+        and not can_wait(action)
     ]
 
 
-async def settle_all(item: Item, cause: Failure | None) -> None:
-    """Before an item goes on or ends, each of its actions that was cut off must be accounted for."""
-    for step in cut_off(item):
-        await settle(item, step, cause)
+async def settle_all(item: Item, cause: Failure | None, leaving: str | None = None) -> None:
+    """Before an item goes on or ends, its actions must be accounted for. Raises InDoubt or Repeat."""
+    for action in cut_off(item, leaving):
+        begun = item.actions.begun.get(action.id)
+        settle(item, action, cause, await _ask(item, action, begun), is_this_runs=bool(begun))
+    if item.actions.repeat:
+        raise item.actions.repeat
 
 
-async def settle(item: Item, step: Step, cause: Failure | None) -> None:
-    """Record the action as done, or forget it if it did not happen. Raises InDoubt if nobody can tell."""
-    begun = item.records.begun.get(step.name)
-    answer, silence = await _ask(item, step, begun)
-    if answer is False or (answer is None and not begun and item.floor.overrides_doubt):
-        item.note("confirm", step.label, "it did not happen" if answer is False else "run again, as asked")
-        item.records.forget(step)
-        return
-    if answer is None:
-        item.excused |= not begun  # an earlier run's death is not this run's failure
-        what = (
-            "the action"
-            if step.kind == "task"
-            else f"{step.label}({(step.input or '')[:500] * (step.kind != 'step')})"
-        )
-        why = (
-            "was cut off in an earlier run" if not begun else f"ended in {cause}" if cause else "was cut off"
-        )
-        raise Failure(
-            "InDoubt", f"{what} {why}, so it may or may not have happened; {silence}", step=step.label
-        )
-    item.note("confirm", step.label, "it did happen")
-    item.records.put(step._replace(state="confirmed", output=None if answer is True else storable(answer)))
+def settle(item: Item, action: Action, cause: Failure | None, answer: Any, *, is_this_runs: bool) -> None:
+    """Record what `confirm` has said, or raise InDoubt. `answer` is a Failure that says why if it has not."""
+    is_unknown = isinstance(answer, Failure)
+    if answer is False or (is_unknown and not is_this_runs and item.actions.doubt_is_overruled):
+        item.note("confirm", action.label, "run again, as asked" if is_unknown else "it did not happen")
+        item.actions.put(action._replace(state=ActionState.NOT_DONE))
+    elif not is_unknown:
+        item.note("confirm", action.label, "it did happen")
+        output = None if answer is True else storable(answer)
+        item.actions.put(action._replace(state=ActionState.CONFIRMED, output=output))
+    else:
+        # From now on it is this row's doubt, whichever version of the row began it.
+        item.actions.put(action)
+        if not is_this_runs:
+            item.excused = True  # an earlier run's death is not this run's failure
+            why = "was cut off in an earlier run"
+        else:
+            why = f"ended in {cause}" if cause else "was cut off"
+        message = f"{describe(action)} {why}, so it may or may not have happened; {answer.message}"
+        raise Failure("InDoubt", message, step=action.label)
 
 
-async def _ask(item: Item, step: Step, begun: Call | None) -> tuple[Any, str]:
-    """What `confirm` says, or None and why there is no answer."""
+def read_answer(answer: Any) -> Any:
+    """What `confirm` returned or raised, as `settle` takes it."""
+    if isinstance(answer, Failure):
+        return Failure("InDoubt", f"confirm failed: {answer}")
+    return answer if answer or answer is False else Failure("InDoubt", f"confirm returned {answer!r}")
+
+
+async def _ask(item: Item, action: Action, begun: Call | None) -> Any:
+    if action.id in item.actions.confirmable | item.actions.doubted:
+        return Failure("InDoubt", "its `confirm` has not said which")
     # Only the route that acted knows where to look.
     found = [
         (chain, route)
         for chain in item.floor.plan.chains
         for route in (chain.main, *chain.fallbacks)
-        if isinstance(route, Route) and route.confirm and (chain.kind, route.label) == (step.kind, step.label)
+        if isinstance(route, Route)
+        and route.confirm
+        and (chain.kind, route.label) == (action.kind, action.label)
     ]
     if not found:
-        return None, "the job has no `confirm` to ask"
+        return Failure("InDoubt", "the job has no `confirm` to ask")
     (chain, route), thread = found[0], begun and begun.abandoned
     if thread:
         await asyncio.wait([thread], timeout=STUCK_GRACE)
     still_runs = thread and not thread.done()
+    # It is asked about the row as that was then.
     piece = Piece(item, chain)
-    piece.name = step.name.removesuffix(MARK)
-    setattr(piece, "arguments" if step.kind == "tool" else "steps", jsontext.loads(step.input or "null"))
+    piece.name, piece.input, piece.action_key = action.step_name, action.row, action.idempotency_key
+    setattr(piece, "arguments" if action.kind == "tool" else "steps", jsontext.loads(action.input or "null"))
     call = Call(piece, max(item.attempts, 1), None, route.settings.timeout, time.monotonic())
     try:
         assert route.confirm
         answer = await item.floor.timed(call, route.confirm.run(call))
     except Failure as failure:
-        return None, f"confirm failed: {failure}"
+        answer = failure
     if answer is False and still_runs:
-        return None, "the call is still running"
-    return (answer, "") if answer or answer is False else (None, f"confirm returned {answer!r}")
+        return Failure("InDoubt", "the call is still running")
+    return read_answer(answer)

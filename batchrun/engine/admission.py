@@ -1,6 +1,5 @@
-"""Identity: which batch an input is, and whether earlier results may stand under today's task."""
+"""Which batch an input is, and which earlier work it builds on."""
 
-import dataclasses
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,17 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import jsontext
-from ..checkpoint import batches, staging
+from ..checkpoint import batches, calls, identities, input_rows, staging, stale, versions
+from ..checkpoint.actions import has_acted
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
+from ..checkpoint.owner import put_owner
+from ..checkpoint.stale import Today
 from ..errors import UsageError
 from ..files.attached import attachments_of
 from ..files.records import Layout
-from ..files.rows import input_digest, read_rows
+from ..files.rows import input_digest, read_rows, with_keys_in_digests
 from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
-from ..job.row import Row
+from ..job.row import Row, find_column
 from ..job.settings import folder_name
+from . import guards, naming
+from .earlier_replies import store_earlier_replies
 from .plan import Plan
 
 DRIFT_SAMPLE = 500
@@ -31,6 +35,8 @@ class Choices:
     name: str | None = None
     keep: bool = False
     redo: bool = False
+    # This job file is the one that had the job's name, and has moved.
+    take_over: bool = False
 
     def __post_init__(self) -> None:
         if self.keep and self.redo:
@@ -56,29 +62,42 @@ class Candidate:
     digest: str
     path: str | None
     layout: Layout
+    today: Today
     notes: Sequence[str] = ()
 
 
 def from_input(
     db: Checkpoint, plan: Plan, data: Data, choices: Choices, *, always_stage: bool = False
 ) -> Candidate:
-    settings = plan.job.settings.input
-    lineage = _choose_lineage(db, choices.lineage_name(), plan.job.version, choices.redo)
-    with copy_input(data, settings, plan.job.source.folder) as source:
-        digest, attached = input_digest(source, settings), attachments_of(plan.job)
+    job, settings, name = plan.job, plan.job.settings.input, choices.lineage_name()
+    if not choices.take_over:
+        naming.check_owner(db, job)
+    today = _today(db, job)
+    lineage = _current_lineage(db, name, today.version)
+    notes = []
+    if choices.redo:
+        lineage, note = _redo(db, lineage, batches.latest_batch(db, name), job, today.version)
+        notes.append(note)
+    with copy_input(data, settings, job.source.folder) as source:
+        digest, attached = input_digest(source, settings), attachments_of(job)
         # The same rows may name files that have changed, so only reading them tells which batch this is.
         stored = None if attached else _find(db, lineage, digest)
         if stored and not always_stage:
             layout = stored.layout
+            input_rows.use_batch(db, stored)
         else:
             layout, rows = read_rows(source, settings)
+            # An action follows the key, so rows that differ only in an ignored key each need their own.
+            if find_column(settings.key, settings.ignore) and (plan.declares_actions or has_acted(db, name)):
+                rows = with_keys_in_digests(rows)
             staging.stage_rows(db, attached.identify(rows) if attached else rows, keyed=bool(settings.key))
         if attached:
             digest = jsontext.digest([digest, attached.digest])
             stored = _find(db, lineage, digest)
     path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
-    notes = list(_drift(db, lineage)) if settings.key and not stored else []
-    return _checked(db, plan, Candidate(lineage, stored, digest, path, layout, notes), choices)
+    if settings.key and not stored:
+        notes += _drift(db, lineage)
+    return _checked(db, plan, Candidate(lineage, stored, digest, path, layout, today, notes), choices)
 
 
 def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:
@@ -97,73 +116,99 @@ def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:
         names = ", ".join(columns[:5])
         yield (
             f"Most known keys have changed in {names}, so they run again. If the task does not need "
-            f"that, set `input.ignore: [{names}]`: after one more full run, such changes cost nothing."
+            f"that, set `input.ignore: [{names}]`. Rows then run once more, which repeats no action "
+            "and no model call, and after that such changes cost nothing."
         )
 
 
 def from_batch(db: Checkpoint, plan: Plan, batch: StoredBatch, choices: Choices) -> Candidate:
-    lineage = next(lineage for lineage in batches.lineages(db) if lineage.id == batch.lineage_id)
+    lineage, today, notes = batches.lineage_of(db, batch), _today(db, plan.job), []
     if choices.redo:
-        lineage = _choose_lineage(db, lineage.name, plan.job.version, redo=True)
-    stored = _find(db, lineage, batch.input_digest)
-    if not stored:
+        current = _current_lineage(db, lineage.name, today.version)
+        lineage, note = _redo(db, current, batch, plan.job, today.version)
+        notes.append(note)
+    if stored := _find(db, lineage, batch.input_digest):
+        input_rows.use_batch(db, stored)
+    else:
         staging.stage_batch(db, batch)
-    return _checked(
-        db, plan, Candidate(lineage, stored, batch.input_digest, batch.input_path, batch.layout), choices
-    )
+    candidate = Candidate(lineage, stored, batch.input_digest, batch.input_path, batch.layout, today, notes)
+    return _checked(db, plan, candidate, choices, is_resumed=True)
 
 
 def admit(
-    db: Checkpoint, job: Job, candidate: Candidate, choices: Choices, command: str
+    db: Checkpoint, plan: Plan, candidate: Candidate, choices: Choices, command: str
 ) -> tuple[StoredBatch, int]:
     """Store the batch if it is new, and begin a run on it."""
+    job, lineage, version = plan.job, candidate.lineage, candidate.today.version
     with db.transaction():
-        batches.add_task(db, job.version, job.parts)
+        if versions.is_from_format_1(db, version):
+            store_earlier_replies(db, plan, version)
+        versions.put_task(db, version, job)
+        latest = batches.latest_batch(db, lineage.name)
         batch = candidate.stored or batches.add_batch(
-            db, candidate.lineage, candidate.digest, candidate.path, candidate.layout
+            db, lineage, candidate.digest, candidate.path, candidate.layout
         )
         run_id = batches.begin_run(db, batch, command)
         if not candidate.stored:
             batch = staging.store_staged(db, batch, run_id)
-        if choices.keep:
-            batches.keep_results(db, batch.lineage_id, job.version)
+        input_rows.use_batch(db, batch)
+        if latest and not candidate.stored:
+            identities.note_last_seen(db, batch)
+            calls.follow_renamed_rows(db, lineage.name, latest, batch)
+        # What --keep allowed holds only for as long as that task is the one in use.
+        if choices.keep or lineage.kept_for != version:
+            batches.keep_results(db, batch.lineage_id, version if choices.keep else None)
+        # `retry` runs the rows that it is told to, so a changed task alone reopens none for it.
+        stale.reopen_stale(db, batch, candidate.today, only_questions=command == "retry")
+        batch = batches.update_batch(db, batch, version=version)
         if command == "run":
+            put_owner(db, naming.owner_for(job, db.state_folder))
             batch = batches.update_batch(db, batch, used_at=batches.next_use(db), input_path=candidate.path)
     return batch, run_id
+
+
+def _today(db: Checkpoint, job: Job) -> Today:
+    return Today(versions.known_version(db, job) or job.fingerprint, job.settings.task.on_change)
 
 
 def _find(db: Checkpoint, lineage: Lineage, digest: str) -> StoredBatch | None:
     return next(iter(batches.find_batches(db, lineage_id=lineage.id, input_digest=digest)), None)
 
 
-def _choose_lineage(db: Checkpoint, name: str, version: str, redo: bool) -> Lineage:
+def _current_lineage(db: Checkpoint, name: str, version: str) -> Lineage:
+    """That of the latest batch. A redo that came to nothing under another task is passed over."""
     known = [lineage for lineage in batches.lineages(db) if lineage.name == name]
-    new = Lineage(None, name, version, redo)
-    if redo:  # typed again, it goes on with the same redo
-        return known[0] if known and dataclasses.replace(known[0], id=None, kept_for=None) == new else new
-    # Going back to an earlier task finds that task's results again.
-    fitting = [lineage for lineage in known if version in (lineage.version, lineage.kept_for)]
-    return [*fitting, *known, new][0]
+    for lineage in known:
+        if lineage.version == version or batches.has_paid(db, lineage):
+            return lineage
+    return known[0] if known else Lineage(None, name, version)
 
 
-def _checked(db: Checkpoint, plan: Plan, candidate: Candidate, choices: Choices) -> Candidate:
-    plan.check_columns(candidate.layout.columns, candidate.layout.hidden)
-    job, lineage = plan.job, candidate.lineage
-    if choices.keep or lineage.kept_for == job.version or not batches.has_other_versions(db, job.version):
-        return candidate
-    if candidate.stored:
-        at_stake = batches.good_by_version(db, candidate.stored)
-    else:
-        at_stake = staging.staged_good_by_version(db, lineage)
-    at_stake.pop(job.version, None)
-    if not at_stake:
-        return candidate
-    before = batches.task_parts(db, max(at_stake, key=at_stake.__getitem__))
-    changed = sorted(part for part in before | job.parts if before.get(part) != job.parts.get(part))
-    count = sum(at_stake.values())
-    raise UsageError(
-        f"The task has changed ({', '.join(changed)}) since {count:,} of these rows got a good "
-        "result. Add one of:\n"
-        "  --keep  those results stand, and only other rows run the new task\n"
-        "  --redo  every row runs again, in a new batch"
-    )
+def _redo(
+    db: Checkpoint, current: Lineage, earlier: StoredBatch | None, job: Job, version: str
+) -> tuple[Lineage, str]:
+    """The lineage for --redo after that batch, and what to say of it."""
+    if current.is_open_redo and current.version == version:
+        return current, "--redo goes on with the redo that is not complete yet."
+    has_changed = earlier and {earlier.version, *batches.good_by_version(db, earlier)} != {version}
+    note = "--redo starts a new redo: every row runs again."
+    if job.model and has_changed:
+        note += " A model call that is the same as before is replayed, at no cost."
+    elif job.model and earlier:
+        note += " The task has not changed, so every model call is made and paid for afresh."
+    if has_acted(db, current.name):
+        note += " Finished actions are not repeated: their recorded results are used."
+    replays_from = 0 if has_changed else batches.next_run_id(db)
+    return Lineage(None, current.name, version, is_open_redo=True, replays_from=replays_from), note
+
+
+def _checked(
+    db: Checkpoint, plan: Plan, candidate: Candidate, choices: Choices, *, is_resumed: bool = False
+) -> Candidate:
+    job, lineage, layout = plan.job, candidate.lineage, candidate.layout
+    plan.check_columns(layout.columns, layout.hidden)
+    if not choices.keep:
+        guards.check_task(db, job, candidate.today.version, lineage, candidate.stored, is_resumed=is_resumed)
+    identities.link_rows(db, lineage.name, layout)
+    guards.check_edits(db, job, batches.latest_batch(db, lineage.name), layout)
+    return candidate

@@ -15,10 +15,11 @@ from typing import IO
 from .. import jsontext
 from ..checkpoint import outcomes, submissions
 from ..checkpoint.batches import StoredBatch
+from ..checkpoint.calls import Asker
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.journal import Event
 from ..checkpoint.queue import Queue
-from ..checkpoint.submissions import Mailed, Submission
+from ..checkpoint.submissions import Entry, Mailed, Submission
 from ..errors import TRANSIENT_TYPES, Failure, UsageError, WriteError
 from ..files.suggestions import suggestion
 from ..job.row import Row
@@ -27,6 +28,7 @@ from ..models.batch_apis import Remote, batch_api
 from ..models.prices import BATCH_RATE, Usage
 from ..tasks.prompt import PromptTask
 from .floor import Floor, Withdrawn
+from .replay import Question, request_digest, request_of
 from .tally import Tally
 
 # Nothing is submitted until the task has given this many good results in live calls.
@@ -61,6 +63,8 @@ class Courier:
         chosen = queue.hand_over()
         self._unsent = deque(row for row in chosen if row not in out)
         queue.size = len(self._unsent) + len(out)
+        # With `dedupe`, the rows that wait for the reply to another row's request.
+        self._repeats: list[int] = []
         self._queued = 0
         self._replied = [row for row, has_reply in out.items() if has_reply]
         floor.purse.spent += submissions.standing(db, batch).estimate_usd
@@ -85,7 +89,7 @@ class Courier:
                 except Failure as failure:
                     self._meet(self._floor.plan.redactor.clean(failure), time.monotonic() - answered_at)
                 else:
-                    if not (self._open or self._unsent) or not (
+                    if not (self._open or self._unsent or self._repeats) or not (
                         self._waits or any(map(_is_recent, self._open))
                     ):
                         return
@@ -108,6 +112,8 @@ class Courier:
         self.doubt = ""
         for submission in list(self._open):
             await self._follow(submission)
+        self._unsent.extend(self._repeats)
+        self._repeats.clear()
         if self._job.settings.task.via != "batch":
             self._enqueue(self._take(len(self._unsent)))
         await self._judging()
@@ -140,9 +146,8 @@ class Courier:
 
     async def _prove(self) -> None:
         tried, least = 0, self._job.settings.stop.min_items
-        while (
-            self._unsent and (good := submissions.proven(self._db, self._batch, self._job.version)[0]) < PROOF
-        ):
+        version = self._floor.journal.version
+        while self._unsent and (good := submissions.proven(self._db, self._batch, version)[0]) < PROOF:
             if tried >= max(least, 2 * PROOF):
                 self._floor.halt(
                     "failure_rate", f"{good} of {tried} live calls gave a result, so nothing was submitted."
@@ -154,19 +159,19 @@ class Courier:
 
     async def _submit(self) -> bool:
         """Returns whether another submission may follow at once."""
-        token = secrets.token_hex(8)
+        token, before = secrets.token_hex(8), len(self._unsent)
         with _scratch() as file:
-            estimates = await self._write_requests(file, token)
-            if not estimates:
-                return False
+            entries = await self._write_requests(file, token)
+            if not entries:
+                return len(self._unsent) < before
             prepared = await self._api.prepare(_for_upload(file), token)
             if self._floor.stop:
                 raise Withdrawn
-            submission = Submission(token, str(self._task.model.transport.url), len(estimates), time.time())
-            submissions.intend(self._db, submission, self._job.version, estimates)
-            self._take(len(estimates))
+            submission = Submission(token, str(self._task.model.transport.url), len(entries), time.time())
+            submissions.intend(self._db, submission, self._floor.journal.version, entries)
+            self._take(len(entries))
             self._open.append(submission)
-            self._floor.purse.spent += sum(estimate for _, estimate in estimates)
+            self._floor.purse.spent += sum(entry.estimate_usd for entry in entries)
             try:
                 remote = await self._api.create(prepared)
             except Failure as failure:
@@ -176,37 +181,58 @@ class Courier:
         self._adopt(submission, remote, f"submitted {submission.size:,} rows as")
         return True
 
-    async def _write_requests(self, file: IO[bytes], token: str) -> list[tuple[int, float]]:
-        """As many unsent rows as the provider and the budget allow. Returns their work and likely cost."""
-        _, dearest, longest = submissions.proven(self._db, self._batch, self._job.version)
-        params, purse = self._job.settings.task.params or {}, self._floor.purse
+    async def _write_requests(self, file: IO[bytes], token: str) -> list[Entry]:
+        """As many unsent rows as the provider and the budget allow."""
+        _, dearest, longest = submissions.proven(self._db, self._batch, self._floor.journal.version)
+        params, purse, replays = self._job.settings.task.params or {}, self._floor.purse, self._floor.replays
         longest = min([2 * longest, *(params[name] for name in params.keys() & TOKEN_CAPS)])
         (opening, between, closing), left = self._api.framing, purse.limit - purse.spent
-        estimates: list[tuple[int, float]] = []
-        unfit = set()
+        entries: list[Entry] = []
+        requests_out = submissions.requests_out(self._db, self._batch)
+        local, repeats = set(), set()
         for row in list(itertools.islice(self._unsent, self._most)):
-            work_id, text = outcomes.input_at(self._db, self._batch, row)
+            work_id, key, text = outcomes.input_at(self._db, self._batch, row)
             try:
-                request, _ = self._task.request(Row(jsontext.loads(text)))
+                body, _ = self._task.request(Row(jsontext.loads(text)))
             except Failure:
-                unfit.add(row)  # it fails with no call, and says why
+                local.add(row)  # it fails with no call, and says why
                 continue
-            entry = jsontext.encode(self._api.entry(f"{token}-{work_id}", request))
-            cost = self._task.model.pricing.cost(Usage(len(entry) // 3, longest)) or 0.0
+            request = request_digest(replays.scope, self._task, body)
+            if self._has_reply(Asker(key, "task", row, work_id), text):
+                local.add(row)
+                continue
+            if replays.dedupes and request in requests_out:
+                repeats.add(row)
+                continue
+            line = jsontext.encode(self._api.entry(f"{token}-{work_id}", body))
+            cost = self._task.model.pricing.cost(Usage(len(line) // 3, longest)) or 0.0
             left -= (estimate := max(cost * BATCH_RATE, dearest))
-            if left < 0 or (estimates and file.tell() + len(entry) > self._api.most_bytes):
+            if left < 0 or (entries and file.tell() + len(line) > self._api.most_bytes):
                 break
-            file.write((between if estimates else opening) + entry)
-            estimates.append((work_id, estimate))
-            if not len(estimates) % 500:
+            file.write((between if entries else opening) + line)
+            entries.append(Entry(work_id, request, estimate))
+            requests_out.add(request)
+            if not len(entries) % 500:
                 await asyncio.sleep(0)
         file.write(closing)
-        if unfit:
-            self._unsent = deque(row for row in self._unsent if row not in unfit)
-            self._enqueue(sorted(unfit))
-        elif not (estimates or self._open):
+        if local or repeats:
+            self._unsent = deque(row for row in self._unsent if row not in local and row not in repeats)
+            self._repeats += sorted(repeats)
+            await self._floor.committed()  # so that each row finds the reply that it was given
+            self._enqueue(sorted(local))
+        elif not (entries or self._open):
             self._floor.halt_for_budget()
-        return estimates
+        return entries
+
+    def _has_reply(self, asker: Asker, row_json: str) -> bool:
+        replays = self._floor.replays
+        if not (
+            replays.may_find and (stored := replays.look_up(Question(self._task), asker, row_json).stored)
+        ):
+            return False
+        if not replays.dedupes:
+            self._floor.journal.reuse_call(stored.id, asker)
+        return True
 
     def _adopt(self, submission: Submission, remote: Remote, how: str) -> Submission:
         self._open[self._open.index(submission)] = known = submissions.confirm(
@@ -305,6 +331,20 @@ class Courier:
             Event("provider", "task", action, time.time(), error_type=error_type, message=message)
         )
         self._floor.wake()
+
+
+def take_over_requests(
+    db: Checkpoint, batch: StoredBatch, task: PromptTask, scope: str, version: str
+) -> None:
+    """A row that has changed while its request is with the provider waits for that one, if it is the same."""
+    others = submissions.requests_of_other_batches(db, batch, str(task.model.transport.url))
+    if not others:
+        return
+    moves = []
+    for work_id, row_json in submissions.unsubmitted_rows(db, batch):
+        if senders := others.get(request_of(scope, Question(task), row_json) or b""):
+            moves.append((senders.popleft(), work_id))
+    submissions.hand_over(db, moves, version)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What items share in a run: the journal, every wait, the watch on deadlines, and the decision to stop."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -13,6 +14,8 @@ from ..policy.purse import Purse
 from ..tasks.call import Call
 from .item import Item, piece_of
 from .lane import Lane, Turn
+from .replay import Replays
+from .row_actions import ActionRules
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -39,14 +42,16 @@ class Floor:
         journal: Journal,
         purse: Purse,
         last_good: Callable[[str, str | None, float], str | None],
-        scope: tuple[str, str],
+        action_rules: ActionRules,
+        replays: Replays,
         wake: Callable[[], None],
-        overrides_doubt: bool,
     ) -> None:
-        """`scope` sets this job's work apart from all other work on the same rows."""
         self.plan, self.journal, self.last_good = plan, journal, last_good
-        self.scope, self.wake, self.overrides_doubt = scope, wake, overrides_doubt
+        self.action_rules, self.replays, self.wake = action_rules, replays, wake
+        self.rows_in_doubt = action_rules.store.rows_in_doubt()
         self.purse, self.usage = purse, Usage()
+        # The model calls that a stored reply has made needless.
+        self.replayed = 0
         self._watched_at = time.monotonic()
         self.stop: Stop | None = None
         self.makes_calls = True
@@ -105,7 +110,8 @@ class Floor:
                 wait.set_result(None)
 
         def register() -> None:
-            wait.get_loop().call_later(seconds, end)
+            if seconds < math.inf:
+                wait.get_loop().call_later(seconds, end)
             if or_until:
                 or_until.add_done_callback(end)
 

@@ -1,7 +1,6 @@
 """An item in a run: who it is, what it has spent, and what is written about it."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
-from ..checkpoint.batches import work_key
+from ..checkpoint.actions import step_idempotency_key
+from ..checkpoint.calls import Asker
 from ..checkpoint.journal import Event, Spent
 from ..checkpoint.queue import QueuedItem
 from ..checkpoint.submissions import Mailed
@@ -18,7 +18,9 @@ from ..job.row import Row
 from ..models.prices import Usage
 from ..tasks.call import Call
 from .records import Records
-from .routes import Chain
+from .replay import Lookup, Question
+from .routes import Chain, Route
+from .row_actions import RowActions
 
 if TYPE_CHECKING:
     from .floor import Floor
@@ -54,7 +56,10 @@ class Item:
     # How many things it is doing at once, and the waits among them.
     strands = 1
     waits: Collection[asyncio.Future[Any]] = ()
-    has_records = False
+    # Whether `records` and `actions` have been read.
+    has_records = has_actions = False
+    # It has started over, and so replays nothing.
+    wants_fresh_answers = False
     # Its reply from a batch API, until that is judged.
     mailed: Mailed | None = None
     # In this run.
@@ -67,6 +72,7 @@ class Item:
         self.key, self.input, self.attempts = queued.key, queued.input, queued.attempts
         # One that has failed before is no evidence of an outage.
         self.is_witness = queued.work_status != "failed" and not queued.deferrals
+        self.was_in_doubt = queued.row in floor.rows_in_doubt
 
     @property
     def is_waiting(self) -> bool:
@@ -74,13 +80,30 @@ class Item:
         return bool(self.waits) and sum(not wait.done() for wait in self.waits) >= self.strands
 
     @cached_property
-    def work_key(self) -> str:
-        return work_key(self.floor.scope, self.queued.digest, self.queued.occurrence)
+    def idempotency_key(self) -> str:
+        rules = self.floor.action_rules
+        return (
+            self.actions.idempotency_key if rules.store.knows_rows else rules.new_idempotency_key(self.queued)
+        )
+
+    @cached_property
+    def actions(self) -> RowActions:
+        self.has_actions = True
+        return RowActions(self.floor.action_rules, self.queued)
 
     @cached_property
     def records(self) -> Records:
         self.has_records = True
-        return Records(self.floor.journal, self.queued, self.work_key)
+        return Records(self.floor.journal, self.queued)
+
+    def marks(self, call: Call) -> list[str]:
+        """The fallbacks that the call's steps owe something to."""
+        acted = {action.name: action.rests_on for action in self.actions.standing() if action.kind == "step"}
+        owed = []
+        for name in call.taken:
+            step = self.records.get(name)
+            owed += [step and step.fallback, acted.get(name)]
+        return list(dict.fromkeys(mark for marks in owed if marks for mark in marks.split(", ")))
 
     @cached_property
     def broken_streams(self) -> set[object]:
@@ -132,6 +155,10 @@ class Piece:
     tried_fallbacks = False
     # The attempts of its main route.
     attempts = 0
+    # The idempotency key of the action that it has begun, or is asked to confirm.
+    action_key: str | None = None
+    # What the scheduler has found in the call store for its main route.
+    lookup: Lookup | None = None
 
     def __init__(self, item: Item, chain: Chain) -> None:
         self.item, self.chain = item, chain
@@ -140,8 +167,20 @@ class Piece:
 
     @property
     def idempotency_key(self) -> str:
-        key = self.item.work_key
-        return key if self.name == "task" else hashlib.sha256(f"{key}\0{self.name}".encode()).hexdigest()[:32]
+        return self.action_key or step_idempotency_key(self.item.idempotency_key, self.name)
+
+    @property
+    def asker(self) -> Asker:
+        queued = self.item.queued
+        return Asker(queued.key, self.name, queued.row, queued.work_id)
+
+    def question(self, route: Route) -> Question:
+        assert route.prompt
+        return Question(route.prompt, self.steps, self.arguments)
+
+    def look_up(self, route: Route) -> Lookup:
+        done = self.item.records if self.within else ()
+        return self.item.floor.replays.look_up(self.question(route), self.asker, self.input, done)
 
     @property
     def broken_streams(self) -> set[object]:
@@ -158,3 +197,8 @@ class Piece:
 def piece_of(call: Call) -> Piece:
     assert isinstance(call.subject, Piece)
     return call.subject
+
+
+def calls_around(call: Call | None) -> list[Call]:
+    """This call, and those that it is a step of."""
+    return [call, *calls_around(piece_of(call).within)] if call else []

@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from .. import jsontext
-from ..errors import Failure
+from ..errors import PERSON_TYPES, Failure
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..policy.gate import Ticket
@@ -20,12 +20,18 @@ async def obtain(piece: Piece, ticket: Ticket | None = None) -> Good | Lost:
     while isinstance(ending := await pursuit.run(ticket), Lost) and ending.then == "outage":
         ticket, piece.tried_fallbacks = None, True
         if chain.fallbacks and pursuit.match(ending.failure).then == "fallback":
+            if doubt := await pursuit.last_doubt(ending):
+                return doubt
             spare = await _fall_back(piece, ending.failure, can_wait=chain.main.is_vital)
             if isinstance(spare, Good) or spare.then != "fallback":
                 return spare
         if not piece.is_patient:
             return ending
-    if isinstance(ending, Lost) and ending.then == "fallback" and chain.fallbacks:
+    if isinstance(ending, Good):
+        return ending
+    if doubt := await pursuit.last_doubt(ending):
+        return doubt
+    if ending.then == "fallback" and chain.fallbacks:
         return await _fall_back(piece, ending.failure, can_wait=False)
     return ending
 
@@ -44,7 +50,7 @@ async def _fall_back(piece: Piece, error: Failure, *, can_wait: bool) -> Good | 
         if isinstance(ending, Good):
             piece.item.note("fallback", label, "gave the result", dataclasses.replace(error, traceback=None))
             return ending
-        if ending.then == "skip" or ending.failure.type == "InDoubt":
+        if ending.then == "skip" or ending.failure.type in PERSON_TYPES:
             return ending
         message += f"; fallback {fallback.name}: {ending.failure}"
     return Lost(dataclasses.replace(error, message=message), "fallback")

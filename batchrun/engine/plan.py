@@ -86,6 +86,19 @@ class Plan:
     def is_slow_to_open(self) -> bool:
         return bool(self._servers) or self.job.settings.executor == "ray"
 
+    @property
+    def declares_actions(self) -> bool:
+        """An MCP server's tools are not known until it is opened, so one counts as acting."""
+        return bool(self._servers) or any(chain.acts for chain in self.chains)
+
+    @property
+    def can_act(self) -> bool:
+        """A function that takes `ctx` may act through `ctx.step`."""
+        tasks = (route.task for route in self.routes)
+        return self.declares_actions or any(
+            isinstance(task, PythonTask) and task.takes_context for task in tasks
+        )
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Start the MCP servers and the cluster, and learn their tools and its CPUs."""
@@ -199,6 +212,8 @@ class Plan:
             is_model=bool(settings.prompt) and not has_parts,
             has_parts=has_parts,
         )
+        if route.is_model and settings.idempotent:
+            route.prompt = cast("PromptTask", task)
         is_plain = settings.idempotent and not (has_parts or place.is_spare)
         route.needs_look_back = not is_plain or bool(self.job.settings.task.max_item_cost)
         if has_parts and place.is_spare:

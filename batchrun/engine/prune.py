@@ -37,9 +37,8 @@ def prune_job(folder: JobFolder, *, keep: int, older_than: float, dry_run: bool)
 def _choose(db: Checkpoint, keep: int, cutoff: float) -> tuple[list[StoredBatch], list[str]]:
     found = batches.find_batches(db)
     # A plain `run` goes on from this one, however many named batches have come since.
-    unnamed = {lineage.id for lineage in batches.lineages(db) if not lineage.name}
-    current = next((batch for batch in found if batch.lineage_id in unnamed), None)
-    candidates = [batch for batch in found[keep:] if batch.used_at < cutoff and batch is not current]
+    current = batches.latest_batch(db, "")
+    candidates = [batch for batch in found[keep:] if batch.used_at < cutoff and batch != current]
     reachable = {
         work
         for batch in found

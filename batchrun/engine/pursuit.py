@@ -1,21 +1,27 @@
 """The attempts on one route: wait for a turn, call, judge the error, wait, call again."""
 
 import asyncio
+import math
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 from .. import jsontext
-from ..errors import REJECTED_TYPES, Failure
+from ..checkpoint.actions import ActionState
+from ..checkpoint.calls import StoredCall
+from ..checkpoint.submissions import Mailed
+from ..errors import PERSON_TYPES, REJECTED_TYPES, Failure
 from ..files.suggestions import suggestion
 from ..job.values import show_duration
 from ..policy.gate import Ticket
 from ..policy.rules import Rule, Tries, suggests_outage
 from ..tasks.acceptance import storable
-from ..tasks.call import Call, Draft
+from ..tasks.call import Call, Draft, StoredReply
 from ..tasks.python import UserFunction
 from . import actions
 from .floor import STUCK_GRACE, Withdrawn
 from .item import Good, Lost, Piece
+from .replay import request_digest, request_of
 from .routes import Route
 
 # A row that keeps meeting outages may be their cause, so only this many of its calls are forgiven.
@@ -49,12 +55,65 @@ class Pursuit:
         self._is_the_item = route.name is None and not piece.within
         self._attempts = piece.item.attempts if self._is_the_item else 0
 
-    async def run(self, ticket: Ticket | None = None) -> Good | Lost:
+    def run(self, ticket: Ticket | None = None) -> Awaitable[Good | Lost]:
+        item = self._item
+        if (
+            self._floor.replays.may_find
+            and self._route.prompt
+            and not (item.mailed or item.wants_fresh_answers)
+        ):
+            return self._replay_or_call(ticket)
+        return self._call(ticket)
+
+    async def _replay_or_call(self, ticket: Ticket | None) -> Good | Lost:
+        piece, route, replays = self._piece, self._route, self._floor.replays
+        # With `dedupe`, another row may have stored the reply since the scheduler looked.
+        lookup = piece.lookup if piece.lookup and not replays.dedupes else piece.look_up(route)
+        piece.lookup = None
+        while not lookup.stored and (other := replays.in_flight.get(lookup.request or b"")):
+            ticket = self._give_back(ticket)
+            await self._floor.sleep(self._item, math.inf, or_until=other)
+            lookup = piece.look_up(route)
+        if lookup.stored:
+            ticket = self._give_back(ticket)
+            if ending := await self._replay(lookup.stored):
+                return ending
+        if not (replays.dedupes and lookup.request):
+            return await self._call(ticket)
+        with replays.asking(lookup.request):
+            ending = await self._call(ticket)
+            await self._floor.committed()  # the rows that wait read its reply from the checkpoint
+        return ending
+
+    def _give_back(self, ticket: Ticket | None) -> Ticket | None:
+        if ticket:
+            self._route.lane.gate.withdraw(ticket)
+        return None
+
+    async def _replay(self, stored: StoredCall) -> Good | Lost | None:
+        """Returns None if today's schema or `check` rejects the reply."""
+        item, route, asker = self._item, self._route, self._piece.asker
+        call = Call(self._piece, self._attempts + 1, self._error, route.settings.timeout, time.monotonic())
+        call.replayed = StoredReply(stored.text, stored.turn)
+        try:
+            output = await self._floor.timed(call, self._produce(call))
+        except Failure as failure:
+            if failure.type not in REJECTED_TYPES:
+                return self._give_up(failure)
+            cause = self._floor.plan.redactor.clean(failure)
+            item.note("replay", route.label, "ask afresh, as the stored reply no longer passes", cause)
+            return None
+        if stored.key == asker.key or not self._floor.replays.dedupes:
+            self._floor.journal.reuse_call(stored.id, asker)
+        self._floor.replayed += 1
+        self._use_attempt()
+        return await self._last_doubt(None) or Good(output, route.name)
+
+    async def _call(self, ticket: Ticket | None) -> Good | Lost:
         route, item = self._route, self._item
         while True:
-            if route.needs_look_back and (ending := await self._look_back()):
-                if ticket:
-                    route.lane.gate.withdraw(ticket)
+            if (route.needs_look_back or item.was_in_doubt) and (ending := await self._look_back()):
+                self._give_back(ticket)
                 return ending
             if item.mailed:
                 ticket = Ticket(time.monotonic(), 0, 0, 0, probe=False)
@@ -77,9 +136,24 @@ class Pursuit:
             else:
                 self._leave(ticket, call)
                 self._use_attempt()
-                if call.taken or item.has_records:
-                    return await self._settle(None) or self._with_marks(call, output)
+                if route.prompt:
+                    self._store_reply(call, mailed)
+                if call.taken or item.has_actions:
+                    return await self._last_doubt(None) or self._with_marks(call, output)
                 return Good(output, route.name, version=mailed.version if mailed else None)
+
+    def _store_reply(self, call: Call, mailed: Mailed | None) -> None:
+        piece, route, scope = self._piece, self._route, self._floor.replays.scope
+        assert route.prompt
+        if mailed:
+            request = mailed.request
+        elif call.request and not call.rejected:
+            request = request_digest(scope, route.prompt, call.request)
+        else:
+            # It answers the first request, so that a replay need not pay for the rejected reply again.
+            request = request_of(scope, piece.question(route), piece.input)
+        if request and call.reply:
+            self._floor.journal.put_call(request, piece.asker, *call.reply)
 
     async def _produce(self, call: Call) -> str:
         route = self._route
@@ -104,7 +178,7 @@ class Pursuit:
     def _with_marks(self, call: Call, output: str) -> Good:
         """A result says so if any of its steps fell back."""
         steps = [step for name in call.taken if (step := self._item.records.get(name))]
-        marks = filter(None, [self._route.name, *self._item.records.marks(call.taken)])
+        marks = filter(None, [self._route.name, *self._item.marks(call)])
         return Good(output, ", ".join(marks) or None, any(step.provisional for step in steps))
 
     async def _look_back(self) -> Good | Lost | None:
@@ -116,10 +190,10 @@ class Pursuit:
             return self._meet_outage(cause)
         if not route.settings.idempotent:
             ending = await self._recall(None)
-        elif route.has_parts:
-            ending = await self._settle(None)
         else:
-            ending = self._over_budget() if route.is_model and not item.mailed else None
+            ending = await self._settle(None) if route.has_parts or item.was_in_doubt else None
+            if not ending and route.is_model and not item.mailed:
+                ending = self._over_budget()
         if ending and not self._piece.within:
             item.attempts = max(item.attempts, 1)
         return ending
@@ -229,7 +303,10 @@ class Pursuit:
             item.record_progress()
 
         try:
-            if item.has_records and actions.cut_off(item):
+            if item.has_actions and item.actions.repeat:
+                self._use_attempt()
+                return self._give_up(item.actions.repeat)
+            if item.has_actions and actions.cut_off(item):
                 note("failure", "find out whether it happened")
                 if ending := await (self._settle if route.settings.idempotent else self._recall)(failure):
                     self._use_attempt()
@@ -266,7 +343,7 @@ class Pursuit:
         if call.answer is not None:
             self._rejected = call.answer, failure.message
         # A function's output is most likely its last step's, which would be replayed for ever.
-        if call.taken and (step := self._item.records.get(next(reversed(call.taken)))) and not step.work_key:
+        if call.taken and (step := self._item.records.get(next(reversed(call.taken)))):
             self._item.records.forget(step)
 
     async def _is_forgiven(self, failure: Failure, ticket: Ticket) -> bool:
@@ -292,31 +369,37 @@ class Pursuit:
             await self._floor.sleep(self._item, STUCK_GRACE, or_until=call.abandoned)
         return not call.abandoned or call.abandoned.done()
 
-    async def _settle(self, cause: Failure | None) -> Lost | None:
+    async def _settle(self, cause: Failure | None, leaving: str | None = None) -> Lost | None:
         try:
-            await actions.settle_all(self._item, cause)
+            await actions.settle_all(self._item, cause, leaving)
         except Failure as failure:
             return self._give_up(failure)
         return None
 
+    async def last_doubt(self, lost: Lost) -> Lost | None:
+        """A doubt outranks any other ending, and no fallback may hide it."""
+        return None if lost.failure.type in PERSON_TYPES else await self._last_doubt(lost.failure)
+
+    async def _last_doubt(self, cause: Failure | None) -> Lost | None:
+        if not (self._item.has_actions or self._item.was_in_doubt):
+            return None
+        return await self._settle(cause, leaving=self._piece.name)
+
     async def _recall(self, cause: Failure | None) -> Good | Lost | None:
         """Returns None only if the action is known not to have happened."""
-        item, route = self._item, self._route
-        if ending := await self._settle(cause):
-            return ending
-        if not (step := actions.record_of(self._piece)):
-            return None
-        call = Call(
-            self._piece, max(self._attempts, 1), self._error, route.settings.timeout, time.monotonic()
-        )
+        item, piece, route = self._item, self._piece, self._route
+        call = Call(piece, max(self._attempts, 1), self._error, route.settings.timeout, time.monotonic())
         try:
-            output = actions.output_of(step)
-            if step.state == "done":
+            wanted = actions.wanted_by(piece, route)
+            if not (earlier := await actions.find_earlier(item, wanted, piece.within, cause)):
+                return None
+            output = actions.replayed_output(piece, earlier)
+            if earlier.state is ActionState.DONE:
                 item.note("replay", route.label, "it has happened already; its recorded output is used")
                 output = await self._floor.timed(call, self._accept(call, jsontext.loads(output)))
         except Failure as failure:
             return self._give_up(failure)
-        return Good(output, step.fallback)
+        return Good(output, earlier.fallback)
 
     def _give_up(self, failure: Failure) -> Lost:
         rule = self.match(failure)
@@ -336,7 +419,7 @@ class Pursuit:
             else f"The job's rule {rule.name} stops on this."
         )
         self._floor.halt("fatal", f"{failure}\n{advice}")
-        if failure.type == "InDoubt":
+        if failure.type in PERSON_TYPES:
             return Lost(failure, "fail")
         self._item.suspected = True
         raise Withdrawn

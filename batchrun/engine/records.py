@@ -1,27 +1,27 @@
-"""The steps and actions on record for one item, and which of them still hold."""
+"""The steps on record for one item, and which of them still hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ..checkpoint.journal import Journal, Step
 from ..checkpoint.queue import QueuedItem
-from ..tasks.call import Call
 
 
 class Records:
-    def __init__(self, journal: Journal, queued: QueuedItem, work_key: str) -> None:
+    def __init__(self, journal: Journal, queued: QueuedItem) -> None:
         self._journal, self._work_id = journal, queued.work_id
         self._steps: dict[str, Step] = {}
         self._used: set[str] = set()
-        # The actions begun in this run, each with the call that it was part of.
-        self.begun: dict[str, Call] = {}
-        for step, is_current in journal.steps(queued.work_id, work_key):
-            if step.work_key or (is_current and _still_holds(step, queued)):
+        for step, is_current in journal.steps(queued.work_id):
+            if is_current and _still_holds(step, queued):
                 self._steps[step.name] = step
             else:
                 journal.forget_step(self._work_id, step)
 
     def __iter__(self) -> Iterator[Step]:
         return iter(list(self._steps.values()))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._steps
 
     def get(self, name: str) -> Step | None:
         self._used.add(name)
@@ -35,12 +35,6 @@ class Records:
     def forget(self, step: Step) -> None:
         if self._steps.pop(step.name, None):
             self._journal.forget_step(self._work_id, step)
-
-    def marks(self, names: Iterable[str]) -> list[str]:
-        """The fallbacks that these steps owe something to."""
-        steps = filter(None, map(self._steps.get, names))
-        owed = (step.basis if step.work_key else step.fallback for step in steps)
-        return list(dict.fromkeys(mark for marks in owed if marks for mark in marks.split(", ")))
 
     def forget_dead_ends(self) -> None:
         """Drop the turns of a conversation that went another way this time."""

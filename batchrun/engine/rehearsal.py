@@ -100,7 +100,7 @@ def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mappin
         open_checkpoint(real.checkpoint) as earlier,
     ):
         candidate = from_input(db, plan, data, request.choices)
-        summary, signal, _ = run_batch(JobFolder(Path(scratch)), db, plan, candidate, request, earlier)
+        summary, signal, *_ = run_batch(JobFolder(Path(scratch)), db, plan, candidate, request, earlier)
         history = History(db, find_batches(db)[0])
         stories = [story_of(history, item) for item in history.touched_items()]
     if signal:

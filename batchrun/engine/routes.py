@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
+from .. import jsontext
 from ..errors import Failure
+from ..job.code import label
 from ..job.settings import FallbackSettings, TaskSettings
 from ..policy.rules import Rules
 from ..tasks.acceptance import Acceptance
 from ..tasks.call import Task
 from ..tasks.python import UserFunction
 from .lane import Lane
+
+if TYPE_CHECKING:
+    from ..tasks.prompt import PromptTask
 
 
 @dataclass
@@ -39,6 +46,16 @@ class Route:
     shared_lanes: Sequence[Lane] = ()
     # False keeps the usual call cheap: nothing that has happened could stand in its way.
     needs_look_back: bool = True
+    # The task, where it is one model call whose reply is stored and replayed.
+    prompt: "PromptTask | None" = None
+
+    @cached_property
+    def code_digest(self) -> str | None:
+        """What knows an action again after the job has given it another name."""
+        settings = self.settings
+        if settings.python and label(settings.python) != "lambda":
+            return jsontext.digest(label(settings.python))
+        return jsontext.digest(settings.command) if settings.command else None
 
 
 @dataclass
@@ -55,3 +72,13 @@ class Chain:
     check: UserFunction | None
     # The task around it goes on if it fails.
     is_optional: bool = False
+
+    @property
+    def name(self) -> str:
+        """Of the task, step or tool, whichever of its routes runs."""
+        return self.main.label
+
+    @property
+    def acts(self) -> bool:
+        routes = (route for route in (self.main, *self.fallbacks) if isinstance(route, Route))
+        return any(not route.settings.idempotent for route in routes)

@@ -21,6 +21,8 @@ from .item import Item, Piece
 from .lane import Lane
 from .life import obtain
 from .plan import Plan
+from .replay import Replays
+from .row_actions import ActionRules
 from .tally import Tally
 
 if TYPE_CHECKING:
@@ -40,15 +42,14 @@ class Scheduler:
         last_good: Callable[[str, str | None, float], str | None],
         counts: dict[str, int],
         earlier: Ledger,
-        *,
-        scope: tuple[str, str],
-        overrides_doubt: bool,
+        action_rules: ActionRules,
+        replays: Replays,
     ) -> None:
         """`earlier` is what the batch's earlier runs have spent."""
         self.queue, self._earlier = queue, earlier
         spent = (earlier.cost_usd or 0) + earlier.unconfirmed_usd
         purse = Purse(plan.job.settings.limits.max_cost, spent, earlier.dearest_usd)
-        self.floor = Floor(plan, journal, purse, last_good, scope, self._wake, overrides_doubt)
+        self.floor = Floor(plan, journal, purse, last_good, action_rules, replays, self._wake)
         self.tally = Tally(self.floor, counts)
         self.loop = asyncio.new_event_loop()
         self._settings = plan.job.settings
@@ -60,6 +61,8 @@ class Scheduler:
         vital = (route.lane for route in plan.routes if route.is_vital and not route.has_parts)
         self._vital = list(dict.fromkeys(vital))
         self._live: dict[Item, asyncio.Task[None]] = {}
+        # The next in the queue, once it has been looked up in the call store.
+        self._upcoming: Piece | None = None
         self._round_due = self._aborted = False
         self._timer: asyncio.TimerHandle | None = None
         self._began = self._unstuck_at = time.monotonic()
@@ -152,7 +155,13 @@ class Scheduler:
             usage, purse = self.floor.usage, self.floor.purse
             unconfirmed = purse.unconfirmed + purse.dearest * sum(lane.gate.busy for lane in self._models)
             journal.ledger = Ledger(
-                usage.input, usage.output, usage.cached, usage.cost, unconfirmed, purse.dearest
+                usage.input,
+                usage.output,
+                usage.cached,
+                usage.cost,
+                unconfirmed,
+                purse.dearest,
+                self.floor.replayed,
             )
         journal.commit([item.queued.work_id for item in self._live if not (item.waits and item.is_waiting)])
         self.floor.announce_commit()
@@ -224,6 +233,9 @@ class Scheduler:
                 self.floor.makes_calls = False  # replies that are paid for are still judged
             elif stop:
                 self.floor.halt(*stop)
+            if started < room and self._next_needs_no_call():
+                self._start(queue.take(), None)
+                continue
             # A batch API's reply needs no turn, and the few other rows wait for theirs.
             opens = math.inf if self.courier else self._opens_at(main)
             is_down = main.gate.breaker.cause
@@ -241,17 +253,33 @@ class Scheduler:
                 return opens
         return math.inf
 
+    def _next_needs_no_call(self) -> bool:
+        """A row with a stored reply is not held to the model's pace, budget or health."""
+        floor = self.floor
+        if not (floor.replays.may_find and floor.plan.main.prompt) or floor.stop or self.courier:
+            return False
+        piece = self._upcoming = self._piece_for(self.queue.peek())
+        piece.lookup = piece.lookup or piece.look_up(floor.plan.main)
+        return bool(piece.lookup.stored) or piece.lookup.request in floor.replays.in_flight
+
+    def _piece_for(self, queued: QueuedItem) -> Piece:
+        if self._upcoming and self._upcoming.item.queued is queued:
+            return self._upcoming
+        return Piece(Item(queued, self.floor), self.floor.plan.chain)
+
     def _start(self, queued: QueuedItem, call_at: float | None) -> None:
-        item = Item(queued, self.floor)
+        piece = self._piece_for(queued)
+        item = piece.item
         ticket = None if call_at is None else self._main.gate.enter(call_at, item.is_witness)
         if self.courier:
             item.mailed = self.courier.reply_for(queued.work_id)
         self.tally.start(item)
-        self._live[item] = self.loop.create_task(self._see_through(item, ticket))
+        self._live[item] = self.loop.create_task(self._see_through(piece, ticket))
 
-    async def _see_through(self, item: Item, ticket: Ticket | None) -> None:
+    async def _see_through(self, piece: Piece, ticket: Ticket | None) -> None:
+        item = piece.item
         try:
-            self.tally.record(item, await obtain(Piece(item, self.floor.plan.chain), ticket))
+            self.tally.record(item, await obtain(piece, ticket))
         except Withdrawn:
             self.tally.withdraw(item)
         except Exception as error:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import batches, fixes, journal, outcomes, submissions
+from ..checkpoint import batches, calls, fixes, journal, outcomes, stale, submissions
+from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.queue import Queue, Selection
 from ..errors import UsageError, WriteError
+from ..job.resolve import parts_of
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..review.edits import Edits
@@ -24,8 +26,11 @@ from ..review.summary import Summary, publish, summarize
 from .admission import Candidate, Choices, admit
 from .driver import drive, noting_signals
 from .floor import Stop
+from .forecast import repeat_notes
 from .notify import is_news
 from .plan import Plan
+from .replay import Replays
+from .row_actions import ActionRules
 from .scheduler import Scheduler
 
 
@@ -50,6 +55,7 @@ class Ending(NamedTuple):
     signal: int | None
     # It stopped, or has failures, that nobody has been told of.
     is_news: bool
+    notes: list[str]
 
 
 def run_batch(
@@ -63,9 +69,9 @@ def run_batch(
     """`history` is where `cached` fallbacks look, if not in `db`."""
     job = plan.job
     # A finished batch needs no server and no cluster.
-    is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate.stored)
+    is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate)
     with _event_log(request.log) as listener, contextlib.nullcontext() if is_idle else plan.opened():
-        batch, run_id = admit(db, job, candidate, request.choices, request.command)
+        batch, run_id = admit(db, plan, candidate, request.choices, request.command)
         with noting_signals() as signals:
             # Otherwise cron would grind through a batch that is known to be failing.
             stays_stopped = (request.command, batch.stop_reason, batch.signature) == (
@@ -77,7 +83,7 @@ def run_batch(
             try:
                 batch = _prepare(folder, db, plan, batch, request, stays_stopped)
                 if not stays_stopped:
-                    records = journal.Journal(db, run_id, job.version, listener)
+                    records = journal.Journal(db, run_id, batch.version, listener)
                     if request.edits:
                         batch = _apply(db, batch, request.edits, records)
                     scheduler = _scheduler(db, plan, batch, candidate, request, records, history or db)
@@ -91,13 +97,20 @@ def run_batch(
             summary = _finish(folder, db, batch, run_id, state, stop if state == "stopped" else None)
     if stays_stopped and summary["stop_reason"] == "failure_rate":
         summary["stop_message"] += "\nNothing has changed since, so nothing was run."
-    return Ending(summary, signals[0] if signals else None, is_news(summary) and not stays_stopped)
+    signal = signals[0] if signals else None
+    return Ending(summary, signal, is_news(summary) and not stays_stopped, _repeat_notes(db, plan, run_id))
 
 
-def _is_finished(db: Checkpoint, batch: StoredBatch | None) -> bool:
-    return bool(
-        batch and not (outcomes.totals(db, batch).counts["pending"] or submissions.standing(db, batch).rows)
-    )
+def _is_finished(db: Checkpoint, candidate: Candidate) -> bool:
+    if not (batch := candidate.stored) or stale.has_stale(db, batch, candidate.today):
+        return False
+    return not (outcomes.totals(db, batch).counts["pending"] or submissions.standing(db, batch).rows)
+
+
+def _repeat_notes(db: Checkpoint, plan: Plan, run_id: int) -> list[str]:
+    if not plan.job.model or plan.job.settings.task.dedupe:
+        return []
+    return repeat_notes(*calls.count_repeats(db, run_id))
 
 
 def _prepare(
@@ -141,6 +154,19 @@ def _scheduler(
         queue.skip_stale(
             time.time() - age, records.run_id, f"read more than {show_duration(age)} ago (input.max_age)"
         )
+    scope = candidate.lineage.name
+    replays_from = records.run_id if request.selection.wants_fresh_answers else batch.replays_from
+    action_rules = ActionRules(
+        ActionStore(db),
+        records,
+        plan.job.name,
+        scope,
+        batch.layout.key_column,
+        settings.task.on_change,
+        request.selection.overruled,
+        {(chain.kind, chain.name) for chain in plan.chains if chain.acts},
+        has_attachments=any(part.attachments for part in parts_of(settings.task)),
+    )
     scheduler = Scheduler(
         plan,
         queue,
@@ -148,9 +174,13 @@ def _scheduler(
         functools.partial(journal.last_good_output, history),
         outcomes.totals(db, batch).counts,
         journal.ledger_of(db, batch.id),
-        scope=(plan.job.name, candidate.lineage.name),
-        overrides_doubt=request.selection.overrides_doubt,
+        action_rules,
+        Replays(calls.CallStore(db, replays_from), scope, dedupe=settings.task.dedupe),
     )
+    if plan.main.prompt and not replays_from and submissions.left_behind(db, batch.name):
+        from .courier import take_over_requests
+
+        take_over_requests(db, batch, plan.main.prompt, scope, batch.version)
     if (settings.task.via == "batch" and not plan.stage) or submissions.standing(db, batch).rows:
         from .courier import Courier
 
@@ -195,7 +225,10 @@ def _finish(
             batch = batches.update_batch(db, batch, **ended(state, stop))
             batches.end_run(db, run_id)
         db.sync()
-        return publish(folder, db, batch, totals)
+        summary = publish(folder, db, batch, totals)
+        if state == "complete":
+            batches.close_redo(db, batch.lineage_id)
+        return summary
     except WriteError as error:
         failed = ended("stopped", _write_failed(error))
         if batch.stop_reason != "failure_rate":

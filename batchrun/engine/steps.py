@@ -1,18 +1,20 @@
-"""The step store: model turns, tool calls, named steps and `ctx.step` are all done once, then replayed."""
+"""The step store: model turns, tool calls and named steps are all done once, then replayed."""
 
 import asyncio
-import copy
 import itertools
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from .. import jsontext
+from ..checkpoint.actions import Action
+from ..checkpoint.calls import Asker
 from ..checkpoint.journal import Step
-from ..errors import REJECTED_TYPES, TRANSIENT_TYPES, Failure
+from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..tasks.call import Call, Taken
-from . import actions
+from . import function_steps
 from .item import Good, Lost, Piece, piece_of
 from .life import obtain
+from .replay import Question, request_of
 from .routes import Chain
 
 
@@ -37,8 +39,6 @@ async def take(
         await item.floor.committed()
     assert step and step.output
     call.taken[recorded_as] = None
-    if chain.kind == "step" and item.records.get(name + actions.MARK):
-        call.taken[name + actions.MARK] = None
     return Taken(jsontext.loads(step.output), step.state == "failed", is_new)
 
 
@@ -66,7 +66,7 @@ def _record(piece: Piece, ending: Good | Lost) -> Step:
 
 
 def _is_survivable(chain: Chain, ending: Lost) -> bool:
-    if ending.then == "skip" or ending.failure.type == "InDoubt":
+    if ending.then == "skip" or ending.failure.type in PERSON_TYPES:
         return False
     return chain.is_optional or (
         chain.kind == "review" and ending.failure.type in {*REJECTED_TYPES, "Truncated"}
@@ -110,16 +110,25 @@ async def together(call: Call, steps: Sequence[Coroutine[Any, Any, Taken]]) -> l
 
 def finished_tools(call: Call) -> list[tuple[str, str, Any]]:
     piece = piece_of(call)
-    found = {
-        step.name.removesuffix(actions.MARK).partition("#")[0]: step
+    actions = [action for action in piece.item.actions.standing() if action.kind == "tool"]
+    look_ups = [
+        step
         for step in piece.item.records
-        if step.kind == "tool" and step.state in ("done", "confirmed")
-        if step.work_key or step.name.startswith(f"{piece.name}/")
-    }
-    return [
-        (step.label, step.input or "", jsontext.loads(step.output or '"It was done."'))
-        for step in found.values()
+        if (step.kind, step.state) == ("tool", "done") and step.name.startswith(f"{piece.name}/")
     ]
+    return [
+        (tool.label, tool.input or "", jsontext.loads(tool.output or '"It was done."'))
+        for tool in itertools.chain[Action | Step](actions, look_ups)
+    ]
+
+
+def has_reply(call: Call, chain: Any, name: str, dialogue: Any) -> bool:
+    item = piece_of(call).item
+    replays, question = item.floor.replays, Question(chain.main.prompt, call.subject.steps, dialogue)
+    if item.wants_fresh_answers or not replays.may_find:
+        return False
+    request = request_of(replays.scope, question, item.input)
+    return bool(request and replays.own_reply(request, Asker(item.key, name), item.records))
 
 
 def start_over(call: Call) -> bool:
@@ -130,6 +139,7 @@ def start_over(call: Call) -> bool:
         if step.name in call.taken and (step.kind != "tool" or step.state == "failed"):
             item.records.forget(step)
     call.taken = {}
+    item.wants_fresh_answers = True
     return True
 
 
@@ -140,49 +150,4 @@ def count_retry(call: Call) -> None:
 
 
 async def serve(call: Call, verb: str, *details: Any) -> Any:
-    try:
-        return await (_begin if verb == "begin" else _end)(call, *details)
-    except Failure as failure:
-        return failure
-
-
-async def _begin(call: Call, *details: Any) -> tuple[tuple[Any, ...], str | None]:
-    """The step as it is to be recorded, and its output if that has happened."""
-    label, arguments, idempotent = details
-    piece, item = piece_of(call), piece_of(call).item
-    if call not in item.floor.calls:
-        raise Failure("Timeout", "this attempt is over")
-    if not idempotent:
-        await actions.settle_all(item, None)
-    stem = f"{piece.name}/" * idempotent + f"{label}:{jsontext.digest(arguments)}"
-    names = (f"{stem}:{occurrence}{actions.MARK * (not idempotent)}" for occurrence in itertools.count(1))
-    step = Step(
-        next(name for name in names if name not in call.taken), "code", label, "done", input=_brief(arguments)
-    )
-    recorded = item.records.get(step.name)
-    output = recorded and actions.output_of(recorded)
-    call.taken[step.name] = None
-    if not (recorded or idempotent):
-        if item.floor.plan.stage:
-            raise Failure("Skip", f"not idempotent, so not run; it would call {label}({arguments[1:-1]})")
-        await actions.intend(call, step)
-    return tuple(step), output or None
-
-
-def _brief(arguments: str) -> str:
-    return arguments if len(arguments) < 2000 else jsontext.dumps(arguments[:2000] + "...")
-
-
-async def _end(call: Call, *details: Any) -> None:
-    step, outcome = Step(*details[0]), details[1]
-    item = piece_of(call).item
-    if step.name.endswith(actions.MARK):
-        actions.conclude(item, step.name, outcome)
-        item.records.begun[step.name] = copy.copy(call)  # the action is over, though the call goes on
-    elif isinstance(outcome, str):
-        item.records.put(step._replace(output=outcome))
-    if isinstance(outcome, str):
-        await item.floor.committed()
-    else:
-        # The function may try it again, and then that is still the same step.
-        call.taken.pop(step.name, None)
+    return await function_steps.serve(call, verb, *details)

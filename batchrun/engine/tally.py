@@ -38,7 +38,10 @@ class Tally:
             failing = ending.then != "skip"
         if item.has_records:
             item.records.forget_dead_ends()
-        if queued.status in _GOOD and (isinstance(ending, Lost) or ending.stands_in):
+        error_type = ending.failure.type if isinstance(ending, Lost) else None
+        is_worse = isinstance(ending, Lost) or ending.stands_in
+        # A good result must not hide a doubt.
+        if queued.status in _GOOD and is_worse and error_type != "InDoubt":
             status = queued.status
             item.note("kept", "task", "the earlier result stands")
             journal.progress(queued.work_id, item.spent())
@@ -68,7 +71,7 @@ class Tally:
         self.counts[queued.status] -= 1
         self.counts[status] += 1
         self.finished += 1
-        if item.number and (status == "skipped" or item.excused):
+        if item.number and (status == "skipped" or item.excused or error_type == "Repeat"):
             self._rate.drop(item.number)
         elif item.number and failing:
             self._rate.fail(item.number)

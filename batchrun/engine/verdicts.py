@@ -1,57 +1,113 @@
-"""A person's verdict on a failed item."""
+"""A person's verdict on failed items."""
 
 import time
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from ..checkpoint import batches, outcomes
+from ..checkpoint import batches, identities, input_rows, outcomes
+from ..checkpoint.actions import Action, ActionState, ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
-from ..checkpoint.history import History
+from ..checkpoint.history import History, Record
 from ..checkpoint.journal import Event, Journal
 from ..errors import Failure, UsageError
 from ..review.summary import Summary, publish
 from ..tasks.acceptance import storable
 
 
-def resolve_item(
-    folder: JobFolder, db: Checkpoint, batch: StoredBatch, key: str, *, done: bool, output: Any
-) -> Summary:
-    history = History(db, batch)
-    items = history.items(key)
-    failed = [item for item in items if item["status"] == "failed"]
-    if not failed:
-        state = f"is {items[0]['status']}, not failed" if items else f"is not in batch {batch.name}"
-        raise UsageError(f"Key {key!r} {state}. `batchrun failures` lists the keys that can be resolved.")
-    item = failed[0]
+def resolve_items(
+    folder: JobFolder,
+    db: Checkpoint,
+    batch: StoredBatch,
+    keys: Collection[str],
+    errors: Collection[str],
+    *,
+    done: bool,
+    output: Any,
+) -> tuple[Summary, list[str]]:
+    """Those that match every choice that is made. Returns the summary, and their keys."""
+    items = _chosen(History(db, batch), batch, keys, errors)
     try:
-        stored = storable(output)
+        given = None if output is None else storable(output)
     except Failure as failure:
         raise UsageError(f"--output: {failure.message}.") from None
-    spent = item["attempts"], 0, 0, 0, None, None
     with db.transaction():
-        run_id = batches.begin_run(db, batch, "resolve")
-        journal = Journal(db, run_id, batches.version_in_use(db, batch))
-        if done:
-            journal.good(
-                item["work_id"],
-                spent,
-                "retried" if item["attempts"] > 1 else "succeeded",
-                stored,
-                None,
-                False,
-            )
-            for step, _ in journal.steps(item["work_id"], history.work_key(item)):
-                # The verdict's output is the item's, and so no tool's or step's.
-                if step.kind == "task" or step.state == "intended":
-                    output = stored if step.kind == "task" else None
-                    journal.put_step(item["work_id"], step._replace(state="confirmed", output=output))
-        else:
-            reason = f"resolved by hand after {item['error_type']}"
-            journal.no_result(item["work_id"], spent, "skipped", "Skip", reason, False)
-        action = f"marked {'done' if done else 'skipped'} by hand"
-        journal.event(Event("resolve", "task", action, time.time(), item["work_id"], key))
+        input_rows.use_batch(db, batch)
+        identities.link_rows(db, batches.lineage_of(db, batch).name, batch.layout)
+        store = ActionStore(db)
+        journal = Journal(db, batches.begin_run(db, batch, "resolve"), batch.version)
+        for item in items:
+            record = _mark_done if done else _mark_skipped
+            record(journal, item, store.actions(item["row"]), given)
+            action = f"marked {'done' if done else 'skipped'} by hand"
+            journal.event(Event("resolve", "task", action, time.time(), item["work_id"], item["key"]))
         journal.commit()
-        batches.end_run(db, run_id)
+        batches.end_run(db, journal.run_id)
     db.sync()
-    return publish(folder, db, batches.find_batches(db, id=batch.id)[0], outcomes.totals(db, batch))
+    summary = publish(folder, db, batches.find_batches(db, id=batch.id)[0], outcomes.totals(db, batch))
+    return summary, [item["key"] for item in items]
+
+
+def _chosen(
+    history: History, batch: StoredBatch, keys: Collection[str], errors: Collection[str]
+) -> list[Record]:
+    failed = history.failed_items(keys)
+    # An input may repeat a key. Its first failed row is the one that is meant.
+    by_key = {item["key"]: item for item in reversed(failed)}
+    for key in keys:
+        if key not in by_key:
+            items = history.items(key)
+            state = f"is {items[0]['status']}, not failed" if items else f"is not in batch {batch.name}"
+            raise UsageError(f"Key {key!r} {state}. `batchrun failures` lists the keys that can be resolved.")
+    chosen = [by_key[key] for key in dict.fromkeys(keys)] if keys else failed
+    if errors and not (chosen := [item for item in chosen if item["error_type"] in errors]):
+        raise UsageError(
+            f"No such row of batch {batch.name} has failed as {' or '.join(errors)}. "
+            "`batchrun failures` lists the types."
+        )
+    return chosen
+
+
+def _mark_done(journal: Journal, item: Record, actions: Sequence[Action], given: str | None) -> None:
+    finished = [action for action in actions if action.has_happened]
+    if given is None and item["error_type"] == "Repeat":  # the earlier result stands
+        given = next((action.output for action in reversed(finished) if action.kind == "task"), None)
+    for action in _now_done(item, actions):
+        # The verdict's output is the item's, and so no tool's or step's.
+        output = given if action.kind == "task" else None
+        if action.kind == "step" and action.state is ActionState.HELD:
+            output = next((other.output for other in reversed(finished) if other.name == action.name), None)
+        journal.put_action(action._replace(state=ActionState.CONFIRMED, output=output))
+    status = "retried" if item["attempts"] > 1 else "succeeded"
+    journal.good(
+        item["work_id"], (item["attempts"], 0, 0, 0, None, None), status, given or "null", None, False
+    )
+
+
+def _now_done(item: Record, actions: Sequence[Action]) -> Iterator[Action]:
+    """The actions that a later run of this row must take for done."""
+    finished = {action.name for action in actions if action.has_happened}
+    for action in actions:
+        is_this_rows = action.work_id == item["work_id"]
+        match action.state:
+            case ActionState.INTENDED:
+                # The person has seen the row as it is now, so an edit since the doubt asks nothing more.
+                yield action._replace(row=item["input"], row_digest=item["digest"])
+            case ActionState.HELD if item["error_type"] == "Repeat":
+                yield action
+            case ActionState.NOT_DONE if is_this_rows and action.name not in finished:
+                yield action
+            case ActionState.DONE if is_this_rows and action.kind == "task":  # its output was rejected
+                yield action
+
+
+def _mark_skipped(journal: Journal, item: Record, actions: Sequence[Action], given: str | None) -> None:
+    """A doubt stays on record, since skipping does not say whether it happened."""
+    for action in actions:
+        if action.state is ActionState.HELD and item["error_type"] == "Repeat":
+            journal.put_action(action._replace(state=ActionState.DECLINED))
+    reason = f"resolved by hand after {item['error_type']}"
+    journal.no_result(
+        item["work_id"], (item["attempts"], 0, 0, 0, None, None), "skipped", "Skip", reason, False
+    )

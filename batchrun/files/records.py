@@ -21,6 +21,13 @@ class Layout:
     rows: int = 0
     # The first row, and its column, with a cell that is too long for a spreadsheet.
     long_cell: tuple[int, str] | None = None
+    # In lower case. None for an input with no key, and "" where format 1 did not record its name.
+    key_column: str | None = None
+
+    @property
+    def visible_columns(self) -> set[str]:
+        """Those that the task sees, in lower case."""
+        return {name.casefold() for name in self.columns} - {name.casefold() for name in self.hidden}
 
 
 Table = tuple[Layout, Iterator[Record]]

@@ -1,7 +1,7 @@
 """Results and failures as CSV, TSV and JSONL."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TextIO
 
@@ -43,12 +43,19 @@ class Result(NamedTuple):
 class Columns:
     """A results table: the input's columns, the output's fields, then the outcome."""
 
-    def __init__(self, layout: Layout, fields: Sequence[str], whole_output: bool) -> None:
-        self.layout, self._fields, self._whole = layout, fields, whole_output
-        names = _apart(layout.columns, _OUTCOME, "input")
-        names += _apart(fields, [*names, *_OUTCOME], "output")
+    def __init__(
+        self, layout: Layout, fields: Sequence[str], whole_output: bool, models: Mapping[str, str | None]
+    ) -> None:
+        """`models` has the model of each version of the task, and is empty unless the results mix several."""
+        self.layout, self._fields, self._whole, self._models = layout, fields, whole_output, models
+        self._names_models = len(set(models.values())) > 1
+        outcome = list(_OUTCOME)
+        if models:
+            outcome += ["_version", "_model"] if self._names_models else ["_version"]
+        names = _apart(layout.columns, outcome, "input")
+        names += _apart(fields, [*names, *outcome], "output")
         names += _apart(["output"] * whole_output, names, "output")
-        self.names = [*names, *_OUTCOME]
+        self.names = [*names, *outcome]
 
     def values(self, result: Result) -> list[Any]:
         values = _input_cells(result, self.layout.columns)
@@ -62,6 +69,11 @@ class Columns:
             values.append(output)
         error = result.error_type and f"{result.error_type}: {result.error}"
         values += (result.status, result.attempts, result.fallback, error)
+        if self._models:
+            version = result.version if result.output is not None else None
+            values.append(version)
+            if self._names_models:
+                values.append(self._models.get(version or ""))
         return values
 
 

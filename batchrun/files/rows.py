@@ -42,7 +42,20 @@ def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator
     """The layout is complete, and the settings are checked against it, once the rows are used up."""
     layout, records = open_table(source, settings)
     layout.hidden = settings.ignore
+    if key_column := _key_column(source, settings):
+        layout.key_column = key_column.casefold()
     return layout, _rows(records, layout, source, settings)
+
+
+def with_keys_in_digests(rows: Iterator[InputRow]) -> Iterator[InputRow]:
+    """Keeps rows that differ only in an ignored key from sharing an outcome."""
+    for number, line, key, digest, *rest in rows:
+        whole = hashlib.blake2b(digest + (key or "").encode(), digest_size=16).digest()
+        yield number, line, key, whole, *rest  # type: ignore[misc]
+
+
+def _key_column(source: Source, settings: InputSettings) -> str | None:
+    return settings.key or ("name" if source.format == "folder" else None)
 
 
 def open_table(source: Source, settings: InputSettings) -> Table:
@@ -72,7 +85,7 @@ def _rows(
 ) -> Iterator[InputRow]:
     skip_if = Condition(settings.skip_if, "input.skip_if") if settings.skip_if else None
     is_folder = source.format == "folder"
-    key_column = settings.key or ("name" if is_folder else None)
+    key_column = _key_column(source, settings)
     number = bad = 0
     first_problem = ""
     for number, (line, values, text, problem) in enumerate(records, 1):

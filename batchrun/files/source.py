@@ -98,9 +98,10 @@ def named_after(path: Path) -> Path:
     return files.root.resolve() if files else _without_gz(path)
 
 
-def storable_path(path: Path) -> str:
+def storable_path(path: Path, *, resolved: bool = True) -> str:
     """Absolute, and with any bytes that are no text spelled out: SQLite holds only UTF-8."""
-    return str(path.resolve()).encode(errors="backslashreplace").decode()
+    whole = path.resolve() if resolved else os.path.abspath(path)
+    return str(whole).encode(errors="backslashreplace").decode()
 
 
 def _without_gz(path: Path) -> Path:

@@ -26,6 +26,10 @@ _SUGGESTIONS = {
     "InDoubt": (
         "Check whether it happened. If so: `batchrun resolve KEY --done`. If not: `batchrun retry --key KEY`."
     ),
+    "Repeat": (
+        "It has acted before. To leave it at that: `batchrun resolve KEY --done`. To act again: "
+        "`batchrun retry --key KEY`. To decide for all such rows, set task.on_change."
+    ),
     "Crash": "This row kills the process that runs it. Fix the row or the task, then run `batchrun retry`.",
     "Auth": "Check the API key and what it may use.",
     "Quota": "Add credit or raise the account's limit.",

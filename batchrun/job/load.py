@@ -33,6 +33,8 @@ class JobSource:
     overrides: dict[str, Any] = field(default_factory=dict)
     # The settings of a job with no file, or the last ones seen in a file that may be gone.
     written: dict[str, Any] = field(default_factory=dict)
+    # A program has handed it over, and `name` is only a default, which other jobs may have too.
+    is_unnamed: bool = False
 
     @classmethod
     def from_file(cls, path: Path) -> "JobSource":
@@ -48,9 +50,11 @@ class JobSource:
         if isinstance(job, str | os.PathLike):
             return cls.from_file(Path(job).expanduser())
         if callable(job):
-            return cls(Path.cwd(), job_name(label(job)), written={"task": {"python": job}})
+            return cls(Path.cwd(), job_name(label(job)), written={"task": {"python": job}}, is_unnamed=True)
         stem = "job" if input_path is None else "stdin" if str(input_path) == "-" else input_path.stem
-        return cls(Path.cwd(), job_name(stem), written=v.mapping(job, "The job"))
+        return cls(
+            Path.cwd(), job_name(stem), written=v.mapping(job, "The job"), is_unnamed=input_path is None
+        )
 
     def with_settings(self, settings: Mapping[str, Any]) -> "JobSource":
         """Apply keywords. A section such as `retry={...}` changes only the keys that it has."""
@@ -88,20 +92,58 @@ class Job:
     settings: Settings
     fallbacks: tuple[FallbackSettings, ...]
 
-    @cached_property
-    def parts(self) -> dict[str, str]:
-        task, folder = self.settings.task, self.source.folder
-        return named_parts(task, folder) | reached_parts(task, folder)
+    def renamed(self, name: str) -> "Job":
+        other = dataclasses.replace(self, name=name)
+        # What has been worked out about the task holds for both.
+        vars(other).update({key: value for key, value in vars(self).items() if key != "name"})
+        return other
+
+    @property
+    def is_unnamed(self) -> bool:
+        return self.source.is_unnamed and not self.settings.name
 
     @cached_property
-    def version(self) -> str:
-        """The task's fingerprint."""
-        return jsontext.digest(self.parts)[:12]
+    def named_parts(self) -> dict[str, str]:
+        return named_parts(self.settings.task, self.source.folder)
+
+    @cached_property
+    def parts(self) -> dict[str, str]:
+        return self.named_parts | reached_parts(self.settings.task, self.source.folder)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        # In a list, so that it is never the same as `named_fingerprint`.
+        return jsontext.digest([self.parts])[:12]
+
+    @cached_property
+    def named_fingerprint(self) -> str:
+        """What a checkpoint of format 1 knows this task by."""
+        return jsontext.digest(self.named_parts)[:12]
+
+    @property
+    def model(self) -> str | None:
+        """Or the models, where its steps use several."""
+        models = dict.fromkeys(
+            part.model for part in parts_of(self.settings.task) if part.prompt and part.model
+        )
+        return ", ".join(models) or None
+
+    @property
+    def description(self) -> str:
+        """The task in a few words. A command's arguments are left out, as they may hold a secret."""
+        task = self.settings.task
+        if task.steps:
+            return f"steps {', '.join(step.name for step in task.steps)}"
+        if task.python:
+            return task.python if isinstance(task.python, str) else f"function {label(task.python)}"
+        if task.command:
+            return f"command {command_line.split(task.command, 'task.command')[0]}"
+        return "agent" if task.is_agent else "prompt"
 
     @cached_property
     def signature(self) -> str:
         """Changes with any setting at all."""
-        return jsontext.digest([self.version, re.sub(r" at 0x\w+", "", ascii(self.settings))])
+        return jsontext.digest([self.fingerprint, re.sub(r" at 0x\w+", "", ascii(self.settings))])
 
 
 def is_job_file(path: str | os.PathLike[str]) -> bool:

@@ -60,7 +60,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         )
     if task.prompt and not task.model:
         raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
-    shared = (*_ENDPOINT, *_BOUNDS, "system", "max_item_cost")
+    shared = (*_ENDPOINT, *_BOUNDS, "system", "max_item_cost", "dedupe")
     for key in () if task.prompt else (*_CONVERSATION, *shared):
         if key in given and not (task.steps and key in shared):
             move = "Move it to a step" if task.steps else "Remove it"

@@ -5,17 +5,19 @@ import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from .. import jsontext
-from ..errors import ERROR_TYPES, UsageError
+from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
 from . import values as v
 from .input_settings import InputSettings
 from .output import output_schema
 from .values import setting
 
 Code = str | Callable[..., Any]
+# What becomes of a row that has changed since it acted.
+OnChange = Literal["ask", "keep", "act"]
 MAX_CONCURRENCY = 10_000
 TOKEN_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
@@ -137,6 +139,7 @@ class TaskSettings:
     params: dict[str, Any] | None = setting(_params)
     price: PriceSettings | None = setting(_price)
     via: str = setting(v.one_of("live", "batch"), "live")
+    dedupe: bool = setting(v.boolean, False)
     stream: bool = setting(v.boolean, False)
     idle_timeout: float = setting(v.time_limit, 120.0)
     max_steps: int = setting(v.count, 20)
@@ -148,6 +151,7 @@ class TaskSettings:
     timeout: float = setting(v.time_limit, 600.0)
     idempotent: bool = setting(v.boolean, True)
     confirm: Code | None = setting(code)
+    on_change: OnChange = setting(v.one_of(*get_args(OnChange)), "ask")
     output: dict[str, Any] | None = setting(output_schema)
     check: Code | None = setting(code)
     empty: tuple[Any, ...] = setting(v.list_of(_json), (None, "", {}))
@@ -208,10 +212,11 @@ def rule(value: Any, where: str) -> RuleSettings:
     made = v.build(RuleSettings, raw, where)
     if not made.when:
         raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
-    if "InDoubt" in made.when and (given or made.then not in ("fail", "stop")):
-        raise UsageError(
-            f"{where}: InDoubt takes only `then: fail` or `then: stop`, as the row may have acted."
-        )
+    for name in (name for name in made.when if name in PERSON_TYPES):
+        if given or made.then not in ("fail", "stop"):
+            raise UsageError(
+                f"{where}: {name} takes only `then: fail` or `then: stop`, as the row needs a person's word."
+            )
     return dataclasses.replace(made, retry=given, name=where)
 
 

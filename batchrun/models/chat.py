@@ -156,15 +156,18 @@ class Chat(Wire):
         if choice.get("finish_reason") in _BROKEN_OFF or choice.get("error"):
             return False
         message = choice["message"]
-        content = message.get("content")
-        if isinstance(content, list):
-            content = "".join(part["text"] for part in content if part.get("type") == "text")
-        reply.text, reply.messages = answer_text(content or ""), [message]
+        reply.text, reply.messages = self.text_of([message]), [message]
         if message.get("refusal"):
             reply.failure = refusal(message["refusal"])
         elif calls := message.get("tool_calls"):
             reply.calls = [_call(call, number) for number, call in enumerate(calls)]
         return True
+
+    def text_of(self, messages: Sequence[Json]) -> str:
+        content = messages[0].get("content")
+        if isinstance(content, list):
+            content = "".join(part["text"] for part in content if part.get("type") == "text")
+        return answer_text(content or "")
 
 
 def _call(call: Json, number: int) -> ToolCall:

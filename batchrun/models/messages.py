@@ -119,11 +119,16 @@ class Messages(Wire):
         if body["stop_reason"] not in _WHOLE:
             return False
         blocks = body["content"]
-        reply.text = answer_text("".join(block["text"] for block in blocks if block["type"] == "text"))
         reply.messages = [{"role": "assistant", "content": blocks}]
+        reply.text = self.text_of(reply.messages)
         reply.calls = [
             ToolCall(block["id"], block["name"], jsontext.dumps(block["input"]))
             for block in blocks
             if block["type"] == "tool_use"
         ]
         return True
+
+    def text_of(self, messages: Sequence[Json]) -> str:
+        return answer_text(
+            "".join(block["text"] for block in messages[0]["content"] if block["type"] == "text")
+        )

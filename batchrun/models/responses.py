@@ -96,15 +96,23 @@ class Responses(Wire):
         if body["status"] != "completed":
             return False
         items = reply.messages = body["output"]
-        said = [item for item in items if item["type"] == "message"]
-        # What a model says on the way is no part of its answer.
-        said = [item for item in said if item.get("phase") != "commentary"] or said
-        parts = [part for item in said for part in item["content"]]
-        reply.text = answer_text("".join(part["text"] for part in parts if part["type"] == "output_text"))
-        reply.failure = next((refusal(part["refusal"]) for part in parts if part["type"] == "refusal"), None)
+        reply.text = self.text_of(items)
+        refusals = (refusal(part["refusal"]) for part in _answer_parts(items) if part["type"] == "refusal")
+        reply.failure = next(refusals, None)
         reply.calls = [
             ToolCall(item["call_id"], item["name"], item["arguments"])
             for item in items
             if item["type"] == "function_call"
         ]
         return True
+
+    def text_of(self, messages: Sequence[Json]) -> str:
+        parts = _answer_parts(messages)
+        return answer_text("".join(part["text"] for part in parts if part["type"] == "output_text"))
+
+
+def _answer_parts(items: Sequence[Json]) -> list[Json]:
+    said = [item for item in items if item["type"] == "message"]
+    # What a model says on the way is no part of its answer.
+    said = [item for item in said if item.get("phase") != "commentary"] or said
+    return [part for item in said for part in item["content"]]

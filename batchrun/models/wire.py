@@ -147,6 +147,10 @@ class Wire:
         """Fill in the reply. Returns False if the body is an error, or was broken off."""
         raise NotImplementedError
 
+    def text_of(self, messages: Sequence[Json]) -> str:
+        """The answer in a reply's messages."""
+        raise NotImplementedError
+
 
 def answer_text(text: str) -> str:
     thoughts = _THOUGHTS.match(text)

@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..errors import OUTAGE_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES, Failure
+from ..errors import (
+    OUTAGE_TYPES,
+    PERSON_TYPES,
+    REJECTED_TYPES,
+    SETUP_TYPES,
+    TRANSIENT_TYPES,
+    UNREPEATABLE_TYPES,
+    Failure,
+)
 from ..job.row import Row
 from ..job.settings import RetrySettings, RuleSettings
 
@@ -61,7 +69,7 @@ class Rules:
     def _matches(self, when: object, failure: Failure, row: Row) -> bool:
         if when == failure.type:
             return True
-        if failure.type == "InDoubt":  # no broad rule may repeat what might have happened
+        if failure.type in PERSON_TYPES:  # no broad rule may repeat what has, or might have, happened
             return False
         if when in self._predicates:
             return _holds(self._predicates[when], failure, row)

@@ -4,24 +4,45 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import jsontext
+from ..checkpoint.actions import Action, ActionState
 from .text import timestamp
 
-_STATES = {"intended": "was begun, and not seen to end", "confirmed": "is confirmed to have happened"}
+Record = dict[str, Any]
+
+_STATES = {
+    ActionState.INTENDED: "was begun, and not seen to end",
+    ActionState.CONFIRMED: "is confirmed to have happened",
+    ActionState.HELD: "was not done again without a person's word",
+    ActionState.DECLINED: "is left undone, by a person's word",
+}
 
 
-def conversation(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An action is left out where its step, or the item itself, tells the same."""
-    told = {record["name"].partition("#")[0] + "!" for record in records if not record["work_key"]}
-    steps = []
-    for record in records:
-        if record["name"] in told or (record["kind"], record["state"]) == ("task", "done"):
-            continue
+def conversation(item: Record, steps: list[Record], actions: list[Record]) -> list[Record]:
+    """The steps and the actions that are worth telling, in the order of time."""
+    told = {step["name"].partition("#")[0] for step in steps}
+    records = [*steps, *(action for action in actions if _adds_to(item, action, told))]
+    found = []
+    for record in sorted(records, key=lambda record: record["at"]):
         step = {name: record[name] for name in ("kind", "label", "state", "fallback")}
         step |= {name: jsontext.loads(record[name] or "null") for name in ("input", "output")}
         if step["kind"] in ("turn", "review"):
             step["output"].pop("messages", None)
-        steps.append({"at": timestamp(record["at"]), **step})
-    return steps
+        found.append({"at": timestamp(record["at"]), **step})
+    return found
+
+
+def _adds_to(item: Record, action: Record, told: set[str]) -> bool:
+    """An action is left out where its step, or the item itself, tells the same."""
+    match action["state"]:
+        case ActionState.NOT_DONE:
+            return False
+        case ActionState.HELD:
+            return bool(item["error_type"] == "Repeat")
+        case ActionState.INTENDED | ActionState.DECLINED:
+            return True
+    if action["kind"] == "task":
+        return bool(action["state"] != ActionState.DONE or action["work_id"] != item["work_id"])
+    return Action(**action).step_name not in told
 
 
 def step_lines(step: dict[str, Any]) -> Iterator[tuple[str, str]]:

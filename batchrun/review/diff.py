@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import jsontext
+from ..checkpoint.batches import StoredBatch
 from ..checkpoint.comparison import Outcome, differences
 from ..checkpoint.database import open_checkpoint
+from ..checkpoint.folder import JobFolder
+from ..checkpoint.outcomes import results_by_version
 from ..errors import UsageError
 from .locate import State, batches_of, locate
+from .provenance import provenance, task_lines
 from .text import one_line
 
 LISTED = 50
@@ -34,7 +38,19 @@ def compare(first: str | None, second: str | None, state: State, most: int | Non
                 counts[change := _change(was, now)] += 1
                 if most is None or counts.total() <= most:
                     rows.append({"key": key, "change": change, "before": was, "after": now})
-    return {"before": before.name, "after": after.name, "counts": dict(counts), "rows": rows}
+    made_by = {"before": _made_by(other, before), "after": _made_by(folder, after)}
+    return {
+        "before": before.name,
+        "after": after.name,
+        "counts": dict(counts),
+        "rows": rows,
+        "made_by": made_by,
+    }
+
+
+def _made_by(folder: JobFolder, batch: StoredBatch) -> dict[str, Any]:
+    with open_checkpoint(folder.checkpoint) as db:
+        return provenance(db, batch, sum(results_by_version(db, batch).values()))
 
 
 def _differ(was: Any, now: Any) -> bool:
@@ -57,6 +73,8 @@ def _change(was: dict[str, Any] | None, now: dict[str, Any] | None) -> str:
 def diff_lines(diff: dict[str, Any], width: int) -> Iterator[str]:
     counts = diff["counts"]
     yield f"{diff['before']} -> {diff['after']}"
+    for side, made_by in diff["made_by"].items():
+        yield from (f"  {side.capitalize():<7}{line}" for line in task_lines(made_by))
     names = {"status": "changed status", "output": "changed output"}
     yield "  " + ", ".join(f"{count:,} {names.get(change, change)}" for change, count in counts.items())
     for row in diff["rows"]:

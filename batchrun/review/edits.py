@@ -13,7 +13,7 @@ from .. import jsontext
 from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
-from ..errors import UsageError
+from ..errors import PERSON_TYPES, UsageError
 from ..files.mangling import could_be_mangled, looks_mangled
 from ..files.results import Result, failure_names, unescaped
 from ..files.rows import open_table
@@ -43,8 +43,10 @@ def read_edits(
             )
         if item.status not in ("failed", "pending"):
             settled += 1
-        elif item.error_type == "InDoubt":
-            edits.notes.append(f"{item.key}: left out, as it may have acted. Use `resolve` or `retry --key`.")
+        elif item.error_type in PERSON_TYPES:
+            edits.notes.append(
+                f"{item.key}: left out, as it is {item.error_type}. Use `resolve` or `retry --key`."
+            )
         else:
             _compare(item, cells, batch, edits, as_typed)
     if settled:

@@ -8,6 +8,7 @@ from .. import jsontext
 from ..files.suggestions import suggestion
 from ..job.values import show_duration
 from .conversation import conversation, step_lines
+from .provenance import task_text
 from .text import one_line, plural, timestamp, usage_text
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def event_line(event: dict[str, Any]) -> bytes:
 
 
 def story_of(history: "History", item: dict[str, Any]) -> Story:
+    task = history.task(item)
     return {
         **{name: item[name] for name in ("key", "row", "line", "status", "attempts", "fallback", "version")},
         "input": jsontext.loads(item["input"]) | jsontext.loads(item["ignored"] or "{}"),
@@ -37,8 +39,10 @@ def story_of(history: "History", item: dict[str, Any]) -> Story:
             "cached": item["cached_tokens"],
         },
         "cost_usd": item["cost_usd"],
-        "steps": conversation(history.steps(item)),
+        "steps": conversation(item, history.steps(item), history.actions(item)),
         "events": [_public(event) for event in history.events(item)],
+        "model": task and task.model,
+        "task": task and task.task,
     }
 
 
@@ -50,6 +54,8 @@ def tell(story: Story, *, brief: bool = False) -> Iterator[str]:
     facts += [f"from fallback {story['fallback']}"] * bool(story["fallback"])
     yield f"{story['key']}: {story['status']} ({', '.join(facts)})"
     yield f"  Input   {clipped(jsontext.as_text(story['input']))}"
+    if story["version"] and story["status"] != "pending" and not brief:
+        yield f"  Task    {task_text(story)}"
     last_traceback = None
     for entry in sorted([*story["events"], *story["steps"]], key=lambda entry: entry["at"]):
         if "state" in entry:

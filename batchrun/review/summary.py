@@ -14,6 +14,7 @@ from ..checkpoint.submissions import standing
 from ..files import results
 from ..files.atomic import replacing
 from .exports import export_to
+from .provenance import provenance
 
 Summary = dict[str, Any]
 ERRORS_LISTED = 5
@@ -57,6 +58,8 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         },
         "cost_usd": ledger.cost_usd and round(ledger.cost_usd, 10),
         "files": {name: str(path) for name, path in _paths(folder, batch).items()},
+        "replayed": ledger.replayed,
+        **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"]),
     }
 
 
@@ -73,6 +76,9 @@ def no_batch_summary(error: BaseException) -> Summary:
         "errors": [],
         "tokens": dict.fromkeys(("input", "output", "cached"), 0),
         "files": {},
+        "replayed": 0,
+        **dict.fromkeys(("version", "model", "task")),
+        "versions": [],
     }
 
 

@@ -93,13 +93,8 @@ class _Conversation:
 
     async def _answer(self, most_turns: int) -> Json:
         while True:
-            if not self._turns and (finished := self._store.finished_tools(self._call)):
-                self._briefing = "\n".join(
-                    [
-                        _BRIEFING,
-                        *(_neutral(name, given, self._clipped(value)) for name, given, value in finished),
-                    ]
-                )
+            if not self._turns:
+                self._briefing = self._first_briefing()
             self._turns += 1
             turn = await self._take(
                 self._agent.turns, f"turn {self._turns}", Dialogue(self._briefing, self._history)
@@ -112,6 +107,22 @@ class _Conversation:
             if self._turns >= most_turns:
                 raise Failure("Limit", f"no answer after {self._turns} model turns (max_steps)")
             self._add(self._wire.results(await self._use_tools([ToolCall(*made) for made in turn["calls"]])))
+
+    def _first_briefing(self) -> str:
+        """What the model is told of the tool calls that are done.
+
+        The conversation that made them was told of fewer. If it can be replayed, it begins as it did then.
+        """
+        finished = self._store.finished_tools(self._call)
+        lines = [_neutral(name, given, self._clipped(value)) for name, given, value in finished]
+        if not lines:
+            return ""
+        briefings = ["\n".join([_BRIEFING, *lines[:count]]) for count in range(len(lines), 0, -1)]
+        name = f"{self._agent.label}/turn 1"
+        for briefing in (*briefings, ""):
+            if self._store.has_reply(self._call, self._agent.turns, name, Dialogue(briefing)):
+                return briefing
+        return briefings[0]
 
     async def _use_tools(self, calls: list[ToolCall]) -> list[ToolResult]:
         """Neighbours that are safe to repeat run together. An action runs alone, in its place."""

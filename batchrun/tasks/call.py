@@ -42,6 +42,11 @@ class Call:
     answer: str | None = None
     # A status and a body from a batch API, which stand for this call.
     mailed: tuple[int, str] | None = None
+    # A stored reply that stands for this call.
+    replayed: "StoredReply | None" = None
+    # What a model was sent, and its reply, for the store.
+    request: dict[str, Any] | None = None
+    reply: "StoredReply | None" = None
     usage: "Usage | None" = None
     allowances: Sequence[Allowance] = ()
     # False if it ended before it reached the endpoint, and so says nothing about it.
@@ -64,6 +69,14 @@ class Call:
     def row(self) -> Row:
         """A fresh one each time, so that no attempt sees another's changes."""
         return Row(jsontext.loads(self.subject.input))
+
+
+class StoredReply(NamedTuple):
+    """One of the two is set."""
+
+    text: str | None
+    # JSON: an agent's messages and tool calls.
+    turn: str | None
 
 
 class Draft(NamedTuple):
@@ -107,7 +120,10 @@ class StepStore(Protocol):
     async def together(self, call: Call, steps: Sequence[Coroutine[Any, Any, Taken]]) -> list[Taken]: ...
 
     def finished_tools(self, call: Call) -> list[tuple[str, str, Any]]:
-        """The name, arguments and result of each that this item has from another conversation."""
+        """The name, arguments and result of each that this item has from another conversation, actions first."""
+
+    def has_reply(self, call: Call, chain: Any, name: str, dialogue: Any) -> bool:
+        """Whether this item has a stored reply to that turn."""
 
     def start_over(self, call: Call) -> bool:
         """If a person has asked for another try, forget the call's turns and errors."""

@@ -6,10 +6,10 @@ import functools
 import inspect
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from .. import jsontext
 from ..errors import Failure
@@ -20,6 +20,33 @@ from .call import Call, StepStore
 
 # Carries a request to the step store from any thread.
 Link = Callable[..., Future[Any]]
+# Yields a request to the step store, or a function to call, and is sent the result.
+_Moves = Generator[Future[Any] | Callable[[], Any], Any, Any]
+
+
+class StepAsked(NamedTuple):
+    name: str
+    # JSON.
+    arguments: str
+    idempotent: bool
+    has_confirm: bool
+
+
+class Recorded(NamedTuple):
+    """The step store's answer where the step has been done."""
+
+    output: str
+
+
+class RunIt(NamedTuple):
+    # What to call it when saying how it ended.
+    handle: str | int
+
+
+class ConfirmFirst(NamedTuple):
+    """The step store's answer where the action was cut off before."""
+
+    action: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +56,7 @@ class Context:
     key: str
     # Counts from 1.
     attempt: int
-    # The same across retries, resumes and batches. Each step and tool call has its own.
+    # The same across retries, resumes, batches and edits of a row that has a key. Each step and tool call has its own.
     idempotency_key: str
     # In a fallback, why the task failed.
     error: Failure | None
@@ -58,51 +85,107 @@ class Context:
         return Row(jsontext.loads(self._input))
 
     def step(
-        self, name: str, function: Callable[..., Any], /, *args: Any, idempotent: bool = True, **kwargs: Any
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        idempotent: bool = True,
+        confirm: Callable[..., Any] | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Call `function` unless this row already has, and return its result as JSON gives it back.
 
-        In async code, await it. With `idempotent=False`, a call that is cut off is never repeated.
+        In async code, await it. With `idempotent=False`, a call that is cut off is never repeated, unless
+        `confirm`, which gets the same arguments, returns False.
         """
         name = str(name).encode(errors="backslashreplace").decode()  # SQLite holds no lone surrogate
-        request = (
-            "begin",
-            name,
-            _described([*args, *([kwargs] if kwargs else [])], strictly=not idempotent),
-            idempotent,
+        if confirm is not None and (idempotent or not callable(confirm)):
+            raise Failure(
+                "Fatal",
+                f"ctx.step({name!r}) takes `confirm` only as a function, with idempotent=False. To pass "
+                "your own function an argument of that name, use functools.partial",
+            )
+        arguments = _described([*args, *([kwargs] if kwargs else [])], strictly=not idempotent)
+        asked = StepAsked(name, arguments, idempotent, confirm is not None)
+        moves = self._moves(
+            asked,
+            functools.partial(function, *args, **kwargs),
+            functools.partial(confirm, *args, **kwargs) if confirm else None,
         )
-        work = functools.partial(function, *args, **kwargs)
         try:
             asyncio.get_running_loop()
         except RuntimeError:
             pass
         else:
-            return self._step_async(request, work)
-        record, output = _answer(self._ask(*request).result())
-        if output is None:
-            try:
-                value = work()
-                output = storable(asyncio.run(value) if inspect.iscoroutine(value) else value)
-            except Exception as error:
-                self._ask("end", record, classify_exception(error, time.time())).result()
+            return _follow_async(moves)
+        return _follow(moves)
+
+    def _moves(self, asked: StepAsked, work: Callable[[], Any], confirm: Callable[[], Any] | None) -> _Moves:
+        """One step, for sync and async code alike: it yields what is to be waited for or called."""
+        reply = yield self._ask("begin", asked)
+        if isinstance(reply, ConfirmFirst):
+            yield from self._confirm(asked, reply.action, confirm, None)
+            reply = yield self._ask("begin", asked)
+        if isinstance(reply, Recorded):
+            return jsontext.loads(reply.output)
+        try:
+            output = storable((yield work))
+        except Exception as error:
+            failure = classify_exception(error, time.time())
+            yield self._ask("end", asked, reply.handle, failure)
+            if not (confirm and failure.uncertain):
                 raise
-            self._ask("end", record, output).result()
+            if (yield from self._confirm(asked, reply.handle, confirm, failure)) is False:
+                raise
+            return jsontext.loads((yield self._ask("begin", asked)).output)
+        yield self._ask("end", asked, reply.handle, output)
         return jsontext.loads(output)
 
-    async def _step_async(self, request: tuple[Any, ...], work: Callable[[], Any]) -> Any:
-        record, output = _answer(await asyncio.wrap_future(self._ask(*request)))
-        if output is None:
-            try:
-                value = work() if inspect.iscoroutinefunction(work) else await asyncio.to_thread(work)
-                output = storable(await value if inspect.isawaitable(value) else value)
-            except Exception as error:
-                await asyncio.wrap_future(self._ask("end", record, classify_exception(error, time.time())))
-                raise
-            await asyncio.wrap_future(self._ask("end", record, output))
-        return jsontext.loads(output)
+    def _confirm(self, asked: StepAsked, action: Any, confirm: Any, cause: Failure | None) -> _Moves:
+        """Returns what it said. Raises InDoubt if it could not tell."""
+        try:
+            answer = jsontext.loads(storable((yield confirm)))
+        except Exception as error:
+            answer = classify_exception(error, time.time())
+        yield self._ask("confirm", asked, action, answer, cause)
+        return answer
 
     def _ask(self, *request: Any) -> Future[Any]:
         return (self._link or self.worker_link[0])(*request)
+
+
+def _follow(moves: _Moves) -> Any:
+    resume: Callable[[Any], Any] = moves.send
+    result = None
+    while True:
+        try:
+            move = resume(result)
+        except StopIteration as end:
+            return end.value
+        try:
+            result = _answer(move.result()) if isinstance(move, Future) else move()
+            resume, result = moves.send, asyncio.run(result) if inspect.iscoroutine(result) else result
+        except Exception as error:
+            resume, result = moves.throw, error
+
+
+async def _follow_async(moves: _Moves) -> Any:
+    resume: Callable[[Any], Any] = moves.send
+    result = None
+    while True:
+        try:
+            move = resume(result)
+        except StopIteration as end:
+            return end.value
+        try:
+            if isinstance(move, Future):
+                result = _answer(await asyncio.wrap_future(move))
+            else:
+                result = move() if inspect.iscoroutinefunction(move) else await asyncio.to_thread(move)
+            resume, result = moves.send, await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            resume, result = moves.throw, error
 
 
 def _answer(reply: Any) -> Any:

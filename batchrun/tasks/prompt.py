@@ -13,7 +13,7 @@ from ..job.templates import Template
 from ..models.attachments import load_attachment
 from ..models.model import Model
 from ..models.wire import Json, Reply
-from .call import Call, Draft, Task
+from .call import Call, Draft, StoredReply, Task
 
 
 class Dialogue(NamedTuple):
@@ -57,15 +57,19 @@ class PromptTask(Task):
         return wire.request(system, [opening, *after], shares_system=self._shares_system), prompt
 
     async def run(self, call: Call) -> Any:
+        if call.replayed:
+            return self._replay(call, call.replayed)
         if call.mailed:
-            return self._text(call, self.model.read_batched(call.mailed[0], jsontext.loads(call.mailed[1])))
+            text = self._text(call, self.model.read_batched(call.mailed[0], jsontext.loads(call.mailed[1])))
+            call.reply = StoredReply(text, None)
+            return text
         call.reached = False
         subject = call.subject
         briefing, history = subject.arguments or ("", ())
         correction = self._correction(*call.rejected) if call.rejected else []
         request, prompt = self.request(call.row(), subject.steps, briefing, [*history, *correction])
         streamed = self._streams and self not in subject.broken_streams
-        call.reached = True
+        call.request, call.reached = request, True
         try:
             reply = await self.model.ask(request, streamed=streamed)
             text = self._text(call, reply)
@@ -74,12 +78,23 @@ class PromptTask(Task):
                 subject.broken_streams.add(self)
             raise
         if not subject.arguments:
+            call.reply = StoredReply(text, None)
             return text
-        record = {"messages": [*correction, *reply.messages], "text": text, "calls": reply.calls}
-        return Draft(
-            record if history else record | {"prompt": prompt, "briefing": briefing},
-            None if reply.calls else text,
-        )
+        turn = {"correction": correction, "messages": reply.messages, "calls": reply.calls}
+        call.reply = StoredReply(None, jsontext.dumps(turn))
+        return _draft(subject.arguments, prompt, text, turn)
+
+    def _replay(self, call: Call, stored: StoredReply) -> Any:
+        """A prompt that has become an agent's first turn, or the reverse, makes the same request."""
+        if stored.turn is None:
+            text = stored.text or ""
+            turn: Json = {"correction": [], "messages": [{"role": "assistant", "content": text}], "calls": []}
+        else:
+            turn = jsontext.loads(stored.turn)
+            text = self.model.wire.text_of(turn["messages"])
+        if not (dialogue := call.subject.arguments):
+            return text
+        return _draft(dialogue, self.question(call.row(), call.subject.steps)[1], text, turn)
 
     def _correction(self, answer: str, reason: str) -> list[Json]:
         return [
@@ -99,3 +114,10 @@ class PromptTask(Task):
 
     async def close(self) -> None:
         await self.model.transport.close()
+
+
+def _draft(dialogue: Dialogue, prompt: str, text: str, turn: Json) -> Draft:
+    record = {"messages": [*turn["correction"], *turn["messages"]], "text": text, "calls": turn["calls"]}
+    if not dialogue.history:
+        record |= {"prompt": prompt, "briefing": dialogue.briefing}
+    return Draft(record, None if turn["calls"] else text)

@@ -123,6 +123,7 @@ class Check(UserFunction):
 class PythonTask(Task):
     def __init__(self, code: Code, executors: Executors, where: str) -> None:
         self._function = UserFunction(code, executors, "row, ctx", where)
+        self.takes_context = self._function.takes_extra
         self.calls_model = bool(
             re.search(
                 "openai|anthropic|litellm|chat/completions",

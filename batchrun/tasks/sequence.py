@@ -9,11 +9,11 @@ from .call import Call, StepStore, Task
 
 class SequenceTask(Task):
     def __init__(self, chains: Mapping[str, Any], store: StepStore) -> None:
-        self._chains, self._store = chains, store
+        self.chains, self._store = chains, store
 
     async def run(self, call: Call) -> Any:
         outputs: dict[str, Any] = {}
-        for name, chain in self._chains.items():
+        for name, chain in self.chains.items():
             taken = await self._store.take(
                 call, chain, name, basis=jsontext.digest(outputs), steps=dict(outputs)
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ... import jsontext
 from ...checkpoint.history import History
 from ..conversation import step_lines
+from ..provenance import task_text
 from ..story import Story, sentence, story_of
 from ..text import one_line, plural, usage_text
 from .wording import clip
@@ -38,6 +39,7 @@ def _item(history: History, record: dict[str, Any], room: int) -> dict[str, Any]
         **{name: story[name] for name in ("row", "status", "attempts", "fallback")},
         "key": one_line(story["key"], 200),
         "kind": "fallback" if story["fallback"] else story["status"],
+        "task": task_text(story) if story["version"] and story["status"] != "pending" else None,
         "seconds": record["seconds"],
         "usage": usage_text(story["tokens"], story["cost_usd"]) if story["tokens"]["input"] else None,
         "brief_input": one_line(" · ".join(filter(None, values)), 200),

@@ -17,6 +17,7 @@ from ...checkpoint.database import Checkpoint
 from ...checkpoint.history import History
 from ...checkpoint.journal import ledger_of
 from ..causes import group_failures
+from ..provenance import task_lines
 from ..summary import Summary
 from ..text import dollars, inert, one_line, plural
 from . import wording
@@ -47,6 +48,7 @@ def render_page(
         .get_template("page.html")
         .render(
             summary=summary,
+            task_lines=task_lines(summary),
             next_steps=next_steps,
             input_name=PurePath(batch.input_path or "").name,
             made_at=time.time(),

@@ -1,0 +1,127 @@
+"""The record of actions, and of the rows that they belong to."""
+
+import enum
+import hashlib
+import itertools
+from typing import NamedTuple
+
+from .database import Checkpoint
+
+
+class ActionState(enum.StrEnum):
+    # It was about to begin, and has not been seen to end.
+    INTENDED = "intended"
+    DONE = "done"
+    # It is done by the word of `confirm` or a person, so there is no output to check.
+    CONFIRMED = "confirmed"
+    NOT_DONE = "not done"
+    # It waits for a person's word.
+    HELD = "held"
+    # A person has said to leave it undone.
+    DECLINED = "declined"
+
+
+class Identity(NamedTuple):
+    id: int
+    scope: str
+    key: str | None
+    key_column: str | None
+    content_id: int
+    occurrence: int
+    idempotency_key: str
+
+
+class Action(NamedTuple):
+    """See the table `actions`. One that is only asked for has the defaults."""
+
+    kind: str
+    name: str
+    label: str
+    arguments_digest: str = ""
+    occurrence: int = 1
+    within: str | None = None
+    code: str | None = None
+    input: str | None = None
+    fallback: str | None = None
+    rests_on: str = ""
+    id: int = 0
+    identity_id: int = 0
+    work_id: int | None = None
+    at: float = 0.0
+    state: ActionState = ActionState.NOT_DONE
+    idempotency_key: str = ""
+    row_idempotency_key: str = ""
+    row: str = ""
+    row_digest: bytes = b""
+    output: str | None = None
+
+    @property
+    def has_happened(self) -> bool:
+        return self.state in (ActionState.DONE, ActionState.CONFIRMED)
+
+    @property
+    def step_name(self) -> str:
+        """What the step around it is recorded as."""
+        if not self.arguments_digest:
+            return self.name
+        return f"{self.name}:{self.arguments_digest}:{self.occurrence}"
+
+
+def _put(table: str, fields: tuple[str, ...]) -> str:
+    return f"INSERT OR REPLACE INTO {table} ({', '.join(fields)}) VALUES ({', '.join('?' * len(fields))})"
+
+
+PUT_IDENTITY = _put("identities", Identity._fields)
+PUT_ACTION = _put("actions", Action._fields)
+
+
+def idempotency_key_from(*words: str) -> str:
+    return hashlib.sha256("\0".join(words).encode()).hexdigest()[:32]
+
+
+def content_idempotency_key(job: str, scope: str, digest: bytes, occurrence: int) -> str:
+    """For a row that is known by its content. Format 1 gave every row this one."""
+    return idempotency_key_from(job, scope, str(occurrence), digest.hex())
+
+
+def step_idempotency_key(row_key: str, step_name: str) -> str:
+    return row_key if step_name == "task" else idempotency_key_from(row_key, step_name)
+
+
+def has_acted(db: Checkpoint, scope: str) -> bool:
+    query = """SELECT 1 FROM actions JOIN identities ON identities.id = identity_id
+        WHERE scope = ? AND state IN ('intended', 'done', 'confirmed')"""
+    return db.has(query, (scope,))
+
+
+class ActionStore:
+    """Reads what the rows in hand have done. `identities.link_rows` must have run."""
+
+    def __init__(self, db: Checkpoint) -> None:
+        self._db = db
+        self.knows_rows = db.has("SELECT 1 FROM links")
+        # The journal writes later and in groups, so ids are given out here.
+        self.identity_ids = itertools.count(self._next_id("identities"))
+        self.action_ids = itertools.count(self._next_id("actions"))
+
+    def _next_id(self, table: str) -> int:
+        return int(self._db.execute(f"SELECT coalesce(max(id), 0) + 1 FROM {table}").fetchone()[0])
+
+    def rows_in_doubt(self) -> set[int]:
+        query = "SELECT links.row FROM actions JOIN links USING (identity_id) WHERE state = 'intended'"
+        return {row for (row,) in self._db.execute(query)} if self.knows_rows else set()
+
+    def identity(self, row: int) -> Identity | None:
+        """A row has several where it was edited before its input had a key. This is the latest."""
+        if not self.knows_rows:
+            return None
+        query = f"""SELECT {", ".join(Identity._fields)} FROM links CROSS JOIN identities ON id = identity_id
+            WHERE row = ? ORDER BY id DESC"""
+        return next(map(Identity._make, self._db.execute(query, (row,)).fetchall()), None)
+
+    def actions(self, row: int) -> list[Action]:
+        """The earliest first."""
+        query = f"""SELECT {", ".join(Action._fields)} FROM actions
+            WHERE identity_id IN (SELECT identity_id FROM links WHERE links.row = ?) ORDER BY +id"""
+        found = map(Action._make, self._db.execute(query, (row,)))
+        return [action._replace(state=ActionState(action.state)) for action in found]

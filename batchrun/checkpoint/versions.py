@@ -1,0 +1,55 @@
+"""The versions of a job's task, which say what made each result."""
+
+from typing import NamedTuple
+
+from .. import jsontext
+from ..job.load import Job
+from .database import Checkpoint
+
+
+class TaskFacts(NamedTuple):
+    """The model and the description are None where there is none, or format 1 did not record it."""
+
+    version: str
+    model: str | None
+    task: str | None
+
+
+def known_version(db: Checkpoint, job: Job) -> str | None:
+    """The version that this task has run under.
+
+    Format 1 knew a task by its named parts alone. The first task to run that has the same is taken for it.
+    """
+    query = """SELECT version FROM tasks WHERE fingerprint = ? OR (fingerprint IS NULL AND version = ?)
+        ORDER BY fingerprint IS NULL"""
+    found = db.execute(query, (job.fingerprint, job.named_fingerprint)).fetchone()
+    return found[0] if found else None
+
+
+def is_from_format_1(db: Checkpoint, version: str) -> bool:
+    """True only until the task runs again."""
+    return db.has("SELECT 1 FROM tasks WHERE version = ? AND fingerprint IS NULL", (version,))
+
+
+def put_task(db: Checkpoint, version: str, job: Job) -> None:
+    db.execute(
+        "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?)",
+        (version, job.fingerprint, jsontext.dumps(job.parts), job.model, job.description),
+    )
+
+
+def has_other_versions(db: Checkpoint, version: str) -> bool:
+    return db.has("SELECT 1 FROM tasks WHERE version != ?", (version,))
+
+
+def changed_parts(db: Checkpoint, version: str, job: Job) -> list[str]:
+    """The names of the parts in which today's task differs from that version."""
+    (parts,) = db.execute("SELECT parts FROM tasks WHERE version = ?", (version,)).fetchone()
+    before = jsontext.loads(parts)
+    now = job.named_parts if is_from_format_1(db, version) else job.parts
+    return sorted(part for part in before | now if before.get(part) != now.get(part))
+
+
+def task_facts(db: Checkpoint) -> dict[str, TaskFacts]:
+    """By version."""
+    return {row[0]: TaskFacts(*row) for row in db.execute("SELECT version, model, description FROM tasks")}

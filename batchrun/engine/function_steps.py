@@ -1,0 +1,103 @@
+"""The engine's side of `ctx.step`, which a function may call from any thread or process."""
+
+import copy
+import itertools
+from typing import Any
+
+from .. import jsontext
+from ..checkpoint.actions import Action, ActionState
+from ..checkpoint.journal import Step
+from ..errors import Failure
+from ..tasks.call import Call
+from ..tasks.context import ConfirmFirst, Recorded, RunIt, StepAsked
+from . import actions
+from .item import piece_of
+
+_ARGUMENTS_KEPT = 2000
+
+
+async def serve(call: Call, verb: str, step: StepAsked, *details: Any) -> Any:
+    """A Failure is returned, for the function to raise."""
+    try:
+        if verb == "end":
+            return await (_end if step.idempotent else _end_action)(call, step, *details)
+        if call not in piece_of(call).item.floor.calls:
+            raise Failure("Timeout", "this attempt is over")
+        if verb == "confirm":
+            return _confirm(call, *details)
+        return _begin(call, step) if step.idempotent else await _begin_action(call, step)
+    except Failure as failure:
+        return failure
+
+
+def _occurrence(call: Call, stem: str) -> int:
+    return next(number for number in itertools.count(1) if f"{stem}:{number}" not in call.taken)
+
+
+def _brief(arguments: str) -> str:
+    return (
+        arguments if len(arguments) < _ARGUMENTS_KEPT else jsontext.dumps(arguments[:_ARGUMENTS_KEPT] + "...")
+    )
+
+
+def _begin(call: Call, step: StepAsked) -> Recorded | RunIt:
+    stem = f"{call.subject.name}/{step.name}:{jsontext.digest(step.arguments)}"
+    name = f"{stem}:{_occurrence(call, stem)}"
+    call.taken[name] = None
+    recorded = piece_of(call).item.records.get(name)
+    return Recorded(recorded.output) if recorded and recorded.output else RunIt(name)
+
+
+async def _end(call: Call, step: StepAsked, name: str, outcome: str | Failure) -> None:
+    item = piece_of(call).item
+    if isinstance(outcome, Failure):
+        # The function may try it again, and then that is still the same step.
+        call.taken.pop(name, None)
+        return
+    item.records.put(Step(name, "code", step.name, "done", input=_brief(step.arguments), output=outcome))
+    await item.floor.committed()
+
+
+async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | ConfirmFirst:
+    item, digest = piece_of(call).item, jsontext.digest(step.arguments)
+    occurrence = _occurrence(call, f"{step.name}:{digest}")
+    wanted = Action(
+        "code", step.name, step.name, digest, occurrence, call.subject.name, input=_brief(step.arguments)
+    )
+    for action in item.actions:
+        if action.state is ActionState.INTENDED and action.step_name == wanted.step_name:
+            if step.has_confirm and action.id not in item.actions.doubted:
+                return ConfirmFirst(action.id)
+            await actions.settle_all(item, None, leaving="task")
+    earlier = await actions.find_earlier(item, wanted, call, None)
+    if not earlier and item.floor.plan.stage:
+        raise Failure(
+            "Skip", f"not idempotent, so not run; it would call {step.name}({step.arguments[1:-1]})"
+        )
+    call.taken[wanted.step_name] = None
+    if earlier:
+        return Recorded(actions.output_of(earlier))
+    action = await actions.intend(call, wanted)
+    if step.has_confirm:
+        item.actions.confirmable.add(action.id)
+    return RunIt(action.id)
+
+
+async def _end_action(call: Call, step: StepAsked, action_id: int, outcome: str | Failure) -> None:
+    item = piece_of(call).item
+    actions.conclude(item, action_id, outcome)
+    item.actions.begun[action_id] = copy.copy(call)  # the action is over, though the call goes on
+    if isinstance(outcome, Failure):
+        call.taken.pop(item.actions.get(action_id).step_name, None)
+    else:
+        await item.floor.committed()
+
+
+def _confirm(call: Call, action_id: int, answer: Any, cause: Failure | None) -> None:
+    item = piece_of(call).item
+    item.actions.doubted.add(action_id)
+    is_this_runs = action_id in item.actions.begun
+    actions.settle(
+        item, item.actions.get(action_id), cause, actions.read_answer(answer), is_this_runs=is_this_runs
+    )
+    item.actions.doubted.discard(action_id)

@@ -1,0 +1,50 @@
+"""Whether two rows say the same, though their files differ in format or in the columns that they have."""
+
+import contextlib
+import decimal
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .. import jsontext
+
+_NUMBER = re.compile(r"[-+]?(\d{1,100}\.?\d{0,100}|\.\d{1,100})([eE][-+]?\d{1,3})?", re.ASCII)
+_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d.*)", re.ASCII)
+_EXACT = decimal.Context(prec=200)
+# A folder's row has these. Its `path` starts from the job's folder, and so changes when either moves.
+_FILE_COLUMNS = {"path", "name", "sha256"}
+
+
+def by_column(row_json: str) -> dict[str, Any]:
+    """A row's values under their columns' names in lower case, without those that are no part of it."""
+    row = {name.casefold(): value for name, value in jsontext.loads(row_json).items()}
+    if row.keys() >= _FILE_COLUMNS:
+        del row["path"]
+    return row
+
+
+def plain_spelling(value: Any) -> str:
+    """One text for a value, however CSV, JSON, a workbook or a DataFrame would spell it."""
+    text = jsontext.as_text(value)
+    if _NUMBER.fullmatch(text):
+        return str(decimal.Decimal(text).normalize(_EXACT))
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    if moment := _MOMENT.fullmatch(text):
+        return f"{moment[1]}T{moment[2]}".removesuffix("T00:00:00")
+    if text.startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return jsontext.canonical(jsontext.loads(text)).decode()
+    return text.replace("\r\n", "\n")
+
+
+def changed_columns(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A column that only one of them has is no change."""
+    return [name for name in now if name in was and _differ(was[name], now[name])]
+
+
+def _differ(was: Any, now: Any) -> bool:
+    if isinstance(was, str) and isinstance(now, str) and (was == now or (was + now).isdecimal()):
+        # Between two texts, 007 and 7 are different codes.
+        return was != now
+    return plain_spelling(was) != plain_spelling(now)
