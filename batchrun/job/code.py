@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, nearest
+from . import reloading
+from .data_files import watch_files
+from .imports import Imports, Module
 from .settings import Code
 
 
@@ -64,7 +67,13 @@ def load_module(target: str, folder: Path, where: str, mirror: Path | None = Non
     if (home := str(path.parent if path else folder)) not in sys.path:
         sys.path.append(home)
     try:
-        return _run_file(path, original) if path and original else importlib.import_module(target)
+        reloading.refresh(_own_modules(path or target, folder))
+        module = _load(target, path, original)
+        # Only now is every folder that the code adds to sys.path known, and with it every module.
+        if reloading.refresh(_own_modules(path or target, folder)):
+            sys.modules.pop(module.__name__, None)
+            module = _load(target, path, original)
+        return module
     except (Exception, SystemExit) as error:
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(home)
@@ -74,6 +83,26 @@ def load_module(target: str, folder: Path, where: str, mirror: Path | None = Non
         raise UsageError(
             f"{where}: {target} cannot be loaded{place}: {type(error).__name__}: {error}"
         ) from None
+
+
+def modules_behind(code: str, folder: Path) -> dict[Path, Module]:
+    """The user's own modules that a reference leads to, its own included."""
+    target = code.rpartition(":")[0]
+    return _own_modules(_file_of(target, folder) or target, folder)
+
+
+def _own_modules(target: Path | str, folder: Path) -> dict[Path, Module]:
+    imports = Imports(Path.cwd(), last=[target.parent if isinstance(target, Path) else folder])
+    if isinstance(target, Path):
+        imports.add_file(target)
+    else:
+        imports.add_name(target)
+    return imports.modules
+
+
+def _load(target: str, path: Path | None, original: Path | None) -> types.ModuleType:
+    with watch_files(reloading.remember_files):
+        return _run_file(path, original) if path and original else importlib.import_module(target)
 
 
 def _run_file(path: Path, original: Path) -> types.ModuleType:
@@ -86,6 +115,7 @@ def _run_file(path: Path, original: Path) -> types.ModuleType:
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
+        reloading.remember_file_module(path, name)
         try:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except BaseException:
