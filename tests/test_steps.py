@@ -1,5 +1,6 @@
 """`steps:` and `ctx.step`."""
 
+import threading
 from collections import Counter
 
 import pandas as pd
@@ -49,18 +50,18 @@ def test_a_step_has_its_own_policy_and_retry_goes_on_from_it(server):
 
 
 def test_a_steps_fallback_lets_the_rest_go_on_and_can_be_redone():
-    calls, is_down = Counter(), [True]
+    calls, is_up = Counter(), threading.Event()
 
     def step(name):
         def function(row, ctx):
             calls[name] += 1
-            return down(row) if name == "b" and is_down else [name, *ctx.steps.values()]
+            return down(row) if name == "b" and not is_up.is_set() else [name, *ctx.steps.values()]
 
         return {"name": name, "python": function}
 
     batch = run(step("a"), step("b") | {"fallback": [{"value": "spare"}]}, step("c"))
     assert (first(batch)["output"], first(batch)["fallback"]) == (["c", ["a"], "spare"], "b/value")
-    is_down.clear()
+    is_up.set()
     again = first(batchrun.retry(batch, fallbacks=True))
     assert (again["output"][2], again["fallback"], calls) == (["b", ["a"]], None, {"a": 1, "b": 4, "c": 2})
 

@@ -4,7 +4,7 @@ import dis
 import functools
 import hashlib
 import inspect
-import re
+import os
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,10 +13,9 @@ from typing import Any
 from ..jsontext import digest
 from . import command_line
 from .code import label, source_text
+from .reached import Reach
+from .scripts import named_scripts
 from .settings import Code, TaskSettings
-
-# Only scripts count: a command also names logs and databases, which change as it runs.
-_SCRIPT = re.compile(r".*\.(awk|bash|jq|js|lua|mjs|php|pl|py|r|rb|sh|sql|ts)", re.IGNORECASE)
 
 
 def named_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
@@ -29,7 +28,20 @@ def named_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
 
 def reached_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     """A digest for each piece of the user's own code, and each value, that the named parts lead to."""
-    return {}
+    found: dict[tuple[str, str], list[str | None]] = {}
+    for where, name, value in Reach(task, folder).parts(task, "task"):
+        found.setdefault((where, name), []).append(value)
+    taken = named_parts(task, folder) if found else {}
+    parts = {}
+    for (where, name), digests in found.items():
+        if None in digests:
+            # No earlier run has this digest, so the user is asked before any result is reused.
+            parts[f"{where} ({name}, which cannot be compared)"] = os.urandom(8).hex()
+        elif f"{where} ({name})" in taken:
+            parts[f"{where} (another {name})"] = digest(digests)
+        else:
+            parts[f"{where} ({name})"] = digest(digests)
+    return parts
 
 
 def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, Any]]:
@@ -61,10 +73,8 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
 
 def _program(words: tuple[str, ...], folder: Path, where: str) -> Iterator[tuple[str, Any]]:
     yield where, words
-    for index, word in enumerate(words):
-        is_script = _SCRIPT.fullmatch(word) or (index == 0 and word.startswith("."))
-        if is_script and len(word) < 255 and (folder / word).is_file():
-            yield f"{where} ({Path(word).name})", hashlib.sha256((folder / word).read_bytes()).hexdigest()
+    for word in named_scripts(words, folder):
+        yield f"{where} ({Path(word).name})", hashlib.sha256((folder / word).read_bytes()).hexdigest()
 
 
 def _describe(function: Callable[..., Any], folder: Path) -> Any:
