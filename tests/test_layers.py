@@ -20,7 +20,7 @@ LAYERS = [
     "policy",
     "job",
 ]
-LAYERS += ["jsontext", "streams", "errors", "__version__"]
+LAYERS += ["marks", "jsontext", "streams", "errors", "__version__"]
 
 
 def imports():

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..errors import JobLocked, UsageError, WriteError
 from ..files.folder import STATE_MARKER
+from .leftovers import end_leftovers
 
 MOUNTS = Path("/proc/self/mounts")
 # SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
@@ -90,7 +91,7 @@ class JobFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock dies with the process, and no child inherits it."""
+        """The lock dies with the process, and no child inherits it. Nothing of an earlier run is alive."""
         _refuse_network(self.path)
         with _held_guard:
             if self.path in _held:
@@ -113,6 +114,10 @@ class JobFolder:
                 os.write(lock, holder.ljust(79).encode() + b"\n")
             except OSError as error:
                 raise WriteError(f"{self.path} cannot be written: {error.strerror}.") from None
+            try:
+                end_leftovers(self.path)
+            except OSError as error:
+                raise self._unusable(error) from None
             yield
         finally:
             with _held_guard:
