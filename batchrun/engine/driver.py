@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from ..errors import Interrupted, WriteError
 from ..policy.concurrency import AUTO_CEILING
 from ..review.progress import Progress
+from ..tasks import children
 from .plan import Plan
 from .scheduler import Scheduler
 
@@ -73,13 +74,18 @@ def _fit_open_files(plan: Plan, progress: Progress) -> None:
 def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], progress: Progress) -> None:
     _fit_open_files(scheduler.floor.plan, progress)
     loop, errors = scheduler.loop, list[BaseException]()
+    started = children.current()
 
     def serve() -> None:
+        # An async function that blocks keeps this thread in the job's code after the run has ended.
+        started.busy_threads.add(threading.get_native_id())
         try:
-            loop.run_until_complete(scheduler.run())
+            with children.as_current(started):
+                loop.run_until_complete(scheduler.run())
         except BaseException as error:
             errors.append(error)
         finally:
+            started.busy_threads.discard(threading.get_native_id())
             loop.close()
 
     def tell(action: Callable[..., None], *arguments: str) -> None:

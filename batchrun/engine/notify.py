@@ -1,11 +1,13 @@
 """`notify`: tell someone when a run stops or has new failures."""
 
 import json
+import os
 import subprocess
 
 from ..job import command_line
 from ..job.load import Job
 from ..review.summary import Summary
+from ..tasks.children import start_apart
 from ..tasks.processes import kill_group
 
 TIMEOUT = 60.0
@@ -20,8 +22,8 @@ def notify(job: Job, summary: Summary) -> str | None:
     assert job.settings.notify
     words = command_line.split(job.settings.notify, "notify")
     try:
-        with subprocess.Popen(
-            words, stdin=subprocess.PIPE, stdout=2, cwd=job.source.folder, start_new_session=True
+        with start_apart(
+            words, os.environ, stdin=subprocess.PIPE, stdout=2, cwd=job.source.folder
         ) as process:
             try:
                 process.communicate(json.dumps(summary, indent=2).encode() + b"\n", TIMEOUT)

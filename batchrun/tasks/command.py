@@ -1,41 +1,25 @@
 """A program, run once for each row."""
 
-import asyncio
 import errno
 import os
 import shlex
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
 from ..errors import Failure, UsageError
 from ..job.command_line import CommandLine
 from ..job.settings import TaskSettings
+from . import children
 from .acceptance import OUTPUT_LIMIT
 from .call import Call, Task
 from .processes import describe_death, kill_group
+from .running import QUIET_TIME, STDERR_KEPT, Running
 
 TRANSIENT_EXIT = 75
-STDERR_KEPT = 1_500
-
-
-class _Running(asyncio.SubprocessProtocol):
-    def __init__(self) -> None:
-        self.stdout = bytearray()
-        self.stderr = b""
-        self.over = asyncio.Event()
-
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        if fd == 2:
-            self.stderr = (self.stderr + data)[-STDERR_KEPT:]
-        elif len(self.stdout) <= OUTPUT_LIMIT:
-            self.stdout += data
-        else:
-            self.over.set()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.over.set()
 
 
 class CommandTask(Task):
@@ -66,15 +50,19 @@ class CommandTask(Task):
             "BATCHRUN_ATTEMPT": str(call.attempt),
             "BATCHRUN_IDEMPOTENCY_KEY": call.subject.idempotency_key,
         }
+        started = children.current()
+        mark = started.new_mark()
         try:
-            process, running = await asyncio.get_running_loop().subprocess_exec(
-                _Running,
-                *arguments,
+            process = started.start(
+                mark,
+                arguments,
+                self._environment | {name.encode(): value.encode() for name, value in variables.items()},
                 stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
                 cwd=self._folder,
                 executable=self._executable,
-                env=self._environment | {name.encode(): value.encode() for name, value in variables.items()},
-                start_new_session=True,
             )
         except OSError as error:
             is_the_rows = self._program_varies or error.errno == errno.E2BIG
@@ -82,17 +70,24 @@ class CommandTask(Task):
                 "BadRow" if is_the_rows else "Fatal", f"{arguments[0]} cannot be started: {error.strerror}"
             ) from None
         call.reached = True
+        running = Running(process)
         try:
-            stdin: Any = process.get_pipe_transport(0)
-            stdin.write(call.subject.input.encode() + b"\n")
-            stdin.close()
-            await running.over.wait()
+            code = await running.exit_code(call.subject.input.encode() + b"\n")
+            if code == 0:
+                # A command that has exited in time must not time out in the wait for its output.
+                call.deadline = max(call.deadline, time.monotonic() + 2 * QUIET_TIME)
+                await running.rest_of_stdout()
+            return _output(running, code)
+        except BaseException:
+            # The row may be tried again, so nothing of this attempt may go on. Stopping the command
+            # rather than killing it keeps its children its own until they have been found.
+            if process.returncode is None:
+                kill_group(process.pid, signal.SIGSTOP)
+            call.abandoned = started.end(mark, process.pid)
+            call.abandoned.add_done_callback(lambda _: process.poll())
+            raise
         finally:
-            code = process.get_returncode()
-            if code is None or not running.over.is_set():
-                kill_group(process.get_pid())
-            process.close()
-        return _output(running, code)
+            running.close()
 
     def describe(self, call: Call) -> str:
         arguments, variables = self._line.render(call.row(), call.subject.steps)
@@ -105,8 +100,8 @@ class CommandTask(Task):
         )
 
 
-def _output(running: _Running, code: int | None) -> str:
-    if code is None or len(running.stdout) > OUTPUT_LIMIT:
+def _output(running: Running, code: int | None) -> str:
+    if code is None or running.is_too_long:
         raise Failure("Invalid", f"the command printed over {OUTPUT_LIMIT:,} bytes", uncertain=True)
     if code:
         said = (running.stderr.strip() or running.stdout[-STDERR_KEPT:].strip()).decode(errors="replace")

@@ -20,10 +20,15 @@ from ..errors import Failure, UsageError, nearest
 from ..job.settings import McpSettings
 from ..models.wire import ToolSpec
 from ..policy.exceptions import classify_exception
+from . import children
 from .call import Call
 from .tools import Tool
 
 START_TIMEOUT = 120.0
+
+
+class _Ended(Exception):
+    """The server is gone. Its one argument is the mark that the server had."""
 
 
 class McpServer:
@@ -34,10 +39,10 @@ class McpServer:
         for name in settings.env:
             if name not in os.environ:
                 raise UsageError(f"{where}.env names {name}, which is not set. Export it.")
-        program, *arguments = settings.command
-        self._parameters = mcp.StdioServerParameters(
-            command=program, args=arguments, env={name: os.environ[name] for name in settings.env}, cwd=folder
-        )
+        self._folder, self._environment = folder, {name: os.environ[name] for name in settings.env}
+        self._started = children.current()
+        # Each start of the server has its own.
+        self._mark = 0
         self._client: asyncio.Future[mcp.Client] | None = None
         self._keepers: list[asyncio.Task[None]] = []
 
@@ -61,10 +66,15 @@ class McpServer:
 
     async def _keep(self, ready: "asyncio.Future[mcp.Client]") -> None:
         """The SDK wants one task to open and close a connection."""
+        program, *arguments = self._settings.command
+        environment = self._environment | self._started.variable(self._mark)
+        parameters = mcp.StdioServerParameters(
+            command=program, args=arguments, env=environment, cwd=self._folder
+        )
         try:
             async with (
                 asyncio.timeout(START_TIMEOUT) as starting,
-                mcp.Client(mcp.stdio_client(self._parameters, sys.__stderr__ or sys.stderr)) as client,
+                mcp.Client(mcp.stdio_client(parameters, sys.__stderr__ or sys.stderr)) as client,
             ):
                 starting.reschedule(None)
                 ready.set_result(client)
@@ -79,6 +89,7 @@ class McpServer:
 
     async def _connected(self) -> mcp.Client:
         if not self._client:
+            self._mark = self._started.new_mark()
             self._client = asyncio.get_running_loop().create_future()
             self._keepers.append(asyncio.create_task(self._keep(self._client)))
         return await asyncio.shield(self._client)
@@ -101,19 +112,24 @@ class McpServer:
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         client = await self._connected()
-        connection, keeper = self._client, self._keepers[-1]
+        connection, keeper, mark = self._client, self._keepers[-1], self._mark
         try:
             return await client.call_tool(name, arguments)
         except mcp.ConnectionClosedError:
             if self._client is connection:  # the next call starts it again
                 self._client = None
                 keeper.cancel()
-            raise Failure("Connection", "the MCP server has ended", uncertain=True) from None
+            raise _Ended(mark) from None
         except Exception as error:
             raise classify_exception(error, time.time()) from None
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        return await asyncio.wrap_future(self._portal.start_task_soon(self._call, name, arguments))
+    async def call(self, call: Call, name: str, arguments: dict[str, Any]) -> Any:
+        try:
+            return await asyncio.wrap_future(self._portal.start_task_soon(self._call, name, arguments))
+        except _Ended as ended:
+            # A program that the server started may still be doing what was asked.
+            call.abandoned = self._started.end(*ended.args)
+            raise Failure("Connection", "the MCP server has ended", uncertain=True) from None
 
     async def _close(self) -> None:
         for keeper in self._keepers:
@@ -145,7 +161,7 @@ class McpTool(Tool):
         return arguments
 
     async def run(self, call: Call) -> Any:
-        result = await self._server.call(self._name, call.subject.arguments)
+        result = await self._server.call(call, self._name, call.subject.arguments)
         text = "\n".join(map(_text, result.content))
         if result.is_error:
             raise Failure("ToolError", text)

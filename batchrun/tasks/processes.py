@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import pickle
@@ -10,13 +11,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
 
 from .. import jsontext
 from ..errors import Failure
+from . import children
 from .call import Call, StepStore
 from .worker import LENGTH, framed
 
@@ -24,9 +26,9 @@ from .worker import LENGTH, framed
 START_TRIES = 3
 
 
-def kill_group(pid: int) -> None:
+def kill_group(pid: int, number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+        os.killpg(pid, number)
 
 
 def describe_death(code: int) -> str:
@@ -35,14 +37,15 @@ def describe_death(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def start_module(name: str, connection: socket.socket, **options: Any) -> "subprocess.Popen[bytes]":
-    """In a session of its own, out of Ctrl-C's reach. Its stdin closes however this process dies."""
+def start_module(
+    name: str, connection: socket.socket, start: Callable[..., "subprocess.Popen[bytes]"], **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Its stdin closes however this process dies."""
     with connection:
-        return subprocess.Popen(
+        return start(
             [sys.executable, "-P", "-u", "-m", f"{__package__}.{name}", str(connection.fileno())],
             stdin=subprocess.PIPE,
             pass_fds=[connection.fileno()],
-            start_new_session=True,
             **options,
         )
 
@@ -89,7 +92,7 @@ class Worker:
             self._socket.close()
 
     def interrupt(self) -> "asyncio.Future[None] | None":
-        """End it during a call. If that takes time, returns what is done once it is dead."""
+        """End it and all that it has started. If that takes time, returns what is done once they are dead."""
         self.end()
         return None
 
@@ -98,10 +101,15 @@ class Worker:
 
 
 class LocalWorker(Worker):
-    def __init__(self, **options: Any) -> None:
+    def __init__(
+        self, started: children.Children, mark: int, env: Mapping[bytes, bytes] = os.environb, **options: Any
+    ) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours)
-        self.process = start_module("worker", theirs, **options)
+        self._started, self._mark = started, mark
+        self.process = start_module(
+            "worker", theirs, functools.partial(started.start, mark), env=env, **options
+        )
 
     @property
     def is_alive(self) -> bool:
@@ -115,6 +123,10 @@ class LocalWorker(Worker):
             self.process.stdin.close()
             self.process.wait()
 
+    def interrupt(self) -> "asyncio.Future[None]":
+        self.end()
+        return self._started.end(self._mark, self.process.pid)
+
     def _cause_of_death(self) -> Failure:
         # Python closes the line a moment before it exits, and a kill would hide the real cause.
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -123,8 +135,13 @@ class LocalWorker(Worker):
         return Failure("Crash", f"its process {describe_death(self.process.returncode)}", uncertain=True)
 
 
+def _local_worker() -> Worker:
+    started = children.current()
+    return LocalWorker(started, started.new_mark())
+
+
 class Pool:
-    def __init__(self, store: StepStore, new_worker: Callable[[], Worker] = LocalWorker) -> None:
+    def __init__(self, store: StepStore, new_worker: Callable[[], Worker] = _local_worker) -> None:
         self._store, self._new_worker = store, new_worker
         self._idle: list[Worker] = []
 
@@ -149,7 +166,7 @@ class Pool:
             reply = await worker.ask("call", worker.loaded[packed_function], packed_arguments)
             while isinstance(reply, tuple):  # a request from `ctx.step`
                 reply = await worker.ask(await self._store.serve(call, *reply))
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, Died):
             call.abandoned = worker.interrupt()
             raise
         except BaseException:

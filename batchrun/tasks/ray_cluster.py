@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ..errors import Failure, UsageError
+from . import children
 from .processes import Worker, describe_death, kill_group, start_module
 from .ray_shipment import pack
 from .worker import Line
@@ -39,6 +40,8 @@ class Orders(NamedTuple):
     files: dict[str, bytes] | None
     current_folder: str
     scratch: str
+    # The run's, for its workers to carry.
+    mark: int
 
     @property
     def socket_path(self) -> str:
@@ -109,7 +112,7 @@ def open_cluster(folder: Path, modules: Iterable[ModuleType]) -> Iterator[Cluste
     files = pack(folder, modules) if address else None
     # Ray keeps sockets deep inside it, and a socket's path must be short.
     scratch = tempfile.mkdtemp(prefix="batchrun-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
-    orders = Orders(address, files, os.getcwd(), scratch)
+    orders = Orders(address, files, os.getcwd(), scratch, children.current().mark)
     ours, theirs = socket.socketpair()
     with ours, _driver(orders, theirs) as driver:
         line = Line(ours)
@@ -147,9 +150,15 @@ def _driver(orders: Orders, connection: socket.socket) -> Iterator["subprocess.P
     if not orders.address:
         # With no token, any user of this machine could run code on the cluster.
         environment |= {**LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    # Not in the user's folder, which Ray would put first on its workers' import path.
+    # Not in the user's folder, which Ray would put first on its workers' import path. It is apart from
+    # the run's processes because it must outlive a kill for a moment, to end the workers on other nodes.
     driver = start_module(
-        "ray_driver", connection, env=environment, cwd=orders.scratch, stdout=subprocess.DEVNULL
+        "ray_driver",
+        connection,
+        children.start_apart,
+        env=environment,
+        cwd=orders.scratch,
+        stdout=subprocess.DEVNULL,
     )
     try:
         yield driver

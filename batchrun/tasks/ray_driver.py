@@ -68,7 +68,7 @@ class _Nodes:
 
     def __init__(self, orders: Orders) -> None:
         self._keeper_class: Any = ray.remote(NodeKeeper)
-        self._keeper_arguments = ray.put(orders.files), orders.current_folder
+        self._keeper_arguments = ray.put(orders.files), orders.current_folder, orders.mark
         self._keepers: dict[str, Any] = {}
         self._workers: Counter[str] = Counter()
         self._failed_at: dict[str, float] = {}

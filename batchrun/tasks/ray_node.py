@@ -13,6 +13,8 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import Failure
+from ..marks import MARKS_PER_RUN
+from .children import Children
 from .processes import Died, LocalWorker, cannot_start
 from .ray_shipment import unpack
 from .worker import MIRROR_VARIABLE
@@ -28,14 +30,16 @@ if not os.fork():
 
 
 class NodeKeeper:
-    def __init__(self, files: dict[str, bytes] | None, current_folder: str) -> None:
+    def __init__(self, files: dict[str, bytes] | None, current_folder: str, mark: int) -> None:
         """`files` is None on the run's own machine, where the code stays in place."""
         self._workers: dict[int, LocalWorker] = {}
         self._outputs: dict[int, asyncio.StreamReader] = {}
-        self._folder, self._environment = current_folder, dict(os.environ)
+        self._folder, self._environment = current_folder, dict(os.environb)
+        self._started = Children(mark)
         if files is None:
             return
-        mirror = self._environment[MIRROR_VARIABLE] = tempfile.mkdtemp(prefix="batchrun-code-")
+        mirror = tempfile.mkdtemp(prefix="batchrun-code-")
+        self._environment[MIRROR_VARIABLE.encode()] = os.fsencode(mirror)
         self._sweeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _SWEEPER, mirror],
             stdin=subprocess.PIPE,
@@ -49,9 +53,16 @@ class NodeKeeper:
         return __version__
 
     async def start(self, number: int) -> Failure | None:
+        # The run gives out its marks from the first up, and may be on this node too.
+        mark = self._started.mark + MARKS_PER_RUN - 1 - number
         try:
             worker = self._workers[number] = LocalWorker(
-                cwd=self._folder, env=self._environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+                self._started,
+                mark,
+                self._environment,
+                cwd=self._folder,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
             )
         except OSError as error:
             return cannot_start(error)
@@ -81,4 +92,4 @@ class NodeKeeper:
 
     async def end(self, number: int) -> None:
         if worker := self._workers.pop(number, None):
-            worker.end()
+            await worker.interrupt()

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..policy.exceptions import classify_exception
+from . import programs
 from .call import Call
 
 LONGEST_DELAY = 0.002
-_Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...]]
+_Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...], programs.Programs]
 
 
 class Threads:
@@ -31,8 +32,9 @@ class Threads:
         else:
             threading.Thread(target=self._serve, args=[loop], name="batchrun-task", daemon=True).start()
             self._started += 1
-        result = loop.create_future()
-        self._jobs.put((result, function, arguments))
+        result, own_programs = loop.create_future(), programs.current.get()
+        assert own_programs
+        self._jobs.put((result, function, arguments, own_programs))
         if not self._is_watched:
             self._is_watched = True
             loop.call_later(LONGEST_DELAY, self._watch)
@@ -44,12 +46,16 @@ class Threads:
             raise
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        thread = threading.get_native_id()
         while job := self._jobs.get():
-            result, function, arguments = job
+            result, function, arguments, own_programs = job
+            programs.current.set(own_programs)
+            own_programs.children.busy_threads.add(thread)
             try:
                 self._results.append((result, True, function(*arguments)))
             except BaseException as error:
                 self._results.append((result, False, classify_exception(error, time.time())))
+            own_programs.children.busy_threads.discard(thread)
             # Quick calls are delivered, and so committed, together. `_watch` covers for a slow one.
             if not self._delivery_due and self._jobs.empty():
                 self._delivery_due = True

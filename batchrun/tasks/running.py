@@ -1,0 +1,123 @@
+"""A command's process: feed it, collect what it prints, and notice its exit."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from typing import IO
+
+from .acceptance import OUTPUT_LIMIT
+
+STDERR_KEPT = 1_500
+# After a command exits, a filter such as `tee` may still be passing its output on. A background process
+# that merely holds stdout open is told apart by printing nothing for this long.
+QUIET_TIME = 1.0
+_CHUNK = 1 << 16
+
+
+class Running:
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self.stdout, self.stderr = bytearray(), b""
+        self._process, self._loop = process, asyncio.get_running_loop()
+        self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
+        self._exit_handle: int | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def is_too_long(self) -> bool:
+        return len(self.stdout) > OUTPUT_LIMIT
+
+    async def exit_code(self, given: bytes) -> int | None:
+        """None if it has printed too much to be waited for."""
+        for pipe in (self._stdin, self._stdout, self._stderr):
+            os.set_blocking(pipe.fileno(), False)
+        self._write(memoryview(given))
+        for pipe in (self._stdout, self._stderr):
+            self._loop.add_reader(pipe.fileno(), self._read, pipe)
+        self._watch_exit()
+        while self._process.poll() is None and not self.is_too_long:
+            await self._change()
+        # Its last words may still be in the pipes.
+        for pipe in (self._stdout, self._stderr):
+            self._read(pipe, 16 * _CHUNK)
+        return self._process.returncode
+
+    async def rest_of_stdout(self) -> None:
+        while not (self._stdout.closed or self.is_too_long):
+            size = len(self.stdout)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(QUIET_TIME):
+                    while len(self.stdout) == size and not self._stdout.closed:
+                        await self._change()
+            self._read(self._stdout)
+            if len(self.stdout) == size:
+                return
+
+    async def _change(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    def _watch_exit(self) -> None:
+        if sys.platform == "linux":
+            with contextlib.suppress(AttributeError, OSError):
+                self._exit_handle = os.pidfd_open(self._process.pid)
+                self._loop.add_reader(self._exit_handle, self._note_exit)
+                return
+
+        def wait() -> None:
+            self._process.wait()
+            with contextlib.suppress(RuntimeError):  # the run is over
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+        threading.Thread(target=wait, daemon=True).start()
+
+    def _note_exit(self) -> None:
+        if self._exit_handle is not None:
+            self._loop.remove_reader(self._exit_handle)
+            os.close(self._exit_handle)
+            self._exit_handle = None
+        self._changed.set()
+
+    def _write(self, rest: memoryview) -> None:
+        try:
+            rest = rest[os.write(self._stdin.fileno(), rest) :]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # a command need not read its row
+            rest = rest[:0]
+        if rest:
+            self._loop.add_writer(self._stdin.fileno(), self._write, rest)
+        else:
+            self._close(self._stdin)
+
+    def _read(self, pipe: IO[bytes], most: int = _CHUNK) -> None:
+        if pipe.closed:
+            return
+        try:
+            data = os.read(pipe.fileno(), most)
+        except BlockingIOError:
+            return
+        if not data:
+            self._close(pipe)
+        elif pipe is self._stderr:
+            self.stderr = (self.stderr + data)[-STDERR_KEPT:]
+        elif not self.is_too_long:
+            self.stdout += data
+        self._changed.set()
+
+    def _close(self, pipe: IO[bytes]) -> None:
+        if pipe.closed:
+            return
+        if pipe is self._stdin:
+            self._loop.remove_writer(pipe.fileno())
+        else:
+            self._loop.remove_reader(pipe.fileno())
+        pipe.close()
+
+    def close(self) -> None:
+        for pipe in (self._stdin, self._stdout, self._stderr):
+            self._close(pipe)
+        self._note_exit()
