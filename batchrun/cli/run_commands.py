@@ -29,6 +29,7 @@ def _carry_out(
 ) -> int:
     from ..engine.notify import is_news
     from ..review.summary import no_batch_summary
+    from ..tasks.children import claim_process
     from . import render
     from .inspect_commands import write_results
 
@@ -36,6 +37,7 @@ def _carry_out(
         raise UsageError("--json and `-o -` both write to stdout. Choose one.")
     flags["wait"] = not flags.pop("no_wait")
     stdout, began = reserve_stdout(), time.monotonic()
+    claim_process()
     try:
         batch = work(*arguments, output=None if output == "-" else output, progress=not quiet, **flags)
         code = _exit_code(batch.summary)
@@ -191,6 +193,7 @@ def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, 
     batchrun try job.yaml --inject Timeout=0.5
     """
     from .. import api
+    from ..tasks.children import claim_process
     from . import render
 
     try:
@@ -199,6 +202,7 @@ def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, 
         raise UsageError(f"--inject {' '.join(inject)}: write TYPE=SHARE, as in Timeout=0.5.") from None
     job, data = options.take_job(flags)
     stdout = reserve_stdout()
+    claim_process()
     rehearsal = api.rehearse(job, data, state=state, limit=limit, inject=shares)
     if as_json:
         projected = {

@@ -22,6 +22,7 @@ from ..review.progress import Progress, progress_for
 from ..review.story import event_line
 from ..review.summary import Summary, publish, summarize
 from .admission import Candidate, Choices, admit
+from .custody import custody
 from .driver import drive, noting_signals
 from .floor import Stop
 from .notify import is_news
@@ -64,7 +65,11 @@ def run_batch(
     job = plan.job
     # A finished batch needs no server and no cluster.
     is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate.stored)
-    with _event_log(request.log) as listener, contextlib.nullcontext() if is_idle else plan.opened():
+    with (
+        _event_log(request.log) as listener,
+        custody(folder, plan),
+        contextlib.nullcontext() if is_idle else plan.opened(),
+    ):
         batch, run_id = admit(db, job, candidate, request.choices, request.command)
         with noting_signals() as signals:
             # Otherwise cron would grind through a batch that is known to be failing.

@@ -18,6 +18,7 @@ from ..job.settings import Code
 from ..policy.exceptions import classify_exception
 from .call import Call, StepStore, Task
 from .context import Context
+from .programs import Programs
 from .threads import Threads
 
 if TYPE_CHECKING:
@@ -95,18 +96,19 @@ class UserFunction:
         if (call.subject.isolated or self._executors.always_isolates) and self._packed:
             pool = self._executors.pool
             return await pool.run(call, self._packed, arguments, keywords, is_harmless=self.is_harmless)
-        function = functools.partial(self.function, **keywords) if keywords else self.function
-        if not self._is_async:
-            value = await self._executors.threads.run(call, function, arguments)
-            if not isinstance(value, types.CoroutineType):  # as from a lambda around an async function
-                return value
-        try:
-            return await (function(*arguments) if self._is_async else value)
-        except BaseException as error:
-            task = asyncio.current_task()
-            if isinstance(error, GeneratorExit) or (task and task.cancelling()):
-                raise
-            raise classify_exception(error, time.time()) from None
+        with Programs(call):
+            function = functools.partial(self.function, **keywords) if keywords else self.function
+            if not self._is_async:
+                value = await self._executors.threads.run(call, function, arguments)
+                if not isinstance(value, types.CoroutineType):  # as from a lambda around an async function
+                    return value
+            try:
+                return await (function(*arguments) if self._is_async else value)
+            except BaseException as error:
+                task = asyncio.current_task()
+                if isinstance(error, GeneratorExit) or (task and task.cancelling()):
+                    raise
+                raise classify_exception(error, time.time()) from None
 
     def context(self, call: Call) -> Context:
         return Context.of(call, self._executors.store)
