@@ -46,7 +46,8 @@ class CallStore:
         return list(map(StoredCall._make, self._db.execute(query, (self._replays_from, *values))))
 
     def of_row(self, request: bytes, key: str) -> list[StoredCall]:
-        where = "request = ? AND key = ? AND NOT EXISTS (SELECT 1 FROM taken WHERE id = calls.id AND taker != key)"
+        where = """request = ? AND key = ?
+            AND NOT EXISTS (SELECT 1 FROM taken WHERE id = calls.id AND taker != key)"""
         return self._select(where, request, key)
 
     def of_any_row(self, request: bytes) -> StoredCall | None:
@@ -123,7 +124,8 @@ def rows_run_by(db: Checkpoint, version: str) -> Iterator[EarlierRow]:
     query = """SELECT l.name, key, row, input, r.work_id, :version, coalesce(r.run_id, 1),
             iif(r.version = :version AND fallback IS NULL AND runs.command != 'resolve', output, NULL),
             s.version IS :version
-        FROM (SELECT batch_id, row, max(batch_id) FROM items GROUP BY work_id) JOIN results r USING (batch_id, row)
+        FROM (SELECT batch_id, row, max(batch_id) FROM items GROUP BY work_id)
+        JOIN results r USING (batch_id, row)
         JOIN batches b ON b.id = r.batch_id JOIN lineages l ON l.id = b.lineage_id
         LEFT JOIN runs ON runs.id = r.run_id LEFT JOIN submitted s ON s.work_id = r.work_id
         WHERE occurrence IS NOT NULL ORDER BY r.work_id"""

@@ -47,7 +47,7 @@ def _list_known(db: Checkpoint, scope: str, layout: Layout) -> None:
 
     db.create_function("key_today", 3, key_today)
     db.execute(
-        """CREATE TEMP TABLE known (id INTEGER PRIMARY KEY, key TEXT, content_id INTEGER, occurrence INTEGER)"""
+        "CREATE TEMP TABLE known (id INTEGER PRIMARY KEY, key TEXT, content_id INTEGER, occurrence INTEGER)"
     )
     db.execute(
         """INSERT INTO known SELECT id, CASE

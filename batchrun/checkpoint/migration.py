@@ -116,7 +116,8 @@ def _move_actions(db: Database, job_name: str) -> None:
     )
     found = db.query(
         """SELECT s.*, digest,
-            coalesce((SELECT input FROM fixes f WHERE (f.content_id, f.occurrence) = (r.content_id, r.occurrence)),
+            coalesce(
+                (SELECT input FROM fixes f WHERE f.content_id = r.content_id AND f.occurrence = r.occurrence),
                 (SELECT input FROM contents WHERE id = r.content_id)) AS row,
             iif(key IS NULL,
                 (SELECT id FROM identities i INDEXED BY identities_by_content

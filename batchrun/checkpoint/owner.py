@@ -31,7 +31,7 @@ def is_same_file(owner: Owner, file: Path, state: Path) -> bool:
 
 
 def read_owner(db: Checkpoint) -> Owner:
-    file, relative_file, traits = db.execute("SELECT * FROM owner").fetchone() or Owner()
+    file, relative_file, traits = db.execute("SELECT * FROM owner").fetchone() or (None, None, None)
     return Owner(file, relative_file, jsontext.loads(traits or "null"))
 
 

@@ -109,7 +109,8 @@ class Queue:
                 SELECT work_id FROM batches CROSS JOIN items ON batch_id = batches.id
                 WHERE created_at >= :cutoff)
             AND work_id NOT IN (SELECT work_id FROM submitted)
-            AND row NOT IN (SELECT row FROM links JOIN actions USING (identity_id) WHERE state = 'intended')"""
+            AND row NOT IN (
+                SELECT links.row FROM links JOIN actions USING (identity_id) WHERE state = 'intended')"""
         values = {
             "batch": self._batch_id,
             "cutoff": read_before,

@@ -18,12 +18,14 @@ class TaskFacts(NamedTuple):
 def known_version(db: Checkpoint, job: Job) -> str | None:
     """The version that this task has run under.
 
-    Format 1 knew a task by its named parts alone. The first task to run that has the same is taken for it.
+    Format 1 saw less of a task. The first to run that looks the same to it is taken for that version.
     """
-    query = """SELECT version FROM tasks WHERE fingerprint = ? OR (fingerprint IS NULL AND version = ?)
-        ORDER BY fingerprint IS NULL"""
-    found = db.execute(query, (job.fingerprint, job.named_fingerprint)).fetchone()
-    return found[0] if found else None
+    if found := db.execute("SELECT version FROM tasks WHERE fingerprint = ?", (job.fingerprint,)).fetchone():
+        return str(found[0])
+    if not db.has("SELECT 1 FROM tasks WHERE fingerprint IS NULL"):
+        return None
+    version = jsontext.digest(job.format_1_parts)[:12]
+    return version if is_from_format_1(db, version) else None
 
 
 def is_from_format_1(db: Checkpoint, version: str) -> bool:
@@ -46,7 +48,7 @@ def changed_parts(db: Checkpoint, version: str, job: Job) -> list[str]:
     """The names of the parts in which today's task differs from that version."""
     (parts,) = db.execute("SELECT parts FROM tasks WHERE version = ?", (version,)).fetchone()
     before = jsontext.loads(parts)
-    now = job.named_parts if is_from_format_1(db, version) else job.parts
+    now = job.format_1_parts if is_from_format_1(db, version) else job.parts
     return sorted(part for part in before | now if before.get(part) != now.get(part))
 
 

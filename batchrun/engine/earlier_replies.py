@@ -36,7 +36,7 @@ def store_earlier_replies(db: Checkpoint, plan: Plan, version: str) -> None:
 def _outputs(
     db: Checkpoint, main: Route, row: calls.EarlierRow
 ) -> Iterator[tuple[Route, str, dict[str, Any] | None, str | None]]:
-    """Each route that gave an output, its step's name, and the outputs before it. A submitted row has none."""
+    """Each route, its step's name, the outputs before it, and its own. A submitted row has no output."""
     if not isinstance(main.task, SequenceTask):
         if row.output or row.is_submitted:
             yield main, "task", None, row.output

@@ -29,9 +29,8 @@ def check_task(
     if not at_stake:
         return
     before = max(at_stake, key=at_stake.__getitem__)
-    lines = [
-        f"The task has changed ({', '.join(versions.changed_parts(db, before, job))}) since {rows} got a good result."
-    ]
+    parts = ", ".join(versions.changed_parts(db, before, job))
+    lines = [f"The task has changed ({parts}) since {rows} got a good result."]
     model = versions.task_facts(db)[before].model
     if model and job.model and model != job.model:
         lines.append(f"The model was {model}, and is now {job.model}.")
@@ -56,14 +55,14 @@ def check_edits(db: Checkpoint, job: Job, latest: StoredBatch | None, layout: La
     if not (lost := identities.count_lost(db)) or not (gained := identities.gained_rows(db, latest, layout)):
         return
     if has_key:
-        cause = f"Those have no {layout.key_column!r} to know them by"
-        remedy = f"set input.key to a column that they had, or first run the last input with {layout.key_column!r} added"
+        cause = f"The old rows have no {layout.key_column!r}, so"
+        remedy = "set input.key to a column that they had, or first run the last input with that column added"
     else:
-        cause, remedy = "With no key", "set input.key to the column that names each row"
+        cause, remedy = "With no key,", "set input.key to the column that names each row"
     raise UsageError(
-        f"This input lacks {plural(lost, 'row')} that the job has acted on, and has {plural(len(gained), 'new row')} "
-        f"(the first is row {gained[0]:,}). {cause}, {'so ' if has_key else ''}an edit cannot be told from a new row, and "
-        f"would act twice. Nothing was run.\n"
+        f"This input lacks {plural(lost, 'row')} that the job has acted on, and has "
+        f"{plural(len(gained), 'new row')} (the first is row {gained[0]:,}). {cause} an edit cannot be told "
+        "from a new row, and would act twice. Nothing was run.\n"
         f"  To follow rows through edits, {remedy}.\n"
         "  To act on every new or changed row, set `task.on_change: act`."
     )

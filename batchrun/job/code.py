@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, nearest
-from . import reloading
-from .data_files import watch_files
-from .imports import Imports, Module
+from .fingerprint import reloading
+from .fingerprint.data_files import watch_files
+from .fingerprint.imports import Imports, Module
 from .settings import Code
 
 

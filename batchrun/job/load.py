@@ -14,7 +14,7 @@ from ..errors import UsageError
 from . import command_line
 from . import values as v
 from .code import label
-from .fingerprint import named_parts, reached_parts
+from .fingerprint.parts import format_1_parts, task_parts
 from .resolve import parts_of, resolve_fallbacks, resolve_task
 from .settings import FallbackSettings, Settings
 
@@ -103,22 +103,18 @@ class Job:
         return self.source.is_unnamed and not self.settings.name
 
     @cached_property
-    def named_parts(self) -> dict[str, str]:
-        return named_parts(self.settings.task, self.source.folder)
-
-    @cached_property
     def parts(self) -> dict[str, str]:
-        return self.named_parts | reached_parts(self.settings.task, self.source.folder)
+        """Worked out once, before any row runs: a task may change the values that it reads."""
+        return task_parts(self.settings.task, self.source.folder)
 
     @cached_property
     def fingerprint(self) -> str:
-        # In a list, so that it is never the same as `named_fingerprint`.
+        # In a list, so that it is never the same as a version from format 1.
         return jsontext.digest([self.parts])[:12]
 
     @cached_property
-    def named_fingerprint(self) -> str:
-        """What a checkpoint of format 1 knows this task by."""
-        return jsontext.digest(self.named_parts)[:12]
+    def format_1_parts(self) -> dict[str, str]:
+        return format_1_parts(self.settings.task, self.source.folder)
 
     @property
     def model(self) -> str | None:

@@ -10,7 +10,7 @@ from ..checkpoint.versions import task_facts
 
 
 def provenance(db: Checkpoint, batch: StoredBatch, good_results: int) -> dict[str, Any]:
-    """The summary's fields. The first three are of the one task that gave results, or else of the last run."""
+    """The summary's fields. They name the one task that gave results, or else that of the last run."""
     tasks = task_facts(db)
     used = {}
     if good_results:

@@ -120,7 +120,7 @@ class StepStore(Protocol):
     async def together(self, call: Call, steps: Sequence[Coroutine[Any, Any, Taken]]) -> list[Taken]: ...
 
     def finished_tools(self, call: Call) -> list[tuple[str, str, Any]]:
-        """The name, arguments and result of each that this item has from another conversation, actions first."""
+        """The name, arguments and result of each that is from another conversation, actions first."""
 
     def has_reply(self, call: Call, chain: Any, name: str, dialogue: Any) -> bool:
         """Whether this item has a stored reply to that turn."""

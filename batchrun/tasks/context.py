@@ -56,7 +56,8 @@ class Context:
     key: str
     # Counts from 1.
     attempt: int
-    # The same across retries, resumes, batches and edits of a row that has a key. Each step and tool call has its own.
+    # The same across retries, resumes, batches, and edits of a row that has a key.
+    # Each step and tool call has its own.
     idempotency_key: str
     # In a fallback, why the task failed.
     error: Failure | None

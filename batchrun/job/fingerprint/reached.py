@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from . import command_line
-from .code import load_function, module_of, modules_behind
+from .. import command_line
+from ..code import load_function, module_of, modules_behind
+from ..resolve import every_task
+from ..settings import TaskSettings
 from .credentials import is_credential_file
 from .data_files import file_digest
 from .imports import Module
@@ -14,9 +16,7 @@ from .objects import Digest, object_parts
 from .own_state import OwnState
 from .ownership import is_own_file
 from .reloading import files_opened_by
-from .resolve import every_task
 from .scripts import named_scripts, scripts_behind, scripts_started
-from .settings import TaskSettings
 
 
 class Reach:

@@ -7,7 +7,7 @@ import types
 from pathlib import Path
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages", "node_modules"}
-_LIBRARIES = (Path(os.__file__).resolve().parent, Path(__file__).resolve().parents[1])
+_LIBRARIES = (Path(os.__file__).resolve().parent, Path(__file__).resolve().parents[2])
 _SYSTEM_FOLDERS = {"bin", "dev", "etc", "lib", "nix", "opt", "proc", "run", "sbin", "snap", "sys", "usr"}
 
 

@@ -1,0 +1,85 @@
+"""What shapes a task's answers, and nothing else."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...jsontext import digest
+from .. import command_line
+from ..code import label, source_text
+from ..settings import Code, TaskSettings
+from .format_1 import describe_function
+from .reached import Reach
+from .scripts import named_scripts
+
+
+def task_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
+    """A digest for each part of the task, under the name that a person knows it by."""
+    named = {name: digest(value) for name, value in _parts(task, folder, "task") if _is_data(value)}
+    return named | _reached_parts(task, folder, named)
+
+
+def format_1_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
+    """What a checkpoint of format 1 knows the task by, so these names and digests must never change."""
+    return {
+        name: digest(describe_function(value, folder) if callable(value) else value)
+        for name, value in _parts(task, folder, "task")
+        if value is not None
+    }
+
+
+def _is_data(value: Any) -> bool:
+    return value is not None and not callable(value)
+
+
+def _reached_parts(task: TaskSettings, folder: Path, taken: Collection[str]) -> dict[str, str]:
+    """A digest for each piece of the user's own code, and each value, that the named parts lead to."""
+    found: dict[tuple[str, str], list[str | None]] = {}
+    for where, name, value in Reach(task, folder).parts(task, "task"):
+        found.setdefault((where, name), []).append(value)
+    parts = {}
+    for (where, name), digests in found.items():
+        if None in digests:
+            # No earlier run has this digest, so the user is asked before any result is reused.
+            parts[f"{where} ({name}, which cannot be compared)"] = os.urandom(8).hex()
+        elif f"{where} ({name})" in taken:
+            parts[f"{where} (another {name})"] = digest(digests)
+        else:
+            parts[f"{where} ({name})"] = digest(digests)
+    return parts
+
+
+def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, Any]]:
+    """Those that the task names itself."""
+    yield from (
+        (f"{where}.{key}", getattr(task, key)) for key in ("prompt", "system", "model", "params", "output")
+    )
+    yield f"{where}.attachments", task.attachments or None
+    yield f"{where}.steps", [step.name for step in task.steps] or None
+    yield (
+        f"{where}.tools",
+        [[tool.name, tool.description, tool.mcp and tool.mcp.only] for tool in task.tools] or None,
+    )
+    for key in ("python", "check"):
+        code: Code | None = getattr(task, key)
+        if isinstance(code, str):
+            yield f"{where}.{key}", label(code)
+            yield f"{where}.{key} ({Path(code.rpartition(':')[0]).name})", source_text(code, folder)
+        elif code:
+            yield f"{where}.{key}", code
+    if task.command:
+        yield from _program(command_line.split(task.command, f"{where}.command"), folder, f"{where}.command")
+    if task.reflect:
+        yield from _parts(task.reflect, folder, f"{where}.reflect")
+    for part in (*task.steps, *task.tools):
+        yield from _parts(part.task, folder, part.where)
+    for tool in task.tools:
+        yield from _program(tool.mcp.command, folder, f"{tool.where}.mcp") if tool.mcp else ()
+
+
+def _program(words: tuple[str, ...], folder: Path, where: str) -> Iterator[tuple[str, Any]]:
+    yield where, words
+    for word in named_scripts(words, folder):
+        yield f"{where} ({Path(word).name})", hashlib.sha256((folder / word).read_bytes()).hexdigest()
