@@ -15,7 +15,7 @@ from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
 from .engine import admission, naming
-from .engine.admission import Choices
+from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
 from .engine.notify import notify
 from .engine.plan import Plan
@@ -57,6 +57,7 @@ def run(
     batch: str | None = None,
     keep: bool = False,
     redo: bool = False,
+    go_back: bool = False,
     take_over: bool = False,
     log: PathLike | None = None,
     progress: bool = False,
@@ -69,10 +70,9 @@ def run(
     dicts, or a DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and
     `concurrency`.
     """
-    plan, rows, folder = _prepare(job, data, state, settings, keep=keep)
-    request = Request(
-        "run", Choices(batch, keep, redo, take_over), _selection(limit), progress=progress, waits=wait
-    )
+    choices = Choices(batch, keep, redo, take_over, go_back)
+    plan, rows, folder = _prepare(job, data, state, settings, choices)
+    request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
     request = _with_targets(request, output, log, rows if isinstance(rows, Path) else None)
     return _work(folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request))
 
@@ -165,7 +165,7 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
 
 def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **settings: Any) -> dict[str, Any]:
     """What `run` would find and how it would treat errors. Nothing is called or stored."""
-    plan, rows, folder = _prepare(job, data, state, settings, keep=choices.keep)
+    plan, rows, folder = _prepare(job, data, state, settings, choices)
     with open_checkpoint(folder.checkpoint) as db, db.transaction():
         candidate = admission.from_input(db, plan, rows, choices, always_stage=True)
         counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today)
@@ -194,11 +194,11 @@ def rehearse(
 ) -> "Rehearsal":
     from .engine import rehearsal
 
-    return rehearsal.rehearse(*_prepare(job, data, state, settings), limit, inject)
+    return rehearsal.rehearse(*_prepare(job, data, state, settings, Choices()), limit, inject)
 
 
 def _prepare(
-    job: JobLike, data: Input, state: State, settings: Mapping[str, Any], *, keep: bool = False
+    job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices
 ) -> tuple[Plan, Data, JobFolder]:
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     loaded = load_job(JobSource.of(job, path and named_after(path)).with_settings(settings))
@@ -208,7 +208,7 @@ def _prepare(
     near = loaded.source.folder if loaded.source.file else home
     plan, state_folder = Plan(loaded), find_state(state, near)
     if loaded.is_unnamed:
-        name = naming.name_unnamed(loaded, state_folder, can_act=plan.can_act, is_edit=keep)
+        name = naming.name_unnamed(loaded, state_folder, choices, can_act=plan.can_act)
         plan.job = loaded.renamed(name)
     return plan, rows, JobFolder(state_folder / plan.job.name)
 

@@ -1,4 +1,6 @@
-"""Kill real runs at random moments, under a server that misbehaves, and check the promises after each kill.
+"""Kill real runs at random moments, and check the promises after each kill.
+
+The server misbehaves, and between runs rows are edited, columns come and go, and settings change.
 
 Usage: soak.py KILLS [SEED]
 """
@@ -19,6 +21,7 @@ from project import BATCHRUN, Project, read_csv
 from protocols import use
 
 ROWS, CONCURRENCY = 150, 6
+KINDS = ("prompt", "agent", "steps", "own steps", "command")
 CODE = """
 def look(n: int):
     return n * 7
@@ -36,6 +39,9 @@ def pay_row(row):
 
 def was_row_paid(row):
     return was_paid(row["id"])
+
+def confirm_command(row):
+    return was_row_paid(row) and f"{row['id']} and {look(int(row['id']))}"
 
 def with_own_steps(row, ctx):
     found = ctx.step("look", look, int(row["id"]))
@@ -62,6 +68,17 @@ def tasks(server):
         },
         # It has no `confirm`, so a row that is cut off in its action ends in doubt.
         "own steps": {"python": "tasks.py:with_own_steps"},
+        # It pays late, so one that outlived a kill would pay after `confirm` had said no.
+        "command": {
+            "command": [
+                "sh",
+                "-c",
+                'sleep 0.03; echo pay$0 >> ran.log; echo "$0 and $(($0 * 7))"',
+                "{{ id }}",
+            ],
+            "idempotent": False,
+            "confirm": "tasks.py:confirm_command",
+        },
     }
 
 
@@ -81,20 +98,42 @@ class Round:
             program,
         )
         self.good, self.answered, self.asked_again, self.phases = {}, Counter(), [], Counter()
+        self.ever_good = set()
         # Enough bytes that copying and exporting take a moment.
-        self.project.input([{"id": number, "text": "x" * 20_000} for number in range(ROWS)])
+        self.rows = [{"id": str(number), "text": "x" * 20_000} for number in range(ROWS)]
+        self.edited, self.changes, self.ignored, self.latest = set(), 0, [], None
+        self.executor = chance.choice(["thread", "thread", "process"])
         self.project.code(CODE)
+        self.write_job()
+        server.reply = self.reply
+
+    def write_job(self):
+        self.project.input(self.rows)
         self.project.job(
-            tasks(server)[kind],
+            tasks(self.server)[self.kind],
+            input={"ignore": self.ignored},
             retry={"attempts": 30, "wait": 0.002, "backoff": "fixed"},
             limits={"concurrency": CONCURRENCY},
-            executor=chance.choice(["thread", "thread", "process"]),
+            executor=self.executor,
         )
-        server.reply = self.reply
+
+    def change_something(self):
+        """None of this is in a prompt, so every reply still fits."""
+        self.changes += 1
+        match self.chance.choice(["rows", "column", "setting"]):
+            case "rows":
+                for row in self.chance.sample(self.rows, 5):
+                    row["text"] = f"edit {self.changes}"
+                    self.edited.add(row["id"])
+            case "column":
+                self.rows = [row | {f"added {self.changes}": "new"} for row in self.rows]
+            case "setting":
+                self.ignored = [] if self.ignored else ["text"]
+        self.write_job()
 
     async def reply(self, call):
         number, turn = call.prompt.split()[0], (call.prompt, len(call.results))
-        if number in self.good:
+        if number in self.ever_good:
             self.asked_again.append(number)
         await asyncio.sleep(self.chance.uniform(0, 0.01))
         mishap = self.chance.random()
@@ -146,22 +185,22 @@ class Round:
         return self.process.returncode == -9
 
     def check(self):
-        path, found = self.project.folder / "batches/job/checkpoint.db", []
+        path, found, latest = self.project.folder / "batches/job/checkpoint.db", [], None
         if path.exists():
             with contextlib.closing(sqlite3.connect(path)) as db:
                 assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
                 if db.execute("PRAGMA user_version").fetchone() != (0,):
-                    found = db.execute(
-                        "SELECT key, status, output ->> '$', error_type FROM results"
-                    ).fetchall()
+                    (latest, _) = db.execute("SELECT id, max(used_at) FROM batches").fetchone()
+                    query = "SELECT key, status, output ->> '$', error_type FROM results WHERE batch_id = ?"
+                    found = db.execute(query, (latest,)).fetchall()
         assert len(found) in (0, ROWS), "half an input is a batch"
         good = {key: output for key, status, output, _ in found if status in ("succeeded", "retried")}
-        assert self.good.items() <= good.items(), "a good result has regressed"
+        assert latest != self.latest or self.good.items() <= good.items(), "a good result has regressed"
         assert all(output == answer(key) for key, output in good.items()), "a row has another's answer"
         assert set(self.project.ran().values()) <= {1}, "an action has happened twice"
         repeats = self.answered.total() - len(self.answered)
         assert repeats <= CONCURRENCY * self.phases.total(), "more was repeated than was in flight"
-        errors = {kind for *_, kind in found if kind}
+        errors = {kind for key, *_, kind in found if kind and (kind, key in self.edited) != ("Repeat", True)}
         assert errors <= ({"InDoubt"} if self.kind == "own steps" else set()), f"a row is blamed: {errors}"
         assert not self.asked_again, "a row was asked for after it had a result"
         if self.process.returncode == -9:
@@ -175,21 +214,22 @@ class Round:
                 if good != self.good
                 else "starting"
             ] += 1
-        self.good = good
+        self.good, self.latest = good, latest
+        self.ever_good |= good.keys()
 
     def check_the_end(self):
         results = read_csv(self.project.folder / "batches/job/latest/results.csv")
         assert [row["id"] for row in results] == list(map(str, range(ROWS)))
-        in_doubt = [row for row in results if row["_status"] == "failed"]
-        assert all(row["output"] == answer(row["id"]) for row in results if row not in in_doubt)
+        assert all(row["output"] == answer(row["id"]) for row in results if row["_status"] != "failed")
+        in_doubt = [row for row in results if row["_error"].startswith("InDoubt")]
         assert len(in_doubt) <= CONCURRENCY * self.phases.total()
         assert len(self.project.ran()) >= (self.kind != "prompt") * (ROWS - len(in_doubt)), (
             "an action was lost"
         )
-        assert not list(self.project.folder.glob("batches/job/*/.*.tmp")), "a half-written file is left"
+        assert not list(self.project.folder.glob("batches/job/latest/.*.tmp")), "a half-written file is left"
 
 
-def soak(kills, seed, kinds=("prompt", "agent", "steps", "own steps"), program=(BATCHRUN,)):
+def soak(kills, seed, kinds=KINDS, program=(BATCHRUN,)):
     """Returns how many kills fell in each phase."""
     chance, phases = random.Random(seed), Counter()
     while phases.total() < kills:
@@ -199,7 +239,8 @@ def soak(kills, seed, kinds=("prompt", "agent", "steps", "own steps"), program=(
             while batch.run_once(
                 phases.total() + batch.phases.total() < kills and batch.phases["exporting"] < 2
             ):
-                pass
+                if chance.random() < 0.4:
+                    batch.change_something()
             batch.check_the_end()
             phases += batch.phases
     return phases

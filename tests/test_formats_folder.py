@@ -56,7 +56,10 @@ def test_only_an_edit_runs_a_file_again(docs):
 
     shutil.move("one", "two [2]")
     os.utime("two [2]/docs/a.txt", (1, 1))
-    assert docs.json("run", "two [2]/jobs/job.yaml", "--state", "state")["batch"] == first["batch"]
+    assert (
+        docs.json("run", "two [2]/jobs/job.yaml", "--state", "state", "--take-over")["batch"]
+        == first["batch"]
+    )
 
     shutil.move("two [2]/docs", "elsewhere")
     docs.write("elsewhere/b.md", b"\xff edit")

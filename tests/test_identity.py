@@ -115,8 +115,11 @@ def test_redo_starts_one_new_batch_and_going_back_finds_the_old_one(project, run
     assert project.ran().total() == 3
     assert list(first.to_pandas()["upper"]) == [f"ROW {n}" for n in range(4)]
     project.code(TASK)
-    assert run().id == first.id
+    assert "--go-back" in project.cli("run", code=2).stderr
+    assert run(go_back=True).id == run().id == first.id
     assert not project.ran()
+    project.code(TASK + "# new")
+    assert "no batch of this job has had this task" in project.cli("run", "--go-back", code=2).stderr
 
 
 def test_resume_can_redo_without_the_input(project, run):

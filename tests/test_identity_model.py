@@ -5,10 +5,11 @@ import shutil
 import signal
 import tempfile
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from project import read_json_lines
@@ -36,6 +37,17 @@ class Outcome(NamedTuple):
     version: int
     could_pass: bool
     run: int
+    by_hand: bool = False
+
+
+@dataclass(eq=False)
+class Lineage:
+    version: int
+    is_open_redo: bool
+    kept_for: int | None = None
+    # Work is a text and which occurrence of it. A batch is its texts, and the outcomes too old for it.
+    work: dict = field(default_factory=dict)
+    batches: dict = field(default_factory=dict)
 
 
 class Identity(RuleBasedStateMachine):
@@ -44,15 +56,32 @@ class Identity(RuleBasedStateMachine):
         self.state = tempfile.mkdtemp()
         self.version = self.runs = 0
         self.batch = self.latest = None
-        self.start_lineage(is_redo=False)
+        # The latest first.
+        self.lineages = [Lineage(0, is_open_redo=False)]
+        self.use(self.lineages[0])
 
     def teardown(self):
         shutil.rmtree(self.state)
 
-    def start_lineage(self, is_redo):
-        # Work is a text and which occurrence of it. A batch is its texts, and the outcomes too old for it.
-        self.work, self.batches = {}, {}
-        self.redone_as, self.kept_for = self.version if is_redo else None, None
+    def use(self, lineage):
+        self.lineage, self.work, self.batches = lineage, lineage.work, lineage.batches
+
+    def current_lineage(self):
+        for lineage in self.lineages:
+            if lineage.batches and (
+                lineage.version == self.version or any(o.output for o in lineage.work.values())
+            ):
+                return lineage
+        return self.lineages[0]
+
+    def good_versions(self, texts):
+        outcomes = filter(None, (self.outcome(texts, item) for item in self.items(texts)))
+        return {found.version for found in outcomes if found.status == "good"}
+
+    def is_guarded(self):
+        latest = next(filter(None, map(self.good_versions, reversed(self.batches))), set())
+        at_stake = self.good_versions(self.texts) | latest
+        return at_stake - {self.version} and self.lineage.kept_for != self.version
 
     def items(self, texts):
         return [(text, texts[:index].count(text)) for index, text in enumerate(texts)]
@@ -89,6 +118,8 @@ class Identity(RuleBasedStateMachine):
             status = "skipped" if text == "unwanted" else "failed" if text in ERRORS else "good"
             output = f"{text} v{self.version}" if status == "good" else None
             self.work[text, occurrence] = Outcome(status, output, self.version, text == "flaky", self.runs)
+        if not self.batch.counts["pending"]:
+            self.lineage.is_open_redo = False
         self.compare()
 
     def compare(self):
@@ -125,24 +156,35 @@ class Identity(RuleBasedStateMachine):
         interrupts=st.booleans(),
     )
     def run(self, flag, limit, interrupts):
-        if flag == "redo" and self.redone_as != self.version:
-            self.start_lineage(is_redo=True)
-        known = list(filter(None, (self.outcome(self.texts, item) for item in self.items(self.texts))))
-        is_at_stake = any(found.status == "good" and found.version != self.version for found in known)
-        if is_at_stake and flag != "keep" and self.kept_for != self.version:
+        before, lineage = self.lineage, self.current_lineage()
+        if flag == "redo" and not (lineage.is_open_redo and lineage.version == self.version):
+            lineage = Lineage(self.version, is_open_redo=True)
+        elif not lineage.batches:
+            lineage.version = self.version
+        self.use(lineage)
+        if flag != "keep" and self.is_guarded():
             with pytest.raises(batchrun.UsageError, match="--keep"):
-                self.call("run")
+                self.call("run", redo=flag == "redo")
+            self.use(before)
             return
-        self.kept_for = self.version if flag == "keep" else self.kept_for
-        self.batches.setdefault(self.texts, {found for found in self.work.values() if found.could_pass})
-        self.latest = self.texts
+        self.lineages = [lineage, *(other for other in self.lineages if other is not lineage)]
+        if flag == "keep" or lineage.kept_for != self.version:
+            lineage.kept_for = self.version if flag == "keep" else None
+        too_old = self.batches.pop(self.texts, {found for found in self.work.values() if found.could_pass})
+        # A failure or a skip is its task's, unless a person gave it.
+        self.batches[self.texts] = too_old | {
+            found
+            for found in self.work.values()
+            if found.status != "good" and found.version != self.version and not found.by_hand
+        }
+        self.latest, self.batch_version = self.texts, self.version
         due = [item for item in self.items(self.texts) if not self.outcome(self.texts, item)]
         self.settle(due[:limit], *self.call("run", interrupts, limit=limit, **{flag: True} if flag else {}))
 
     @precondition(lambda self: self.batch)
     @rule()
     def retry(self):
-        self.kept_for = self.version
+        self.lineage.kept_for = self.batch_version = self.version
         outcomes = {item: self.outcome(self.latest, item) for item in self.items(self.latest)}
         self.settle(
             [item for item, found in outcomes.items() if not found or found.status == "failed"],
@@ -157,20 +199,27 @@ class Identity(RuleBasedStateMachine):
             self.results[index]["key"], self.batch, done=done, output="by hand" if done else None
         )
         self.runs += 1
-        outcomes = filter(None, (self.work.get(item) for item in self.items(self.latest)))
-        version = max(outcomes, key=lambda found: found.run).version
         verdict = ("good", "by hand") if done else ("skipped", None)
-        self.work[self.items(self.latest)[index]] = Outcome(*verdict, version, False, self.runs)
+        self.work[self.items(self.latest)[index]] = Outcome(
+            *verdict, self.batch_version, False, self.runs, True
+        )
         self.compare()
 
     @precondition(lambda self: self.batch)
     @rule()
     def prune(self):
         prune_job(JobFolder(self.batch.files["checkpoint"].parent), keep=1, older_than=0, dry_run=False)
-        self.batches = {self.latest: self.batches[self.latest]}
+        for texts in set(self.batches) - {self.latest}:
+            del self.batches[texts]
+        self.lineages = [self.lineage]
 
 
 Identity.TestCase.settings = settings(
-    max_examples=40, stateful_step_count=20, derandomize=True, deadline=None, database=None
+    max_examples=40,
+    stateful_step_count=20,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
 )
 TestIdentity = Identity.TestCase

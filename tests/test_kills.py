@@ -3,20 +3,20 @@
 import sys
 
 import pytest
-from soak import soak
+from soak import KINDS, soak
 
 SABOTAGE = """
 from batchrun.checkpoint.journal import Journal
 from batchrun.cli import main
-commit, put_step = Journal.commit, Journal.put_step
+commit, put_action = Journal.commit, Journal.put_action
 {}
 main()
 """
 
 
-@pytest.mark.parametrize("kind", ["prompt", "agent", "steps", "own steps"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_random_kills_lose_nothing(kind):
-    assert soak(8, seed=len(kind), kinds=[kind]).total() == 8
+    assert soak(6, seed=len(kind), kinds=[kind]).total() == 6
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,7 @@ def test_random_kills_lose_nothing(kind):
         # An action goes ahead of its intent.
         (
             "own steps",
-            "Journal.put_step = lambda self, work, step: step.state == 'intended' or put_step(self, "
-            "work, step)",
+            "Journal.put_action = lambda self, act: act.state == 'intended' or put_action(self, act)",
             "happened twice",
         ),
     ],

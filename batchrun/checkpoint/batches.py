@@ -89,6 +89,12 @@ def lineage_of(db: Checkpoint, batch: StoredBatch) -> Lineage:
     return next(lineage for lineage in lineages(db) if lineage.id == batch.lineage_id)
 
 
+def lineage_for_task(db: Checkpoint, name: str, version: str) -> Lineage | None:
+    """The latest that began with this task or was kept for it, and has anything to show."""
+    fitting = (one for one in lineages(db) if one.name == name and version in (one.version, one.kept_for))
+    return next((lineage for lineage in fitting if has_paid(db, lineage)), None)
+
+
 def latest_batch(db: Checkpoint, name: str) -> StoredBatch | None:
     """Among those with this name from --batch, or with none."""
     named = {lineage.id for lineage in lineages(db) if lineage.name == name}

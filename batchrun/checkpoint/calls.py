@@ -87,8 +87,9 @@ def follow_renamed_rows(db: Checkpoint, scope: str, earlier: StoredBatch, batch:
         """UPDATE OR IGNORE calls SET key = now.key FROM pairs
         CROSS JOIN items was ON was.batch_id = ? AND was.row = earlier
         CROSS JOIN items now ON now.batch_id = ? AND now.row = later
-        WHERE calls.key = was.key AND calls.key != now.key AND calls.work_id IN (
-            SELECT work.id FROM work JOIN lineages ON lineages.id = lineage_id WHERE name = ?)""",
+        WHERE calls.key = was.key AND calls.key != now.key AND NOT EXISTS (
+            SELECT 1 FROM work JOIN lineages ON lineages.id = lineage_id
+            WHERE work.id = calls.work_id AND name != ?)""",
         (earlier.id, batch.id, scope),
     )
 

@@ -8,6 +8,9 @@ from .database import Checkpoint
 
 _CHOSEN = "(SELECT value FROM json_each(:batches))"
 _UNSEEN = "(SELECT id FROM temp.unseen)"
+# A reply goes with the work that last used it, unless a row that is still to run may want it.
+_USELESS_CALL = """work_id IS NULL
+    AND key NOT IN (SELECT key FROM results WHERE status IN ('pending', 'failed'))"""
 _DELETIONS = (
     "DELETE FROM events WHERE work_id IS NULL AND run_id IN (SELECT id FROM runs WHERE batch_id IN "
     f"{_CHOSEN})",
@@ -18,6 +21,9 @@ _DELETIONS = (
     f"DELETE FROM items WHERE batch_id IN {_CHOSEN}",
     f"DELETE FROM batches WHERE id IN {_CHOSEN}",
     "CREATE TEMP TABLE unseen AS SELECT id FROM work WHERE id NOT IN (SELECT work_id FROM items)",
+    # No other batch can use the replies of a --batch NAME.
+    """DELETE FROM calls WHERE work_id IN (SELECT work.id FROM work JOIN lineages l ON l.id = lineage_id
+        WHERE l.name NOT IN (SELECT lineages.name FROM batches JOIN lineages ON lineages.id = lineage_id))""",
     # A row may come back in a later input, and then finds its outcome or its steps.
     f"""DELETE FROM work WHERE id IN {_UNSEEN}
         AND id NOT IN (SELECT work_id FROM submitted)
@@ -26,11 +32,8 @@ _DELETIONS = (
                 AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",
     # The ids of deleted work may be given out again.
     f"UPDATE actions SET work_id = NULL WHERE work_id IN {_UNSEEN} AND work_id NOT IN (SELECT id FROM work)",
-    # A reply goes with the work that last used it, unless a row that is still to run may want it.
-    """UPDATE calls SET work_id = waiting.work_id
-        FROM (SELECT key, work_id FROM results WHERE status IN ('pending', 'failed')) AS waiting
-        WHERE calls.key = waiting.key AND calls.work_id NOT IN (SELECT id FROM work)""",
-    "DELETE FROM calls WHERE work_id NOT IN (SELECT id FROM work)",
+    "UPDATE calls SET work_id = NULL WHERE work_id NOT IN (SELECT id FROM work)",
+    f"DELETE FROM calls WHERE {_USELESS_CALL}",
     """DELETE FROM identities WHERE id NOT IN (SELECT identity_id FROM actions)
         AND content_id NOT IN (SELECT content_id FROM work)""",
     f"""DELETE FROM steps WHERE work_id IN {_UNSEEN} AND NOT EXISTS (
@@ -50,6 +53,10 @@ def doubts_in(db: Checkpoint, batch: StoredBatch) -> set[int]:
         OR (status IN ('pending', 'failed')
             AND work_id IN (SELECT work_id FROM actions WHERE state = 'intended')))"""
     return {work_id for (work_id,) in db.execute(query, (batch.id,))}
+
+
+def has_useless_calls(db: Checkpoint) -> bool:
+    return db.has(f"SELECT 1 FROM calls WHERE {_USELESS_CALL}")
 
 
 def delete_batches(db: Checkpoint, batches: Sequence[StoredBatch]) -> None:

@@ -150,7 +150,7 @@ CREATE TABLE calls (
     key TEXT NOT NULL,
     step TEXT NOT NULL,
     row INTEGER NOT NULL,
-    work_id INTEGER NOT NULL REFERENCES work,
+    work_id INTEGER REFERENCES work,          -- null once that is pruned
     run_id INTEGER NOT NULL REFERENCES runs,  -- that paid for it
     text TEXT,
     turn TEXT CHECK ((turn IS NULL) != (text IS NULL)),  -- JSON: an agent's messages, in place of text
@@ -176,7 +176,7 @@ CREATE TABLE actions (
     -- What was done with `idempotent: false`. These outlive every batch.
     id INTEGER PRIMARY KEY,
     identity_id INTEGER NOT NULL REFERENCES identities,
-    work_id INTEGER,           -- that last had to do with it; it may have been pruned
+    work_id INTEGER REFERENCES work,  -- that last had to do with it; null once that is pruned
     at REAL NOT NULL,
     kind TEXT NOT NULL,        -- task, step, tool, or code for ctx.step
     name TEXT NOT NULL,

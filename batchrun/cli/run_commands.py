@@ -61,6 +61,7 @@ def _carry_out(
 @options.running
 @click.option("--batch", metavar="NAME", help="Separate work that reuses nothing; {date} stands for today.")
 @options.changed_task
+@click.option("--go-back", is_flag=True, help="The task is an earlier one again: go on from its results.")
 @click.option("--take-over", is_flag=True, help="The job file has moved: go on with its earlier work.")
 @click.option(
     "--dry-run", is_flag=True, help="Count the rows to do and the calls to pay for, and show the policy."
@@ -77,14 +78,14 @@ def run(dry_run: bool, **flags: Any) -> int:
     batchrun run tickets.csv --python tasks.py:triage --concurrency 32
     """
     from .. import api
-    from ..engine.admission import Choices
+    from ..engine.choices import Choices
     from . import render
 
     job, data = options.take_job(flags)
     if not dry_run:
         return _carry_out(api.run, job, data, **flags)
     stdout = reserve_stdout()
-    choices = Choices(*(flags[name] for name in ("batch", "keep", "redo", "take_over")))
+    choices = Choices(*(flags[name] for name in ("batch", "keep", "redo", "take_over", "go_back")))
     forecast = api.forecast(job, data, choices, state=flags["state"])
     say_json(forecast, stdout) if flags["as_json"] else say(render.forecast_lines(forecast), stdout)
     return 0

@@ -1,6 +1,5 @@
 """Which batch an input is, and which earlier work it builds on."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,37 +19,12 @@ from ..files.rows import input_digest, read_rows, with_keys_in_digests
 from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
 from ..job.row import Row, find_column
-from ..job.settings import folder_name
 from . import guards, naming
+from .choices import Choices
 from .earlier_replies import store_earlier_replies
 from .plan import Plan
 
 DRIFT_SAMPLE = 500
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What the user said about earlier work."""
-
-    name: str | None = None
-    keep: bool = False
-    redo: bool = False
-    # This job file is the one that had the job's name, and has moved.
-    take_over: bool = False
-
-    def __post_init__(self) -> None:
-        if self.keep and self.redo:
-            raise UsageError("--keep and --redo are opposites. Choose one.")
-
-    def lineage_name(self) -> str:
-        if self.name is None:
-            return ""
-        name = folder_name(self.name.replace("{date}", time.strftime("%Y-%m-%d")), "--batch")
-        if name.casefold() in ("latest", "lock") or name.casefold().startswith("checkpoint.db"):
-            raise UsageError(
-                f"--batch cannot be {name!r}: batchrun keeps a file of that name. Choose another."
-            )
-        return name
 
 
 @dataclass(frozen=True)
@@ -75,7 +49,11 @@ def from_input(
     today = _today(db, job)
     lineage = _current_lineage(db, name, today.version)
     notes = []
-    if choices.redo:
+    if choices.go_back:
+        if not (earlier := batches.lineage_for_task(db, name, today.version)):
+            raise UsageError("--go-back: no batch of this job has had this task. Use --keep or --redo.")
+        lineage = earlier
+    elif choices.redo:
         lineage, note = _redo(db, lineage, batches.latest_batch(db, name), job, today.version)
         notes.append(note)
     with copy_input(data, settings, job.source.folder) as source:
@@ -207,7 +185,7 @@ def _checked(
 ) -> Candidate:
     job, lineage, layout = plan.job, candidate.lineage, candidate.layout
     plan.check_columns(layout.columns, layout.hidden)
-    if not choices.keep:
+    if not (choices.keep or choices.go_back):
         guards.check_task(db, job, candidate.today.version, lineage, candidate.stored, is_resumed=is_resumed)
     identities.link_rows(db, lineage.name, layout)
     guards.check_edits(db, job, batches.latest_batch(db, lineage.name), layout)

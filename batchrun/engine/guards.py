@@ -36,11 +36,13 @@ def check_task(
         lines.append(f"The model was {model}, and is now {job.model}.")
     lines += [
         "If that is meant, add one of:",
-        "  --keep  those results stand, and only other rows run the new task",
-        "  --redo  every row runs again, in a new batch; a model call that is the same costs nothing",
+        "  --keep     those results stand, and only other rows run the new task",
+        "  --redo     every row runs again, in a new batch; a model call that is the same costs nothing",
     ]
+    if not is_resumed and batches.lineage_for_task(db, lineage.name, version) not in (None, lineage):
+        lines.append("  --go-back  this task has run before: its own results stand, and only other rows run")
     if has_acted(db, lineage.name):
-        lines.append("Neither repeats a finished action. If this is another job, give it its own `name`.")
+        lines.append("No finished action is repeated. If this is another job, give it its own `name`.")
     raise UsageError("\n".join(lines))
 
 

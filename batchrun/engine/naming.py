@@ -17,6 +17,7 @@ from ..job.code import located
 from ..job.load import Job
 from ..job.resolve import every_task
 from ..job.settings import Code
+from .choices import Choices
 
 
 def owner_for(job: Job, state: Path) -> Owner:
@@ -42,10 +43,10 @@ def check_owner(db: Checkpoint, job: Job) -> None:
     )
 
 
-def name_unnamed(job: Job, state: Path, *, can_act: bool, is_edit: bool) -> str:
+def name_unnamed(job: Job, state: Path, choices: Choices, *, can_act: bool) -> str:
     """For a library job with no `name`: that of the job which it is an edit of, or else a free one.
 
-    It is an edit if the two share a prompt, a command or a function, or if `is_edit` says so.
+    It is an edit if the two share a prompt, a command or a function, or if `keep` or `redo` says so.
     """
     traits, others = set(_traits(job, state)), list[tuple[float, str, bool]]()
     folders = [folder for folder in jobs_in(state) if _is_numbered(folder.name, job.name)]
@@ -63,7 +64,7 @@ def name_unnamed(job: Job, state: Path, *, can_act: bool, is_edit: bool) -> str:
                 unclaimed = folder.name
     if unclaimed:
         return unclaimed
-    if others and is_edit:
+    if others and choices.keep:
         return max(others)[1]
     for _, name, has_acted in others:
         if has_acted and can_act:
@@ -71,6 +72,8 @@ def name_unnamed(job: Job, state: Path, *, can_act: bool, is_edit: bool) -> str:
                 f"This job has no name, and may be an edit of job {name!r}, which has acted on its rows. "
                 f"If it is, pass name={name!r}, and no action is repeated. If not, pass another name."
             )
+    if others and choices.redo:
+        return max(others)[1]
     names = itertools.chain([job.name], (f"{job.name}-{number}" for number in itertools.count(2)))
     return next(name for name in names if JobFolder(state / name) not in folders)
 

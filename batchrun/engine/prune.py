@@ -26,7 +26,7 @@ def prune_job(folder: JobFolder, *, keep: int, older_than: float, dry_run: bool)
         before = _size(folder)
         with open_checkpoint(folder.checkpoint, write=True) as db:
             old, in_doubt = _choose(db, keep, time.time() - older_than)
-            if old and not dry_run:
+            if not dry_run and (old or pruning.has_useless_calls(db)):
                 # Files first: a batch can write them again, but files without a batch would stay for good.
                 for batch in old:
                     _remove_files(folder, batch)
@@ -59,7 +59,9 @@ def _remove_files(folder: JobFolder, batch: StoredBatch) -> None:
     home = folder.path / batch.name
     try:
         for name in _OWN_FILES:
-            (home / name).unlink(missing_ok=True)
+            # A run that was killed while writing it has left a temporary file too.
+            for path in (home / name, *home.glob(f".{name}.*.tmp")):
+                path.unlink(missing_ok=True)
     except OSError as error:
         raise WriteError(f"{home} cannot be removed: {error.strerror}.") from None
     with contextlib.suppress(OSError):  # a person's own files stay

@@ -22,7 +22,8 @@ from ..review.story import Story, story_of
 from ..review.summary import Summary
 from ..tasks.call import Call, Task
 from ..tasks.python import PYTHON_CONCURRENCY
-from .admission import Choices, from_input
+from .admission import from_input
+from .choices import Choices
 from .plan import Plan
 from .routes import Route
 from .session import Request, run_batch

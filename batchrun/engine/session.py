@@ -23,7 +23,8 @@ from ..review.edits import Edits
 from ..review.progress import Progress, progress_for
 from ..review.story import event_line
 from ..review.summary import Summary, publish, summarize
-from .admission import Candidate, Choices, admit
+from .admission import Candidate, admit
+from .choices import Choices
 from .custody import custody
 from .driver import drive, noting_signals
 from .floor import Stop
