@@ -148,14 +148,14 @@ KILLED_AT_THE_LAST_MOMENT = """
 import os, signal
 from batchrun.checkpoint import migration
 from batchrun.cli import main
-upgrade = migration._from_format_1
+upgrade = migration.from_format_1
 
-def upgrade_and_die(db, job):
+def upgrade_and_die(db, job_name):
     db.execute("PRAGMA cache_size = 1")  # so that the changes reach the log
-    upgrade(db, job)
+    upgrade(db, job_name)
     os.kill(os.getpid(), signal.SIGKILL)
 
-migration._from_format_1 = upgrade_and_die
+migration.from_format_1 = upgrade_and_die
 main()
 """
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import UsageError, WriteError
-from .schema import FORMAT_VERSION
+from .schema import FORMAT_VERSION, create_missing
 
 # The fault of the file or the disk; any other error of SQLite's is a bug of ours.
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
@@ -78,19 +78,30 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
         if write and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise _damaged(path, verdict.splitlines()[-1])
         if version < FORMAT_VERSION:
-            # Imported only when needed: sqlite-utils brings pandas with it.
-            from .migration import migrate
-
             if not write:
                 # A reader holds no lock, so it migrates a temporary copy. SQLite deletes that on closing.
                 copy = stack.enter_context(contextlib.closing(_connect(path, "")))
                 db.backup(copy)
                 db = copy
-            migrate(db, job_name=path.parent.name)
+            _make_current(db, version)
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA wal_autocheckpoint = 4000")
         db.execute("PRAGMA cache_size = -32000")
         yield db
+
+
+def _make_current(db: Checkpoint, version: int) -> None:
+    """In one transaction, so that a kill or a full disk leaves the checkpoint as it was."""
+    db.execute("PRAGMA journal_mode = WAL")
+    with db.transaction():
+        if version == 1:
+            # Imported only when needed: sqlite-utils brings pandas with it.
+            from . import migration
+
+            migration.from_format_1(db, job_name=db.path.parent.name)
+        else:
+            create_missing(db)
+        db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 def _address(path: Path, write: bool) -> str:

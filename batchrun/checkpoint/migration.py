@@ -1,4 +1,4 @@
-"""Bring a checkpoint to today's format, in one transaction: a kill or a full disk leaves it as it was."""
+"""Bring a checkpoint of an earlier release to today's format."""
 
 from typing import Any
 
@@ -14,39 +14,22 @@ from .actions import (
 )
 from .database import Checkpoint
 from .input_rows import CONTENT_KEY
-from .schema import FORMAT_VERSION, STATEMENTS
+from .schema import create_missing
 
 # The tables whose columns are not those of format 1. Each is made anew, and keeps the columns that it had.
 _RESHAPED = ("tasks", "lineages", "batches", "runs", "steps", "submitted")
 
 
-def migrate(checkpoint: Checkpoint, job_name: str) -> None:
+def from_format_1(checkpoint: Checkpoint, job_name: str) -> None:
     db = Database(checkpoint, execute_plugins=False)
-    db.enable_wal()
     # Otherwise the references in other tables would follow a table that is set aside.
     db.execute("PRAGMA legacy_alter_table = ON")
-    with checkpoint.transaction():
-        if db.execute("PRAGMA user_version").fetchone() == (1,):
-            _from_format_1(db, job_name)
-        else:
-            _create_missing(db)
-        db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-
-def _create_missing(db: Database) -> None:
-    present = {row["sql"] for row in db.query("SELECT sql FROM sqlite_master")}
-    for statement in STATEMENTS:
-        if statement not in present:
-            db.execute(statement)
-
-
-def _from_format_1(db: Database, job_name: str) -> None:
     for index in ("actions", "submitted_by_token"):
         db.execute(f"DROP INDEX {index}")
     db.table("_sqlite_migrations").drop(ignore=True)
     for name in _RESHAPED:
         db.rename_table(name, f"old_{name}")
-    _create_missing(db)
+    create_missing(checkpoint)
     for name in _RESHAPED:
         shared = ", ".join(db.table(name).columns_dict.keys() & db.table(f"old_{name}").columns_dict)
         # Actions were steps with a work_key, and have a table of their own now.

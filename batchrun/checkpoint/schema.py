@@ -1,5 +1,7 @@
 """The checkpoint's tables. Comments inside a statement are kept, so `.schema` explains itself."""
 
+import sqlite3
+
 FORMAT_VERSION = 2
 
 _SCHEMA = """
@@ -259,4 +261,10 @@ SELECT i.batch_id, i.row, i.line, i.key,
 FROM items i CROSS JOIN work w ON w.id = i.work_id
 """
 
-STATEMENTS = [statement.strip() for statement in _SCHEMA.split(";\n\n")]
+
+def create_missing(db: sqlite3.Connection) -> None:
+    """Make each table, index and view that the database lacks."""
+    present = {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")}
+    for statement in map(str.strip, _SCHEMA.split(";\n\n")):
+        if statement not in present:
+            db.execute(statement)

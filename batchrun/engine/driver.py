@@ -4,6 +4,7 @@ So a notebook's running loop is no obstacle, and a task that blocks the loop can
 """
 
 import contextlib
+import gc
 import resource
 import signal
 import threading
@@ -23,6 +24,9 @@ ABORT_TIME = 1.5
 SYNC_INTERVAL = 1.0
 # Open files that are kept for the checkpoint, the loop and imports.
 OWN_FILES = 48
+# Python looks for cycles after this many new objects. At its default of 700, every call in flight is looked
+# at again and again, which takes an eighth of a fast run's time.
+GC_THRESHOLD = 20_000
 
 
 @contextlib.contextmanager
@@ -71,6 +75,20 @@ def _fit_open_files(plan: Plan, progress: Progress) -> None:
         progress.say(f"{most:,} calls at once, not {chosen:,}: `ulimit -n` allows {limit:,} open files")
 
 
+@contextlib.contextmanager
+def _collecting_less_often() -> Iterator[None]:
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < GC_THRESHOLD:
+        yield
+        return
+    gc.set_threshold(GC_THRESHOLD)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_less_often()
 def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], progress: Progress) -> None:
     _fit_open_files(scheduler.floor.plan, progress)
     loop, errors = scheduler.loop, list[BaseException]()

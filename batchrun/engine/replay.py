@@ -33,7 +33,7 @@ class Lookup(NamedTuple):
 def request_digest(scope: str, task: "PromptTask", body: dict[str, Any]) -> bytes:
     """`scope` is the name from --batch. The provider counts, as two of them may call their models alike."""
     text = jsontext.canonical((scope, task.model.endpoint.provider_name, body))
-    return hashlib.sha256(text).digest()[:16]
+    return hashlib.blake2b(text, digest_size=16).digest()
 
 
 def request_of(scope: str, question: Question, row_json: str) -> bytes | None:
