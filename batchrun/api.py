@@ -14,7 +14,7 @@ from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
-from .engine import admission, naming
+from .engine import admission, earlier_work, naming
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
 from .engine.notify import notify
@@ -70,7 +70,7 @@ def run(
     dicts, or a DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and
     `concurrency`.
     """
-    choices = Choices(batch, keep, redo, take_over, go_back)
+    choices = Choices(batch, keep=keep, redo=redo, go_back=go_back, take_over=take_over)
     plan, rows, folder = _prepare(job, data, state, settings, choices)
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
     request = _with_targets(request, output, log, rows if isinstance(rows, Path) else None)
@@ -148,10 +148,8 @@ def resolve(
         raise UsageError("Name the rows to resolve: one or more keys, or an error type as in --error Repeat.")
     folder, stored = _locate(batch, state)
     with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
-        summary, resolved = resolve_items(folder, db, stored, keys, errors, done=done, output=output)
-    subject = f"{resolved[0]} is" if len(resolved) == 1 else f"{len(resolved):,} rows are"
-    note = f"{subject} marked {'done' if done else 'skipped'}."
-    return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, [note])
+        summary, notes = resolve_items(folder, db, stored, keys, errors, done=done, output=output)
+    return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
 
 
 def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch:
@@ -168,6 +166,8 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
     plan, rows, folder = _prepare(job, data, state, settings, choices)
     with open_checkpoint(folder.checkpoint) as db, db.transaction():
         candidate = admission.from_input(db, plan, rows, choices, always_stage=True)
+        if db.is_copy:
+            earlier_work.store_replies(db, plan, candidate.today.version)
         counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today)
         store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
         replays = Replays(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)

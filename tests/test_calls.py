@@ -224,6 +224,21 @@ def test_with_dedupe_a_failed_row_does_not_fail_those_that_waited_for_it(server)
     assert (nonzero(batch.counts), len(server.calls)) == ({"succeeded": 4, "failed": 1}, 2)
 
 
+def test_with_dedupe_a_reply_that_no_longer_passes_is_replaced_once(server):
+    run(server.task(dedupe=True), same_text(1))
+    batch = run(
+        server.task(dedupe=True, check=lambda output: "#1" not in output), same_text(20, 1), redo=True
+    )
+    assert (set(outputs(batch).values()), len(server.calls)) == ({"same #2"}, 2)
+
+
+def test_redoing_each_of_two_inputs_after_an_edit_pays_once_for_the_rows_that_they_share(server):
+    for task, redo in ((server.task(), False), (server.task(prompt="Now {{ text }}"), True)):
+        run(task, rows(3), redo=redo)
+        run(task, rows(4), redo=redo)
+    assert set(server.prompts.values()) == {1}
+
+
 def test_many_equal_requests_are_pointed_out_before_and_after(project, server):
     project.input(same_text(20))
     project.job(server.task())

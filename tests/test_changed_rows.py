@@ -392,7 +392,7 @@ def test_a_retried_function_finishes_the_actions_that_it_began_side_by_side():
     ("confirm", "ending", "calls"),
     [
         (lambda to: False, ["paid"], 2),
-        (lambda to: True, [None], 1),
+        (lambda to: True, [True], 1),
         (lambda to: f"paid {to}", ["paid me"], 1),
         (lambda to: None, "InDoubt", 1),
         (lambda to: 1 / 0, "InDoubt", 1),
@@ -457,3 +457,153 @@ def test_a_verdict_on_no_row_or_the_wrong_one_changes_nothing(project, words, sa
     batchrun.run(lambda row: 1 / 0, rows(1), key="id")
     assert said in project.cli("resolve", *words, "--done", code=2).stderr
     assert json.loads(project.cli("status", "--json").stdout)["counts"]["failed"] == 1
+
+
+def test_keys_that_are_only_equal_as_numbers_are_different_rows(mailer):
+    mailer.run([{"id": "1.1", "text": "a"}, {"id": "007", "text": "same"}])
+    later = [{"id": "1.10", "text": "b"}, {"id": "7", "text": "same"}]
+    # With all else the same, a spreadsheet may have rewritten the key, so a person is asked.
+    batch = mailer.run(later)
+    assert endings(batch) == ["sent b", "Repeat"]
+    batchrun.retry(batch, key="7")
+    everything = with_column([*later, {"id": "1.1", "text": "c"}, {"id": "007", "text": "same"}])
+    assert endings(mailer.run(everything)) == ["sent b", "sent same", "Repeat", "sent same"]
+    assert mailer.counts == dict.fromkeys(["1.1", "1.10", "007", "7"], 1)
+
+
+def test_another_key_column_repeats_nothing():
+    sent = []
+
+    def run(key, *records):
+        job = {"task": {"python": lambda row: sent.append(1) or "sent", "idempotent": False}}
+        return endings(batchrun.run(job, records, key=key))
+
+    run("id", {"id": "1", "mail": "a@x"}, {"id": "2", "mail": "b@x"})
+    assert run("mail", {"id": "1", "mail": "a@x"}, {"id": "2", "mail": "c@x"}) == ["sent", "Repeat"]
+    with pytest.raises(batchrun.UsageError, match="'ref' is new"):
+        run("ref", {"ref": "T-1", "id": "1"}, {"ref": "T-2", "id": "2"})
+    assert sent == [1, 1]
+
+
+def test_with_no_key_a_renamed_column_does_not_make_strangers_alike():
+    sent = []
+
+    def run(column, *people):
+        records = [{column: name, "plan": "pro"} for name in people]
+        return batchrun.run(lambda row: sent.append(1) or "sent", records, task={"idempotent": False})
+
+    run("email", "ann", "bob")
+    with pytest.raises(batchrun.UsageError, match=r"input\.key"):
+        run("e_mail", "cat", "dan")
+    assert (run("e_mail", "bob", "ann").counts["succeeded"], sent) == (2, [1, 1])
+
+
+def test_json_rows_of_many_shapes_are_known_again_with_a_new_field(mailer):
+    records = [
+        row | {f"field {n}": n for n in range(4) if number >> n & 1} for number, row in enumerate(rows(16))
+    ]
+    mailer.run(records, {})
+    assert (mailer.run(with_column(records), {}).counts["succeeded"], mailer.counts) == (16, once(16))
+
+
+def test_a_persons_word_is_good_for_one_action():
+    sent = []
+
+    def task(row, ctx):
+        ctx.step("mail", sent.append, ctx.attempt, idempotent=False)
+        raise ConnectionResetError
+
+    batch = batchrun.retry(batchrun.run(task, rows(1), retry=QUICK), error="Repeat")
+    assert (endings(batch), len(sent)) == (["Repeat"], 2)
+
+
+def test_an_action_that_once_failed_is_no_way_round_a_later_one():
+    refunds = []
+
+    def refund(amount):
+        refunds.append(amount)
+        if len(refunds) == 1:
+            raise batchrun.PermanentError
+
+    def run(text):
+        task = lambda row, ctx: [ctx.step("refund", refund, row["text"], idempotent=False)]  # noqa: E731
+        return batchrun.run(task, [{"id": "0", "text": text}], key="id")
+
+    run("10")
+    run("20")
+    assert (endings(batchrun.retry(run("10"))), refunds) == (["Repeat"], ["10", "20"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "broken"),
+    [
+        ({"key": "id"}, {"id": "", "text": "1"}),
+        ({"key": "id"}, {"id": "0", "text": "1"}),
+        ({}, {"id": "1", "text": "one"}),
+    ],
+)
+def test_a_fix_that_is_later_made_in_the_input_too_acts_once(project, settings, broken):
+    project.code("def task(row):\n    n = int(row['text'])\n    ran(row['id'])\n    return n")
+    project.write(
+        "job.yaml", json.dumps({"input": settings, "task": {"python": "tasks.py:task", "idempotent": False}})
+    )
+    first, fixed = {"id": "0", "text": "0"}, {"id": "1", "text": "1"}
+    batch = batchrun.run("job.yaml", [first, broken])
+    project.input([row | fixed for row in read_csv(batch.files["failures"])], "fixed.csv")
+    batchrun.retry(batch, edited="fixed.csv")
+    for records in (with_column([first, broken]), with_column([first, broken], "x")[::-1], [first, fixed]):
+        assert sorted(endings(batchrun.run("job.yaml", records))) == [0, 1]
+    assert project.ran() == once(2)
+
+
+def test_an_action_that_takes_anothers_place_is_not_done_unasked():
+    done = []
+
+    def pay(row):
+        return done.append("pay") or "paid"
+
+    def settle_up(row):
+        return done.append("settle up") or "paid"
+
+    def run(task):
+        return endings(batchrun.run({"name": "job", "task": task}, rows(1), key="id", redo=True))
+
+    def as_step(name, function):
+        return {"name": name, "python": function, "idempotent": False}
+
+    run({"python": pay, "idempotent": False})
+    assert run({"steps": [as_step("new", settle_up)]}) == ["Repeat"]
+    assert run({"python": lambda row, ctx: ctx.step("new", settle_up, 1, idempotent=False)}) == ["Repeat"]
+    # One edit at a time, it is followed.
+    assert (
+        run({"python": settle_up, "idempotent": False})
+        == run({"steps": [as_step("new", settle_up)]})
+        == ["paid"]
+    )
+    assert done == ["pay"]
+    run({"steps": [as_step("new", settle_up), as_step("more", lambda row: done.append("more") or 1)]})
+    assert done == ["pay", "more"]
+
+
+def test_rows_that_were_done_before_the_task_was_marked_have_acted(mailer):
+    mailer.run(rows(2), task={"idempotent": True})
+    assert endings(mailer.run(with_column(edited(rows(2), "1")))) == ["sent row 0", "Repeat"]
+    assert mailer.counts == once(2)
+
+
+def test_leaving_an_agents_repeat_at_that_keeps_its_result_and_tells_the_model_the_truth(shop):
+    shop.run(rows(1), 20)
+    assert endings(batchrun.resolve("0", shop.run(edited(rows(1), "0"), 25), done=True)) == ["done"]
+    shop.run(with_column(edited(rows(1), "0")), 25)
+    assert shop.server.calls[-1].results[0].endswith("has already been done, and returned: refunded 20")
+    assert shop.amounts == [20]
+
+
+def test_settling_a_steps_doubt_says_how_to_run_the_steps_after_it(mailer):
+    steps = [
+        {"name": "pay", "python": mailer.send, "idempotent": False},
+        {"name": "mail", "python": lambda row: "mailed"},
+    ]
+    batch = batchrun.run({"task": {"steps": steps}}, [{"id": "0", "text": "doubtful"}], key="id")
+    assert "batchrun retry --key 0" in batchrun.resolve("0", batch, done=True).notes[1]
+    assert (endings(batchrun.retry(batch, key="0")), mailer.counts) == (["mailed"], once(1))

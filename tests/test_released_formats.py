@@ -122,6 +122,8 @@ def test_answers_and_submitted_rows_are_not_paid_for_again(project, night, job, 
     if finishes_first:
         assert run(project, night, job)["counts"]["succeeded"] == 5
     change_every_row(project, added="x")
+    if job == "steps":
+        assert run(project, night, job, "--dry-run")["calls"]["replayed"] == 10
     assert read_csv(run(project, night, job)["files"]["results"])[-1]["output"] == output
     assert (night.calls, night.submitted) == ([], {})
 

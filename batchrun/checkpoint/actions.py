@@ -1,8 +1,10 @@
 """The record of actions, and of the rows that they belong to."""
 
 import enum
+import functools
 import hashlib
 import itertools
+import math
 from typing import NamedTuple
 
 from .database import Checkpoint
@@ -19,6 +21,16 @@ class ActionState(enum.StrEnum):
     HELD = "held"
     # A person has said to leave it undone.
     DECLINED = "declined"
+    # A person has said that the earlier action of its name stands for it.
+    WAIVED = "waived"
+
+
+MAY_HAVE_HAPPENED = "state IN ('intended', 'done', 'confirmed')"
+
+
+def rows_with(state: ActionState) -> str:
+    """A query for the rows in hand that have an action in this state."""
+    return f"SELECT links.row FROM actions JOIN links USING (identity_id) WHERE state = '{state}'"
 
 
 class Identity(NamedTuple):
@@ -84,14 +96,30 @@ def content_idempotency_key(job: str, scope: str, digest: bytes, occurrence: int
     return idempotency_key_from(job, scope, str(occurrence), digest.hex())
 
 
+def row_idempotency_key(job: str, scope: str, key: str | None, digest: bytes, occurrence: int) -> str:
+    if key is None:
+        return content_idempotency_key(job, scope, digest, occurrence)
+    return idempotency_key_from(job, scope, "key", key)
+
+
 def step_idempotency_key(row_key: str, step_name: str) -> str:
     return row_key if step_name == "task" else idempotency_key_from(row_key, step_name)
 
 
 def has_acted(db: Checkpoint, scope: str) -> bool:
-    query = """SELECT 1 FROM actions JOIN identities ON identities.id = identity_id
-        WHERE scope = ? AND state IN ('intended', 'done', 'confirmed')"""
+    query = f"""SELECT 1 FROM actions JOIN identities ON identities.id = identity_id
+        WHERE scope = ? AND {MAY_HAVE_HAPPENED}"""
     return db.has(query, (scope,))
+
+
+def has_any_named(db: Checkpoint, kind: str, name: str) -> bool:
+    return db.has("SELECT 1 FROM actions WHERE kind = ? AND name = ?", (kind, name))
+
+
+def set_code(db: Checkpoint, kind: str, name: str, code: str | None) -> None:
+    db.execute(
+        "UPDATE actions SET code = ?3 WHERE kind = ?1 AND name = ?2 AND code IS NOT ?3", (kind, name, code)
+    )
 
 
 class ActionStore:
@@ -108,19 +136,31 @@ class ActionStore:
         return int(self._db.execute(f"SELECT coalesce(max(id), 0) + 1 FROM {table}").fetchone()[0])
 
     def rows_in_doubt(self) -> set[int]:
-        query = "SELECT links.row FROM actions JOIN links USING (identity_id) WHERE state = 'intended'"
-        return {row for (row,) in self._db.execute(query)} if self.knows_rows else set()
+        found = self._db.execute(rows_with(ActionState.INTENDED)) if self.knows_rows else ()
+        return {row for (row,) in found}
+
+    @functools.cached_property
+    def _times(self) -> dict[tuple[str, str], tuple[float, float]]:
+        query = "SELECT kind, name, min(at), max(at) FROM actions GROUP BY 1, 2"
+        return {(kind, name): (first, last) for kind, name, first, last in self._db.execute(query)}
+
+    def came_after(self, later: Action, earlier: Action) -> bool:
+        """Whether no row took an action of the one name until the last of the other name was taken."""
+        first, _ = self._times.get((later.kind, later.name), (math.inf, 0))
+        return first > self._times.get((earlier.kind, earlier.name), (0, math.inf))[1]
 
     def identity(self, row: int) -> Identity | None:
         """A row has several where it was edited before its input had a key. This is the latest."""
         if not self.knows_rows:
             return None
         query = f"""SELECT {", ".join(Identity._fields)} FROM links CROSS JOIN identities ON id = identity_id
-            WHERE row = ? ORDER BY id DESC"""
+            WHERE row = ? AND NOT is_guess ORDER BY id DESC"""
         return next(map(Identity._make, self._db.execute(query, (row,)).fetchall()), None)
 
     def actions(self, row: int) -> list[Action]:
         """The earliest first."""
+        if not self.knows_rows:
+            return []
         query = f"""SELECT {", ".join(Action._fields)} FROM actions
             WHERE identity_id IN (SELECT identity_id FROM links WHERE links.row = ?) ORDER BY +id"""
         found = map(Action._make, self._db.execute(query, (row,)))

@@ -95,10 +95,10 @@ def lineage_for_task(db: Checkpoint, name: str, version: str) -> Lineage | None:
     return next((lineage for lineage in fitting if has_paid(db, lineage)), None)
 
 
-def latest_batch(db: Checkpoint, name: str) -> StoredBatch | None:
+def latest_batch(db: Checkpoint, name: str, **equal: Any) -> StoredBatch | None:
     """Among those with this name from --batch, or with none."""
     named = {lineage.id for lineage in lineages(db) if lineage.name == name}
-    return next((batch for batch in find_batches(db) if batch.lineage_id in named), None)
+    return next((batch for batch in find_batches(db, **equal) if batch.lineage_id in named), None)
 
 
 def has_paid(db: Checkpoint, lineage: Lineage) -> bool:

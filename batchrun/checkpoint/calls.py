@@ -51,7 +51,8 @@ class CallStore:
         return self._select(where, request, key)
 
     def of_any_row(self, request: bytes) -> StoredCall | None:
-        return next(iter(self._select("request = ? LIMIT 1", request)), None)
+        """The newest."""
+        return next(iter(self._select("id = (SELECT max(id) FROM calls WHERE request = ?)", request)), None)
 
     def owners(self, request: bytes) -> list[tuple[int, str]]:
         """The id and the key of each reply to this request, in the order of the rows that last used them."""
@@ -83,15 +84,21 @@ def follow_renamed_rows(db: Checkpoint, scope: str, earlier: StoredBatch, batch:
     if not (_may_rename_rows(earlier.layout, batch.layout) and db.has("SELECT 1 FROM calls")):
         return
     pair_with_batch(db, earlier, batch.layout)
+    db.execute("CREATE TEMP TABLE renamed (old_key TEXT PRIMARY KEY, new_key TEXT)")
     db.execute(
-        """UPDATE OR IGNORE calls SET key = now.key FROM pairs
+        """INSERT OR IGNORE INTO renamed SELECT was.key, now.key FROM pairs
         CROSS JOIN items was ON was.batch_id = ? AND was.row = earlier
-        CROSS JOIN items now ON now.batch_id = ? AND now.row = later
-        WHERE calls.key = was.key AND calls.key != now.key AND NOT EXISTS (
+        CROSS JOIN items now ON now.batch_id = ? AND now.row = later WHERE was.key != now.key""",
+        (earlier.id, batch.id),
+    )
+    db.execute(
+        """UPDATE OR IGNORE calls SET key = (SELECT new_key FROM renamed WHERE old_key = key)
+        WHERE key IN (SELECT old_key FROM renamed) AND NOT EXISTS (
             SELECT 1 FROM work JOIN lineages ON lineages.id = lineage_id
             WHERE work.id = calls.work_id AND name != ?)""",
-        (earlier.id, batch.id, scope),
+        (scope,),
     )
+    db.execute("DROP TABLE renamed")
 
 
 def _may_rename_rows(was: Layout, now: Layout) -> bool:
@@ -118,13 +125,19 @@ class EarlierRow(NamedTuple):
     # Only where the task itself gave it.
     output: str | None
     is_submitted: bool
+    key_column: str | None
+    content_id: int
+    digest: bytes
+    occurrence: int
+    finished_at: float | None
 
 
 def rows_run_by(db: Checkpoint, version: str) -> Iterator[EarlierRow]:
     """Each piece of work that this task has finished, begun or submitted, as its latest batch has it."""
     query = """SELECT l.name, key, row, input, r.work_id, :version, coalesce(r.run_id, 1),
             iif(r.version = :version AND fallback IS NULL AND runs.command != 'resolve', output, NULL),
-            s.version IS :version
+            s.version IS :version, json_extract(layout, '$.key_column'), content_id,
+            (SELECT digest FROM contents WHERE id = content_id), occurrence, finished_at
         FROM (SELECT batch_id, row, max(batch_id) FROM items GROUP BY work_id)
         JOIN results r USING (batch_id, row)
         JOIN batches b ON b.id = r.batch_id JOIN lineages l ON l.id = b.lineage_id

@@ -18,6 +18,8 @@ _MISHAPS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN",
 
 class Checkpoint(sqlite3.Connection):
     path: Path
+    # It is a reader's temporary copy, so what is written to it is thrown away.
+    is_copy = False
 
     @property
     def state_folder(self) -> Path:
@@ -82,7 +84,7 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
                 # A reader holds no lock, so it migrates a temporary copy. SQLite deletes that on closing.
                 copy = stack.enter_context(contextlib.closing(_connect(path, "")))
                 db.backup(copy)
-                db = copy
+                db, copy.is_copy = copy, True
             _make_current(db, version)
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA wal_autocheckpoint = 4000")

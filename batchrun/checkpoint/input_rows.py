@@ -1,7 +1,16 @@
 """`input_rows`: a temporary view of the rows in hand, whether they are only staged or a stored batch's.
 
 Its columns are row, key, digest, occurrence and input. A row that was turned away has no occurrence.
+
+A run builds on these temporary tables, in this order:
+
+    staged      staging.py     an input's rows, until they are stored as a batch
+    input_rows  here           the rows in hand, for all that follows
+    links       identities.py  which of them have acted; read by actions.py, stale.py and queue.py
 """
+
+from collections import Counter
+from collections.abc import Iterator
 
 from .. import jsontext
 from ..files.likeness import by_column, plain_spelling
@@ -9,6 +18,9 @@ from ..files.records import Layout
 from .batches import StoredBatch
 from .database import Checkpoint
 
+# The names of a row's columns.
+Shape = frozenset[str]
+_MOST_SHAPES = 4
 # What names a row of an input that has no key.
 CONTENT_KEY = "lower(hex(substr(digest, 1, 6))) || iif(occurrence > 1, '-' || occurrence, '')"
 STAGED_KEY = f"coalesce(key, {CONTENT_KEY})"
@@ -43,42 +55,58 @@ def pair_alike(db: Checkpoint, earlier: str, later: str, layout: Layout) -> None
     `earlier` and `later` are queries for an id and a row's JSON, and `layout` is that of the later rows.
     Where several rows are alike, they are paired in order.
     """
-    visible = layout.visible_columns
-
-    def shared_columns(row_json: str) -> str:
-        return jsontext.dumps(sorted(by_column(row_json).keys() & visible))
-
-    def likeness(row_json: str, columns: str) -> str:
-        row = by_column(row_json)
-        return jsontext.digest([plain_spelling(row.get(name)) for name in jsontext.loads(columns)])
-
-    db.create_function("shared_columns", 1, shared_columns)
-    db.create_function("likeness", 2, likeness)
-    for table in ("pairs", "earlier_rows"):
-        db.execute(f"DROP TABLE IF EXISTS temp.{table}")
+    db.create_function("likeness", 2, _likeness)
+    db.execute("DROP TABLE IF EXISTS temp.pairs")
     db.execute("CREATE TEMP TABLE pairs (earlier INTEGER PRIMARY KEY, later INTEGER UNIQUE)")
-    db.execute(
-        f"""CREATE TEMP TABLE earlier_rows AS WITH found (id, input) AS ({earlier}),
-        shaped AS MATERIALIZED (SELECT id, input, shared_columns(input) AS columns FROM found)
-        SELECT id, columns, likeness(input, columns) AS likeness FROM shaped"""
-    )
-    # The more columns two rows agree in, the surer it is that they are one.
-    shapes = db.execute(
-        """SELECT DISTINCT columns FROM earlier_rows WHERE columns != '[]'
-        ORDER BY json_array_length(columns) DESC"""
-    )
-    for (columns,) in shapes.fetchall():
+
+    def numbered(query: str, side: str, condition: str) -> str:
+        return f"""WITH found (id, input) AS ({query}),
+            unpaired AS MATERIALIZED (SELECT id, likeness(input, :columns) AS likeness FROM found
+                WHERE id NOT IN (SELECT {side} FROM pairs) AND {condition})
+            SELECT *, row_number() OVER (PARTITION BY likeness ORDER BY id) AS nth FROM unpaired"""
+
+    shapes = Counter(_shape(row_json) for _, row_json in db.execute(earlier))
+    for columns, fitting in _comparisons(shapes, layout):
+        db.create_function("fits", 1, lambda row_json, fitting=fitting: _shape(row_json) in fitting)
         db.execute(
-            f"""INSERT INTO pairs WITH found (id, input) AS ({later}),
-            later_rows AS MATERIALIZED (
-                SELECT id, likeness(input, :columns) AS likeness FROM found
-                WHERE id NOT IN (SELECT later FROM pairs)),
-            a AS (SELECT *, row_number() OVER (PARTITION BY likeness ORDER BY id) AS nth FROM earlier_rows
-                WHERE columns = :columns),
-            b AS (SELECT *, row_number() OVER (PARTITION BY likeness ORDER BY id) AS nth FROM later_rows)
+            f"""INSERT INTO pairs
+            WITH a AS MATERIALIZED ({numbered(earlier, "earlier", "fits(input)")}),
+            b AS MATERIALIZED ({numbered(later, "later", "1")})
             SELECT a.id, b.id FROM a JOIN b USING (likeness, nth)""",
-            {"columns": columns},
+            {"columns": jsontext.dumps(columns)},
         )
+        if db.execute("SELECT count(*) FROM pairs").fetchone()[0] == shapes.total():
+            return
+
+
+def _shape(row_json: str) -> Shape:
+    return frozenset(by_column(row_json))
+
+
+def _comparisons(shapes: Counter[Shape], layout: Layout) -> Iterator[tuple[list[str] | None, set[Shape]]]:
+    """The columns to compare, the surest first, each with the shapes of earlier rows that they are for."""
+    present, visible = {name.casefold() for name in layout.columns}, layout.visible_columns
+    # Where one column has gone and another has come, the rest may be too little to tell people apart. So
+    # such rows pair only if it was a new name for the same values.
+    renamed = {shape for shape in shapes if shape - present and visible - shape - {"path"}}
+    plain = set(shapes) - renamed
+    # JSON rows with optional fields have too many shapes for a pass each.
+    if len(plain) > _MOST_SHAPES:
+        yield sorted(frozenset().union(*plain) & visible), plain
+    commonest = [shape for shape, _ in shapes.most_common() if shape in plain][:_MOST_SHAPES]
+    for shape in sorted(commonest, key=lambda shape: len(shape & visible), reverse=True):
+        if shape & visible:
+            yield sorted(shape & visible), {shape}
+    if renamed:
+        yield None, renamed
+
+
+def _likeness(row_json: str, columns_json: str) -> str:
+    """Of those columns, or with null, of all values whatever their columns are called."""
+    row, columns = by_column(row_json), jsontext.loads(columns_json)
+    if columns is None:
+        return jsontext.digest(sorted(map(plain_spelling, row.values())))
+    return jsontext.digest([plain_spelling(row.get(name)) for name in columns])
 
 
 def pair_with_batch(db: Checkpoint, earlier: StoredBatch, layout: Layout) -> None:

@@ -60,6 +60,11 @@ def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str, st
     return work_id, key, text
 
 
+def output_of(db: Checkpoint, work_id: int | None) -> str | None:
+    found = db.execute("SELECT output FROM work WHERE id = ?", (work_id,)).fetchone()
+    return found[0] if found else None
+
+
 def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     """How many good results each task has given, the most first."""
     query = """SELECT version, count(*) FROM results WHERE batch_id = ? AND output IS NOT NULL

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .. import jsontext
 from ..errors import PERSON_TYPES
+from .actions import ActionState, rows_with
 from .batches import StoredBatch
 from .database import Checkpoint
 
@@ -104,13 +105,12 @@ class Queue:
 
     def skip_stale(self, read_before: float, run_id: int, reason: str) -> None:
         """Leave out the rows that no batch has read since then. A good result stands, and so does a doubt."""
-        stale = """SELECT position, work_id FROM queue JOIN results ON batch_id = :batch AND row = queued_row
+        stale = f"""SELECT position, work_id FROM queue JOIN results ON batch_id = :batch AND row = queued_row
             WHERE work_id NOT IN (
                 SELECT work_id FROM batches CROSS JOIN items ON batch_id = batches.id
                 WHERE created_at >= :cutoff)
             AND work_id NOT IN (SELECT work_id FROM submitted)
-            AND row NOT IN (
-                SELECT links.row FROM links JOIN actions USING (identity_id) WHERE state = 'intended')"""
+            AND row NOT IN ({rows_with(ActionState.INTENDED)})"""
         values = {
             "batch": self._batch_id,
             "cutoff": read_before,

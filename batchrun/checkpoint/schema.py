@@ -187,7 +187,8 @@ CREATE TABLE actions (
     label TEXT NOT NULL,       -- of what ran it, which may be a fallback
     within TEXT,               -- the task, step or tool that it is part of
     code TEXT,                 -- a digest of its function's name or its command, to know it under a new name
-    state TEXT NOT NULL CHECK (state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined')),
+    state TEXT NOT NULL CHECK (
+        state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined', 'waived')),
     idempotency_key TEXT NOT NULL,
     row_idempotency_key TEXT NOT NULL,
     row TEXT NOT NULL,         -- JSON: the row as it was

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import jsontext
+from ..files.records import Layout
 from ..files.rows import InputRow
+from . import fixes
 from .batches import GOOD, Lineage, StoredBatch, update_batch
 from .database import Checkpoint
 from .input_rows import STAGED_KEY, use_staged
@@ -25,11 +27,6 @@ UPDATE staged SET occurrence = numbered.occurrence
 FROM (SELECT row, row_number() OVER (PARTITION BY digest ORDER BY row) AS occurrence FROM staged
       WHERE digest IN (SELECT digest FROM staged GROUP BY digest HAVING count(*) > 1)) AS numbered
 WHERE staged.row = numbered.row AND numbered.occurrence > 1
-"""
-_FIXES = """
-UPDATE staged SET input = fixes.input, verdict = nullif(verdict, 'BadRow')
-FROM fixes JOIN contents ON contents.id = content_id
-WHERE staged.digest = contents.digest AND staged.occurrence = fixes.occurrence
 """
 _MATCHED = """
 staged s LEFT JOIN contents c ON c.digest = s.digest
@@ -55,21 +52,23 @@ def _create(db: Checkpoint) -> None:
         """CREATE TEMP TABLE staged (row INTEGER PRIMARY KEY, line, key TEXT, digest BLOB, verdict, reason,
         occurrence INTEGER DEFAULT 1, ignored, input TEXT)"""
     )
+    db.execute("DROP TABLE IF EXISTS temp.staged_fixes")
+    db.execute("CREATE TEMP TABLE staged_fixes (row INTEGER PRIMARY KEY, input TEXT, original TEXT)")
     use_staged(db)
 
 
 _COLUMNS = "staged (row, line, key, digest, input, ignored, verdict, reason)"
 
 
-def stage_rows(db: Checkpoint, rows: Iterable[InputRow], *, keyed: bool) -> None:
+def stage_rows(db: Checkpoint, rows: Iterable[InputRow], layout: Layout, latest: StoredBatch | None) -> None:
+    """`latest` is the job's latest batch."""
     with db.transaction():
         _create(db)
         db.executemany(f"INSERT INTO {_COLUMNS} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        if keyed:
-            db.execute(_REPEATED_KEYS)
         db.execute(_OCCURRENCES)
-        if db.execute("SELECT 1 FROM fixes").fetchone():
-            db.execute(_FIXES)
+        fixes.apply_to_staged(db, layout, latest)
+        if layout.key_column:
+            db.execute(_REPEATED_KEYS)
 
 
 def stage_batch(db: Checkpoint, batch: StoredBatch) -> None:
@@ -135,7 +134,16 @@ def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch
     """Part of the transaction that adds the batch, so that half an input is never a batch."""
     (base,) = db.execute("SELECT coalesce(max(id), 0) FROM work").fetchone()
     values = {"batch": batch.id, "lineage": batch.lineage_id, "base": base, "run": run_id, "now": time.time()}
+    # A row's content is what the input said, without the fix.
+    db.execute(
+        """INSERT OR IGNORE INTO contents (digest, input)
+        SELECT digest, original FROM staged_fixes CROSS JOIN staged USING (row)"""
+    )
     db.execute("INSERT OR IGNORE INTO contents (digest, input) SELECT digest, input FROM staged ORDER BY row")
+    db.execute(
+        """INSERT OR IGNORE INTO fixes SELECT contents.id, occurrence, f.input
+        FROM staged_fixes f CROSS JOIN staged USING (row) CROSS JOIN contents USING (digest)"""
+    )
     db.execute(
         "CREATE TEMP TABLE matched (row INTEGER PRIMARY KEY, content_id, work_id, same, outdated, good)"
     )

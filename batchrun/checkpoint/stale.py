@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..errors import PERSON_TYPES
+from .actions import ActionState, rows_with
 from .batches import StoredBatch
 from .database import Checkpoint
 
@@ -13,16 +15,11 @@ class Today(NamedTuple):
     on_change: str
 
 
-def _awaits(state: str) -> str:
-    return f"""EXISTS (SELECT 1 FROM links JOIN actions USING (identity_id)
-        WHERE links.row = s.row AND actions.state = '{state}')"""
-
-
 # A condition on work `w` and its row `s`. What a person was asked may have been answered in another batch,
 # or by a new `on_change`. Any other failure or skip is its task's, unless a person or the input gave it.
 STALE = f"""w.status IN ('failed', 'skipped') AND w.step != 'input' AND CASE w.error_type
-    WHEN 'InDoubt' THEN NOT {_awaits("intended")}
-    WHEN 'Repeat' THEN :on_change != 'ask' OR NOT {_awaits("held")}
+    WHEN 'InDoubt' THEN s.row NOT IN ({rows_with(ActionState.INTENDED)})
+    WHEN 'Repeat' THEN :on_change != 'ask' OR s.row NOT IN ({rows_with(ActionState.HELD)})
     ELSE w.version != :version AND w.run_id NOT IN (SELECT id FROM runs WHERE command = 'resolve') END"""
 _STALE_ITEMS = f"""SELECT s.row, w.run_id, w.error_type FROM items s CROSS JOIN work w ON w.id = work_id
     WHERE batch_id = :batch AND outdated_run IS NOT w.run_id AND {STALE}"""
@@ -41,6 +38,6 @@ def reopen_stale(db: Checkpoint, batch: StoredBatch, today: Today, *, only_quest
         db.execute(
             f"""UPDATE items SET outdated_run = stale.run_id FROM ({_STALE_ITEMS}) AS stale
             WHERE items.batch_id = :batch AND items.row = stale.row
-            AND (error_type IN ('InDoubt', 'Repeat') OR NOT :only_questions)""",
+            AND (error_type IN {tuple(sorted(PERSON_TYPES))} OR NOT :only_questions)""",
             {"batch": batch.id, "only_questions": only_questions, **today._asdict()},
         )

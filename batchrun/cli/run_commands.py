@@ -85,7 +85,9 @@ def run(dry_run: bool, **flags: Any) -> int:
     if not dry_run:
         return _carry_out(api.run, job, data, **flags)
     stdout = reserve_stdout()
-    choices = Choices(*(flags[name] for name in ("batch", "keep", "redo", "take_over", "go_back")))
+    choices = Choices(
+        flags["batch"], **{name: flags[name] for name in ("keep", "redo", "go_back", "take_over")}
+    )
     forecast = api.forecast(job, data, choices, state=flags["state"])
     say_json(forecast, stdout) if flags["as_json"] else say(render.forecast_lines(forecast), stdout)
     return 0

@@ -17,6 +17,11 @@ from .item import Item, Piece, calls_around, piece_of
 from .routes import Route
 from .row_actions import describe
 
+# For an action that is known to have happened, but not what it returned.
+_CONFIRMED_OUTPUTS = {"tool": '"It was done."', "code": "true"}
+# As `leaving`: the whole of the row's task, so that no doubt can wait.
+EVERYTHING = "task"
+
 
 def wanted_by(piece: Piece, route: Route) -> Action:
     """The action that this route would take for a task, a step or a tool."""
@@ -41,7 +46,7 @@ async def find_earlier(item: Item, wanted: Action, call: Call | None, cause: Fai
     if earlier or item.actions.failed_before(wanted):
         return earlier
     # Nothing new is done while anything is in doubt.
-    await settle_all(item, cause, leaving="task")
+    await settle_all(item, cause, leaving=EVERYTHING)
     return item.actions.find(wanted, calls_around(call))
 
 
@@ -92,7 +97,7 @@ async def act(piece: Piece, route: Route, call: Call) -> Any:
 def output_of(action: Action) -> str:
     if action.output is None and action.state is ActionState.DONE:
         raise Failure("Invalid", "the action has happened, but its output could not be stored")
-    return action.output or ('"It was done."' if action.kind == "tool" else "null")
+    return action.output or _CONFIRMED_OUTPUTS.get(action.kind, "null")
 
 
 def replayed_output(piece: Piece, action: Action) -> str:
@@ -113,7 +118,7 @@ def cut_off(item: Item, leaving: str | None = None) -> list[Action]:
     actions = item.actions
 
     def can_wait(action: Action) -> bool:
-        if action.kind != "code" or (leaving and leaving in ("task", action.within)):
+        if action.kind != "code" or (leaving and leaving in (EVERYTHING, action.within)):
             return False
         may_have_confirm = action.id in actions.confirmable or action.id not in actions.begun
         return may_have_confirm and action.id not in actions.doubted
@@ -122,7 +127,7 @@ def cut_off(item: Item, leaving: str | None = None) -> list[Action]:
         action
         for action in actions
         if action.state is ActionState.INTENDED
-        and actions.begun.get(action.id) not in item.floor.calls
+        and (action.id in actions.ended or actions.begun.get(action.id) not in item.floor.calls)
         and not can_wait(action)
     ]
 
@@ -168,6 +173,8 @@ def read_answer(answer: Any) -> Any:
 async def _ask(item: Item, action: Action, begun: Call | None) -> Any:
     if action.id in item.actions.confirmable | item.actions.doubted:
         return Failure("InDoubt", "its `confirm` has not said which")
+    if action.kind == "code":
+        return Failure("InDoubt", "no `ctx.step` with those arguments has given a `confirm` to ask")
     # Only the route that acted knows where to look.
     found = [
         (chain, route)

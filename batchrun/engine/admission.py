@@ -19,9 +19,8 @@ from ..files.rows import input_digest, read_rows, with_keys_in_digests
 from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
 from ..job.row import Row, find_column
-from . import guards, naming
+from . import earlier_work, guards, naming
 from .choices import Choices
-from .earlier_replies import store_earlier_replies
 from .plan import Plan
 
 DRIFT_SAMPLE = 500
@@ -51,13 +50,17 @@ def from_input(
     notes = []
     if choices.go_back:
         if not (earlier := batches.lineage_for_task(db, name, today.version)):
-            raise UsageError("--go-back: no batch of this job has had this task. Use --keep or --redo.")
+            raise UsageError(
+                "--go-back: no batch of this job has had this task, or it was pruned. Use --keep or --redo."
+            )
         lineage = earlier
-    elif choices.redo:
-        lineage, note = _redo(db, lineage, batches.latest_batch(db, name), job, today.version)
-        notes.append(note)
+    latest = batches.latest_batch(db, name)
     with copy_input(data, settings, job.source.folder) as source:
         digest, attached = input_digest(source, settings), attachments_of(job)
+        if choices.redo:
+            of_this_input = batches.latest_batch(db, name, input_digest=digest)
+            lineage, note = _redo(db, lineage, [latest, of_this_input], job, today.version)
+            notes.append(note)
         # The same rows may name files that have changed, so only reading them tells which batch this is.
         stored = None if attached else _find(db, lineage, digest)
         if stored and not always_stage:
@@ -68,7 +71,7 @@ def from_input(
             # An action follows the key, so rows that differ only in an ignored key each need their own.
             if find_column(settings.key, settings.ignore) and (plan.declares_actions or has_acted(db, name)):
                 rows = with_keys_in_digests(rows)
-            staging.stage_rows(db, attached.identify(rows) if attached else rows, keyed=bool(settings.key))
+            staging.stage_rows(db, attached.identify(rows) if attached else rows, layout, latest)
         if attached:
             digest = jsontext.digest([digest, attached.digest])
             stored = _find(db, lineage, digest)
@@ -85,9 +88,7 @@ def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:
     changed = Counter[str]()
     for before, after in pairs:
         was, now = Row(jsontext.loads(before)), Row(jsontext.loads(after))
-        changed.update(
-            name for name in {*now, *(old for old in was if old not in now)} if was.get(name) != now.get(name)
-        )
+        changed.update(name for name in now if name in was and was[name] != now[name])
     if len(pairs) > 2 and (
         columns := sorted(name for name, count in changed.items() if count > len(pairs) / 2)
     ):
@@ -103,7 +104,7 @@ def from_batch(db: Checkpoint, plan: Plan, batch: StoredBatch, choices: Choices)
     lineage, today, notes = batches.lineage_of(db, batch), _today(db, plan.job), []
     if choices.redo:
         current = _current_lineage(db, lineage.name, today.version)
-        lineage, note = _redo(db, current, batch, plan.job, today.version)
+        lineage, note = _redo(db, current, [batch], plan.job, today.version)
         notes.append(note)
     if stored := _find(db, lineage, batch.input_digest):
         input_rows.use_batch(db, stored)
@@ -119,8 +120,10 @@ def admit(
     """Store the batch if it is new, and begin a run on it."""
     job, lineage, version = plan.job, candidate.lineage, candidate.today.version
     with db.transaction():
-        if versions.is_from_format_1(db, version):
-            store_earlier_replies(db, plan, version)
+        earlier_work.store_replies(db, plan, version)
+        if earlier_work.record_actions(db, plan, version):
+            identities.link_rows(db, lineage.name, candidate.layout)
+        earlier_work.note_code(db, plan)
         versions.put_task(db, version, job)
         latest = batches.latest_batch(db, lineage.name)
         batch = candidate.stored or batches.add_batch(
@@ -163,12 +166,13 @@ def _current_lineage(db: Checkpoint, name: str, version: str) -> Lineage:
 
 
 def _redo(
-    db: Checkpoint, current: Lineage, earlier: StoredBatch | None, job: Job, version: str
+    db: Checkpoint, current: Lineage, before: list[StoredBatch | None], job: Job, version: str
 ) -> tuple[Lineage, str]:
-    """The lineage for --redo after that batch, and what to say of it."""
+    """The lineage for --redo after those batches, and what to say of it."""
     if current.is_open_redo and current.version == version:
         return current, "--redo goes on with the redo that is not complete yet."
-    has_changed = earlier and {earlier.version, *batches.good_by_version(db, earlier)} != {version}
+    earlier = list(filter(None, before))
+    has_changed = any({batch.version, *batches.good_by_version(db, batch)} != {version} for batch in earlier)
     note = "--redo starts a new redo: every row runs again."
     if job.model and has_changed:
         note += " A model call that is the same as before is replayed, at no cost."

@@ -1,6 +1,5 @@
 """The engine's side of `ctx.step`, which a function may call from any thread or process."""
 
-import copy
 import itertools
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..tasks.call import Call
 from ..tasks.context import ConfirmFirst, Recorded, RunIt, StepAsked
 from . import actions
 from .item import piece_of
+from .routes import code_digest
 
 _ARGUMENTS_KEPT = 2000
 
@@ -62,13 +62,20 @@ async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | Confi
     item, digest = piece_of(call).item, jsontext.digest(step.arguments)
     occurrence = _occurrence(call, f"{step.name}:{digest}")
     wanted = Action(
-        "code", step.name, step.name, digest, occurrence, call.subject.name, input=_brief(step.arguments)
+        "code",
+        step.name,
+        step.name,
+        digest,
+        occurrence,
+        within=call.subject.name,
+        code=code_digest(step.function),
+        input=_brief(step.arguments),
     )
     for action in item.actions:
         if action.state is ActionState.INTENDED and action.step_name == wanted.step_name:
             if step.has_confirm and action.id not in item.actions.doubted:
                 return ConfirmFirst(action.id)
-            await actions.settle_all(item, None, leaving="task")
+            await actions.settle_all(item, None, leaving=actions.EVERYTHING)
     earlier = await actions.find_earlier(item, wanted, call, None)
     if not earlier and item.floor.plan.stage:
         raise Failure(
@@ -86,7 +93,7 @@ async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | Confi
 async def _end_action(call: Call, step: StepAsked, action_id: int, outcome: str | Failure) -> None:
     item = piece_of(call).item
     actions.conclude(item, action_id, outcome)
-    item.actions.begun[action_id] = copy.copy(call)  # the action is over, though the call goes on
+    item.actions.ended.add(action_id)
     if isinstance(outcome, Failure):
         call.taken.pop(item.actions.get(action_id).step_name, None)
     else:

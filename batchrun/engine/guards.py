@@ -5,7 +5,7 @@ from ..checkpoint.actions import has_acted
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..errors import UsageError
-from ..files.records import Layout
+from ..files.records import UNRECORDED_KEY, Layout
 from ..job.load import Job
 from ..review.text import plural
 
@@ -52,13 +52,13 @@ def check_edits(db: Checkpoint, job: Job, latest: StoredBatch | None, layout: La
         return
     has_key = layout.key_column is not None
     # A key follows every edit, except in the first input that has it.
-    if has_key and latest.layout.key_column in (layout.key_column, ""):
+    if has_key and latest.layout.key_column in (layout.key_column, UNRECORDED_KEY):
         return
     if not (lost := identities.count_lost(db)) or not (gained := identities.gained_rows(db, latest, layout)):
         return
     if has_key:
-        cause = f"The old rows have no {layout.key_column!r}, so"
-        remedy = "set input.key to a column that they had, or first run the last input with that column added"
+        cause = f"The key {layout.key_column!r} is new, so"
+        remedy = "first run the rows of the last batch, unedited, with the new key"
     else:
         cause, remedy = "With no key,", "set input.key to the column that names each row"
     raise UsageError(

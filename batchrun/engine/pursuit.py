@@ -70,14 +70,18 @@ class Pursuit:
         # With `dedupe`, another row may have stored the reply since the scheduler looked.
         lookup = piece.lookup if piece.lookup and not replays.dedupes else piece.look_up(route)
         piece.lookup = None
-        while not lookup.stored and (other := replays.in_flight.get(lookup.request or b"")):
-            ticket = self._give_back(ticket)
-            await self._floor.sleep(self._item, math.inf, or_until=other)
-            lookup = piece.look_up(route)
-        if lookup.stored:
-            ticket = self._give_back(ticket)
-            if ending := await self._replay(lookup.stored):
+        while lookup.stored or lookup.request in replays.in_flight:
+            self._give_back(ticket)
+            ticket = None
+            if not lookup.stored:
+                await self._floor.sleep(self._item, math.inf, or_until=replays.in_flight[lookup.request])
+            elif ending := await self._replay(lookup.stored):
                 return ending
+            elif replays.dedupes:
+                replays.rejected.add(lookup.stored.id)
+            else:
+                break
+            lookup = piece.look_up(route)
         if not (replays.dedupes and lookup.request):
             return await self._call(ticket)
         with replays.asking(lookup.request):
@@ -85,10 +89,9 @@ class Pursuit:
             await self._floor.committed()  # the rows that wait read its reply from the checkpoint
         return ending
 
-    def _give_back(self, ticket: Ticket | None) -> Ticket | None:
+    def _give_back(self, ticket: Ticket | None) -> None:
         if ticket:
             self._route.lane.gate.withdraw(ticket)
-        return None
 
     async def _replay(self, stored: StoredCall) -> Good | Lost | None:
         """Returns None if today's schema or `check` rejects the reply."""

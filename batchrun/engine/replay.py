@@ -52,7 +52,9 @@ class Replays:
         # False spares a first run all looking.
         self.may_find = dedupe or not store.is_empty
         # With `dedupe`, the requests that some row is asking now. Each future is done once that has ended.
-        self.in_flight: dict[bytes, asyncio.Future[None]] = {}
+        self.in_flight: dict[bytes | None, asyncio.Future[None]] = {}
+        # With `dedupe`, the ids of replies that no longer pass, so that their request is asked afresh once.
+        self.rejected: set[int] = set()
         # For a request that many rows make, the replies that have not been considered yet.
         self._candidates: dict[bytes, deque[tuple[int, str]]] = {}
 
@@ -66,13 +68,14 @@ class Replays:
 
     def own_reply(self, request: bytes, asker: Asker, done: Container[str] = ()) -> StoredCall | None:
         """That of the same step, or else of one that may have had another name."""
-        own = self._store.of_row(request, asker.key)
+        own = [call for call in self._store.of_row(request, asker.key) if call.id not in self.rejected]
         usable = [call for call in own if call.step == asker.step] or [c for c in own if c.step not in done]
         return next(iter(usable), None)
 
     def _another_reply(self, request: bytes, question: Question, asker: Asker) -> StoredCall | None:
         if self.dedupes:
-            return self._store.of_any_row(request)
+            newest = self._store.of_any_row(request)
+            return newest if newest and newest.id not in self.rejected else None
         if (candidates := self._candidates.get(request)) is None:
             candidates = deque(self._store.owners(request))
             if len(candidates) > 1:

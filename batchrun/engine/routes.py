@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from ..tasks.prompt import PromptTask
 
 
+def code_digest(function_name: str) -> str | None:
+    return None if function_name == "lambda" else jsontext.digest(function_name)
+
+
 @dataclass
 class Route:
     """One way to a result that takes a call: a task itself, or a model, function or command behind it."""
@@ -53,8 +57,8 @@ class Route:
     def code_digest(self) -> str | None:
         """What knows an action again after the job has given it another name."""
         settings = self.settings
-        if settings.python and label(settings.python) != "lambda":
-            return jsontext.digest(label(settings.python))
+        if settings.python:
+            return code_digest(label(settings.python))
         return jsontext.digest(settings.command) if settings.command else None
 
 

@@ -1,7 +1,7 @@
 """What each row has done, and whether an action that it asks for now is one of those."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,8 @@ from ..checkpoint.actions import (
     ActionState,
     ActionStore,
     Identity,
-    content_idempotency_key,
     idempotency_key_from,
+    row_idempotency_key,
     step_idempotency_key,
 )
 from ..checkpoint.journal import Journal
@@ -40,27 +40,26 @@ class ActionRules:
     on_change: OnChange
     # The errors that a person has answered, by naming the rows in `retry`.
     overruled: Collection[str]
-    # The kind and name of each task, step and tool that acts in the job as it is today.
-    names: Collection[tuple[str, str]]
+    # Each task, step and tool that acts in the job as it is today: its code's digest, by its kind and name.
+    codes: Mapping[tuple[str, str], str | None]
     has_attachments: bool
 
     def new_idempotency_key(self, queued: QueuedItem) -> str:
         """For a row that nothing is known of."""
-        if self.key_column is None or self.on_change == "act":
-            return content_idempotency_key(self.job, self.scope, queued.digest, queued.occurrence)
-        return idempotency_key_from(self.job, self.scope, "key", queued.key)
+        key = None if self.key_column is None or self.on_change == "act" else queued.key
+        return row_idempotency_key(self.job, self.scope, key, queued.digest, queued.occurrence)
 
 
 class RowActions:
     def __init__(self, rules: ActionRules, queued: QueuedItem) -> None:
         self._rules, self._queued = rules, queued
         self._identity = rules.store.identity(queued.row)
-        self._actions = (
-            {action.id: action for action in rules.store.actions(queued.row)} if self._identity else {}
-        )
+        self._actions = {action.id: action for action in rules.store.actions(queued.row)}
         # By id, the actions begun in this run, each with the call that it was part of.
         self.begun: dict[int, Call] = {}
-        # The ids of those among them that are a `ctx.step` with a `confirm`.
+        # The ids of those that have ended, though their call may go on.
+        self.ended: set[int] = set()
+        # The ids of those that are a `ctx.step` with a `confirm`.
         self.confirmable: set[int] = set()
         # The ids of those whose `confirm` was asked in this run, and could not tell.
         self.doubted: set[int] = set()
@@ -106,36 +105,60 @@ class RowActions:
         was, now = by_column(action.row), by_column(queued.input)
         if self._rules.has_attachments and was == now and action.row_digest != queued.digest:
             return ["an attachment"]
-        return [f"{name}: {_shown(was[name])} -> {_shown(now[name])}" for name in changed_columns(was, now)]
+        changed = changed_columns(was, now, self._rules.key_column)
+        return [f"{name}: {_shown(was[name])} -> {_shown(now[name])}" for name in changed]
 
     def find(self, wanted: Action, calls: Collection[Call]) -> Action | None:
         """The finished action that stands for this one, or None if it is to be done.
 
         `calls` are those that it is part of. Raises Failure where it is for a person to say.
         """
-        earlier = [action for action in self if action.has_happened and self._has_name(action, wanted)]
-        same = [action for action in earlier if _has_arguments(action, wanted)]
+        finished = [action for action in self if action.has_happened]
+        named = [action for action in finished if self._has_name(action, wanted)]
+        same = [action for action in named if _has_arguments(action, wanted)]
         if unchanged := [action for action in same if not self.changes_since(action)]:
             return unchanged[-1]
-        if not earlier or self._rules.on_change == "act":
+        if self._rules.on_change == "act":
             return None
-        if wanted.arguments_digest and same:
+        if wanted.arguments_digest and same:  # the row has changed, but what is asked for has not
             return same[-1]
-        others = [action for action in earlier if not self._is_part_of(action, calls)]
-        if not others or self.failed_before(wanted):
+        suspects = named or [action for action in finished if self._may_be_renamed(action, wanted)]
+        repeated = [action for action in suspects if not self._is_part_of(action, calls)]
+        if not repeated:
             return None
-        if self._rules.on_change == "keep":
-            return others[-1]
+        if self.failed_before(wanted) and not any(map(self.changes_since, repeated)):
+            return None
         if wanted.name in self._allowed:
             return None
-        raise self._hold(wanted, others[-1])
+        if (named and self._rules.on_change == "keep") or self._was_answered(wanted, ActionState.WAIVED):
+            return repeated[-1]
+        if self._was_answered(wanted, ActionState.DECLINED):
+            raise Failure("Skip", "resolved by hand after Repeat")
+        raise self._hold(wanted, repeated[-1])
+
+    def _is_gone(self, action: Action) -> bool:
+        """Whether the job no longer has it. Only running a function tells which `ctx.step`s that has."""
+        return action.kind != "code" and (action.kind, action.name) not in self._rules.codes
 
     def _has_name(self, action: Action, wanted: Action) -> bool:
         if (action.kind, action.name) == (wanted.kind, wanted.name):
             return True
         # The job may have renamed it, or have made its task into a step or a tool.
-        is_gone = action.kind != "code" and (action.kind, action.name) not in self._rules.names
-        return is_gone and (action.name == wanted.name or bool(action.code and action.code == wanted.code))
+        return self._is_gone(action) and (action.name == wanted.name or _has_code(action, wanted))
+
+    def _may_be_renamed(self, action: Action, wanted: Action) -> bool:
+        """An action that has taken another's place in the job may well do the same thing."""
+        if action.kind == "code":
+            is_replaced = _has_code(action, wanted)
+        else:
+            lives_on = action.code is not None and action.code in self._rules.codes.values()
+            is_replaced = self._is_gone(action) and not lives_on
+        return is_replaced and self._rules.store.came_after(wanted, action)
+
+    def _was_answered(self, wanted: Action, state: ActionState) -> bool:
+        """By `resolve`, for the row as it is now. Naming the row in `retry` asks the question again."""
+        answers = (action for action in self._with(state) if action.name == wanted.name)
+        return "Repeat" not in self._rules.overruled and any(not self.changes_since(a) for a in answers)
 
     def _is_part_of(self, action: Action, calls: Collection[Call]) -> bool:
         """Whether this very conversation or function has done or replayed it, and now asks for one more."""
@@ -151,20 +174,16 @@ class RowActions:
         )
 
     def _hold(self, wanted: Action, earlier: Action) -> Failure:
-        declined = [a for a in self._with(ActionState.DECLINED) if a.name == wanted.name]
-        if "Repeat" not in self._rules.overruled and any(not self.changes_since(a) for a in declined):
-            return Failure("Skip", "resolved by hand after Repeat")
         # A row has one question at a time.
-        replaced = next(iter(self._with(ActionState.HELD) + declined), None)
-        self._add(wanted, ActionState.HELD, replaced)
+        self._add(wanted, ActionState.HELD, next(iter(self._with(ActionState.HELD)), None))
         when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(earlier.at))
-        message = f"{describe(earlier)} was done on {when}"
-        if wanted.arguments_digest:
+        message = f"not done again: {describe(earlier)} was done on {when}"
+        if wanted.step_name != earlier.step_name:
             message += f", and now {describe(wanted)} is asked for"
         if changes := self.changes_since(earlier):
             more = ", ..." if len(changes) > _CHANGES_NAMED else ""
             message += f"; the row has changed since ({', '.join(changes[:_CHANGES_NAMED])}{more})"
-        self.repeat = Failure("Repeat", f"{message}; it was not done again", step=wanted.label)
+        self.repeat = Failure("Repeat", message, step=wanted.label)
         return self.repeat
 
     def begin(self, wanted: Action) -> Action:
@@ -173,7 +192,9 @@ class RowActions:
         if tries:
             wanted = wanted._replace(idempotency_key=tries[-1].idempotency_key)
         held = [action for action in self._with(ActionState.HELD) if action.name == wanted.name]
-        return self._add(wanted, ActionState.INTENDED, next(iter(held + tries), None))
+        action = self._add(wanted, ActionState.INTENDED, next(iter(held + tries), None))
+        self.ended.discard(action.id)
+        return action
 
     def _add(self, wanted: Action, state: ActionState, replaced: Action | None) -> Action:
         return self.put(
@@ -214,7 +235,13 @@ class RowActions:
     def put(self, action: Action) -> Action:
         action = self._actions[action.id] = action._replace(work_id=self._queued.work_id)
         self._rules.journal.put_action(action)
+        if action.has_happened:  # a person's word is good for one action
+            self._allowed.discard(action.name)
         return action
+
+
+def _has_code(action: Action, wanted: Action) -> bool:
+    return action.code is not None and action.code == wanted.code
 
 
 def _has_arguments(action: Action, wanted: Action) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import batches, calls, fixes, journal, outcomes, stale, submissions
+from ..checkpoint import batches, calls, fixes, identities, journal, outcomes, stale, submissions
 from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
@@ -170,7 +170,7 @@ def _scheduler(
         batch.layout.key_column,
         settings.task.on_change,
         request.selection.overruled,
-        {(chain.kind, chain.name) for chain in plan.chains if chain.acts},
+        {(chain.kind, chain.name): chain.main.code_digest for chain in plan.chains if chain.acts},
         has_attachments=any(part.attachments for part in parts_of(settings.task)),
     )
     scheduler = Scheduler(
@@ -201,6 +201,9 @@ def _apply(db: Checkpoint, batch: StoredBatch, edits: Edits, records: journal.Jo
             for change in changes:
                 records.event(journal.Event("edit", "input", f"edited {change}", time.time(), work_id, key))
         fixes.show_fixes(db, batch)
+        if fixes.use_fixed_keys(db, batch, {row: fixed for row, _, fixed, _ in edits.fixes}):
+            identities.note_last_seen(db, batch)
+            identities.link_rows(db, batches.lineage_of(db, batch).name, batch.layout)
         records.commit()
         return batches.update_batch(db, batch, files_stamp=None)
 

@@ -11,7 +11,7 @@ from ..checkpoint.calls import Asker
 from ..checkpoint.journal import Step
 from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..tasks.call import Call, Taken
-from . import function_steps
+from .function_steps import serve as serve
 from .item import Good, Lost, Piece, piece_of
 from .life import obtain
 from .replay import Question, request_of
@@ -147,7 +147,3 @@ def count_retry(call: Call) -> None:
     item = piece_of(call).item
     item.attempts += 1
     item.record_progress()
-
-
-async def serve(call: Call, verb: str, *details: Any) -> Any:
-    return await function_steps.serve(call, verb, *details)

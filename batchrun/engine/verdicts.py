@@ -1,5 +1,6 @@
 """A person's verdict on failed items."""
 
+import shlex
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -26,8 +27,8 @@ def resolve_items(
     done: bool,
     output: Any,
 ) -> tuple[Summary, list[str]]:
-    """Those that match every choice that is made. Returns the summary, and their keys."""
-    items = _chosen(History(db, batch), batch, keys, errors)
+    """Those that match every choice that is made. Returns the summary, and what to say of it."""
+    items, unfinished = _chosen(History(db, batch), batch, keys, errors), []
     try:
         given = None if output is None else storable(output)
     except Failure as failure:
@@ -38,15 +39,31 @@ def resolve_items(
         store = ActionStore(db)
         journal = Journal(db, batches.begin_run(db, batch, "resolve"), batch.version)
         for item in items:
-            record = _mark_done if done else _mark_skipped
-            record(journal, item, store.actions(item["row"]), given)
+            actions = store.actions(item["row"])
+            if done:
+                _mark_done(db, journal, item, actions, given)
+            else:
+                _mark_skipped(journal, item, actions)
+            if (
+                done
+                and given is None
+                and any(a.state is ActionState.INTENDED and a.kind != "task" for a in actions)
+            ):
+                unfinished.append(item["key"])
             action = f"marked {'done' if done else 'skipped'} by hand"
             journal.event(Event("resolve", "task", action, time.time(), item["work_id"], item["key"]))
         journal.commit()
         batches.end_run(db, journal.run_id)
     db.sync()
     summary = publish(folder, db, batches.find_batches(db, id=batch.id)[0], outcomes.totals(db, batch))
-    return summary, [item["key"] for item in items]
+    subject = f"{items[0]['key']} is" if len(items) == 1 else f"{len(items):,} rows are"
+    notes = [f"{subject} marked {'done' if done else 'skipped'}."]
+    if unfinished:
+        choices = shlex.join(word for key in unfinished for word in ("--key", key))
+        notes.append(
+            f"Steps after the action have not run. To run them, but not the action: batchrun retry {choices}"
+        )
+    return summary, notes
 
 
 def _chosen(
@@ -69,20 +86,31 @@ def _chosen(
     return chosen
 
 
-def _mark_done(journal: Journal, item: Record, actions: Sequence[Action], given: str | None) -> None:
-    finished = [action for action in actions if action.has_happened]
-    if given is None and item["error_type"] == "Repeat":  # the earlier result stands
-        given = next((action.output for action in reversed(finished) if action.kind == "task"), None)
+def _mark_done(
+    db: Checkpoint, journal: Journal, item: Record, actions: Sequence[Action], given: str | None
+) -> None:
+    if given is None and item["error_type"] == "Repeat":
+        given = _earlier_result(db, actions)
     for action in _now_done(item, actions):
-        # The verdict's output is the item's, and so no tool's or step's.
-        output = given if action.kind == "task" else None
-        if action.kind == "step" and action.state is ActionState.HELD:
-            output = next((other.output for other in reversed(finished) if other.name == action.name), None)
-        journal.put_action(action._replace(state=ActionState.CONFIRMED, output=output))
+        if action.kind == "task":
+            journal.put_action(action._replace(state=ActionState.CONFIRMED, output=given))
+        elif action.state is ActionState.HELD:
+            journal.put_action(action._replace(state=ActionState.WAIVED))
+        else:  # the verdict's output is the item's, and so no tool's or step's
+            journal.put_action(action._replace(state=ActionState.CONFIRMED))
     status = "retried" if item["attempts"] > 1 else "succeeded"
     journal.good(
         item["work_id"], (item["attempts"], 0, 0, 0, None, None), status, given or "null", None, False
     )
+
+
+def _earlier_result(db: Checkpoint, actions: Sequence[Action]) -> str | None:
+    for action in reversed(actions):
+        if action.has_happened:
+            output = action.output if action.kind == "task" else outcomes.output_of(db, action.work_id)
+            if output is not None:
+                return output
+    return None
 
 
 def _now_done(item: Record, actions: Sequence[Action]) -> Iterator[Action]:
@@ -102,7 +130,7 @@ def _now_done(item: Record, actions: Sequence[Action]) -> Iterator[Action]:
                 yield action
 
 
-def _mark_skipped(journal: Journal, item: Record, actions: Sequence[Action], given: str | None) -> None:
+def _mark_skipped(journal: Journal, item: Record, actions: Sequence[Action]) -> None:
     """A doubt stays on record, since skipping does not say whether it happened."""
     for action in actions:
         if action.state is ActionState.HELD and item["error_type"] == "Repeat":

@@ -38,13 +38,18 @@ def plain_spelling(value: Any) -> str:
     return text.replace("\r\n", "\n")
 
 
-def changed_columns(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def key_in(row: Mapping[str, Any], key_column: str) -> str | None:
+    """`row` is from `by_column`."""
+    return jsontext.as_text(row.get(key_column)).strip() or None
+
+
+def changed_columns(was: Mapping[str, Any], now: Mapping[str, Any], key_column: str | None) -> list[str]:
     """A column that only one of them has is no change."""
-    return [name for name in now if name in was and _differ(was[name], now[name])]
+    return [name for name in now if name in was and _differ(was[name], now[name], name == key_column)]
 
 
-def _differ(was: Any, now: Any) -> bool:
-    if isinstance(was, str) and isinstance(now, str) and (was == now or (was + now).isdecimal()):
-        # Between two texts, 007 and 7 are different codes.
+def _differ(was: Any, now: Any, is_key: bool) -> bool:
+    if isinstance(was, str) and isinstance(now, str) and (was == now or is_key or (was + now).isdecimal()):
+        # Between two texts, 007 and 7 are different codes, and 1.1 and 1.10 are different keys.
         return was != now
     return plain_spelling(was) != plain_spelling(now)

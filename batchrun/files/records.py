@@ -7,6 +7,9 @@ from typing import Any
 # The line that it starts on, its values, its exact JSON if it came as JSON, and what is wrong with it.
 Record = tuple[int, dict[str, Any], str | None, str | None]
 
+# The key column of a batch from format 1, which had a key but did not record its name.
+UNRECORDED_KEY = ""
+
 
 @dataclass
 class Layout:
@@ -21,7 +24,7 @@ class Layout:
     rows: int = 0
     # The first row, and its column, with a cell that is too long for a spreadsheet.
     long_cell: tuple[int, str] | None = None
-    # In lower case. None for an input with no key, and "" where format 1 did not record its name.
+    # In lower case. None for an input with no key, or UNRECORDED_KEY.
     key_column: str | None = None
 
     @property

@@ -24,7 +24,8 @@ _SUGGESTIONS = {
     "BadRow": "Fix the row in the input and run again; only changed rows will run.",
     "CommandFailed": "Fix the row or the command, then run `batchrun retry`.",
     "InDoubt": (
-        "Check whether it happened. If so: `batchrun resolve KEY --done`. If not: `batchrun retry --key KEY`."
+        "Check whether it happened. If not: `batchrun retry --key KEY`. If so: `batchrun resolve KEY "
+        "--done`, and then that same `retry` if the row has more steps."
     ),
     "Repeat": (
         "It has acted before. To leave it at that: `batchrun resolve KEY --done`. To act again: "

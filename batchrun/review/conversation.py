@@ -13,6 +13,7 @@ _STATES = {
     ActionState.INTENDED: "was begun, and not seen to end",
     ActionState.CONFIRMED: "is confirmed to have happened",
     ActionState.HELD: "was not done again without a person's word",
+    ActionState.WAIVED: "was not done again, by a person's word",
     ActionState.DECLINED: "is left undone, by a person's word",
 }
 
@@ -38,7 +39,7 @@ def _adds_to(item: Record, action: Record, told: set[str]) -> bool:
             return False
         case ActionState.HELD:
             return bool(item["error_type"] == "Repeat")
-        case ActionState.INTENDED | ActionState.DECLINED:
+        case ActionState.INTENDED | ActionState.DECLINED | ActionState.WAIVED:
             return True
     if action["kind"] == "task":
         return bool(action["state"] != ActionState.DONE or action["work_id"] != item["work_id"])

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from .. import jsontext
 from ..errors import Failure
+from ..job.code import label
 from ..job.row import Row
 from ..policy.exceptions import classify_exception
 from .acceptance import storable
@@ -26,6 +27,8 @@ _Moves = Generator[Future[Any] | Callable[[], Any], Any, Any]
 
 class StepAsked(NamedTuple):
     name: str
+    # The name of what it calls.
+    function: str
     # JSON.
     arguments: str
     idempotent: bool
@@ -108,7 +111,7 @@ class Context:
                 "your own function an argument of that name, use functools.partial",
             )
         arguments = _described([*args, *([kwargs] if kwargs else [])], strictly=not idempotent)
-        asked = StepAsked(name, arguments, idempotent, confirm is not None)
+        asked = StepAsked(name, label(function), arguments, idempotent, confirm is not None)
         moves = self._moves(
             asked,
             functools.partial(function, *args, **kwargs),

@@ -1,0 +1,110 @@
+"""Bring the record of earlier work up to date with what today's task says of it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .. import jsontext
+from ..checkpoint import actions, calls, submissions, versions
+from ..checkpoint.actions import Action, ActionState, ActionStore, Identity
+from ..checkpoint.calls import Asker
+from ..checkpoint.database import Checkpoint
+from ..job.resolve import parts_of
+from ..tasks.sequence import SequenceTask
+from .plan import Plan
+from .replay import Question, request_of
+from .routes import Route
+
+
+def store_replies(db: Checkpoint, plan: Plan, version: str) -> None:
+    """Format 1 kept answers without their requests. Its task gives those back when it next runs.
+
+    That is for prompts and prompt steps. One with attachments is not known, as the files may have changed.
+    """
+    if not versions.is_from_format_1(db, version):
+        return
+    parts = list(parts_of(plan.job.settings.task))
+    if any(part.attachments for part in parts) or not any(part.prompt for part in parts):
+        return
+    for row in calls.rows_run_by(db, version):
+        for route, name, steps, output in _outputs(db, plan.main, row):
+            if not route.prompt:
+                continue
+            if not (request := request_of(row.scope, Question(route.prompt, steps), row.input)):
+                continue
+            if output is None:
+                submissions.set_request(db, row.work_id, request)
+            else:
+                text = output if route.settings.output else jsontext.loads(output)
+                asker = Asker(row.key, name, row.row, row.work_id)
+                db.execute(calls.PUT_CALL, (request, *asker, row.run_id, text, None))
+
+
+def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
+    """A task or step that is marked `idempotent: false` only now has acted on the rows that it finished.
+
+    Returns whether there were any.
+    """
+    marked = {
+        chain.name: chain
+        for chain in plan.chains
+        if chain.kind in ("task", "step") and not chain.main.settings.idempotent
+        if not actions.has_any_named(db, chain.kind, chain.name)
+    }
+    store, has_found = ActionStore(db), False
+    for row in calls.rows_run_by(db, version) if marked else ():
+        for _, name, _, output in _outputs(db, plan.main, row):
+            if output is None or name not in marked:
+                continue
+            key = None if row.key_column is None else row.key
+            row_key = actions.row_idempotency_key(plan.job.name, row.scope, key, row.digest, row.occurrence)
+            identity = Identity(
+                next(store.identity_ids),
+                row.scope,
+                key,
+                row.key_column,
+                row.content_id,
+                row.occurrence,
+                row_key,
+            )
+            action = Action(
+                marked[name].kind,
+                name,
+                name,
+                id=next(store.action_ids),
+                identity_id=identity.id,
+                work_id=row.work_id,
+                at=row.finished_at or time.time(),
+                state=ActionState.DONE,
+                idempotency_key=actions.step_idempotency_key(row_key, name),
+                row_idempotency_key=row_key,
+                row=row.input,
+                row_digest=row.digest,
+                output=output,
+            )
+            db.execute(actions.PUT_IDENTITY, identity)
+            db.execute(actions.PUT_ACTION, action)
+            has_found = True
+    return has_found
+
+
+def note_code(db: Checkpoint, plan: Plan) -> None:
+    """What each action runs today is what it is known by if it is renamed tomorrow."""
+    for chain in plan.chains:
+        if chain.acts:
+            actions.set_code(db, chain.kind, chain.name, chain.main.code_digest)
+
+
+def _outputs(
+    db: Checkpoint, main: Route, row: calls.EarlierRow
+) -> Iterator[tuple[Route, str, dict[str, Any] | None, str | None]]:
+    """Each route, its step's name, the outputs before it, and its own. A submitted row has no output."""
+    if not isinstance(main.task, SequenceTask):
+        if row.output or row.is_submitted:
+            yield main, "task", None, row.output
+        return
+    outputs: dict[str, Any] = {}
+    for name, state, output, fallback in calls.named_steps(db, row.work_id, row.version):
+        if state == "done" and not fallback:
+            yield main.task.chains[name].main, name, dict(outputs), output
+        outputs[name] = jsontext.loads(output) if state == "done" else None
