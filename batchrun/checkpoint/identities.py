@@ -84,18 +84,19 @@ def _link_by_spelling(db: Checkpoint, key_column: str) -> None:
 
     db.create_function("plain_spelling", 1, plain_spelling)
     db.create_function("is_guess", 2, is_guess)
-    if db.has(f"SELECT 1 FROM known WHERE key IS NOT NULL AND {_UNLINKED}"):
+    db.execute("CREATE TEMP TABLE IF NOT EXISTS gone (spelling TEXT, id INTEGER, PRIMARY KEY (spelling, id))")
+    found = db.execute(
+        f"INSERT INTO gone SELECT plain_spelling(key), id FROM known WHERE key IS NOT NULL AND {_UNLINKED}"
+    )
+    if found.rowcount:
         db.execute(
-            f"""INSERT OR IGNORE INTO links WITH gone AS MATERIALIZED (
-                SELECT *, plain_spelling(key) AS spelling FROM known WHERE key IS NOT NULL AND {_UNLINKED}),
-            here AS MATERIALIZED (
-                SELECT row, plain_spelling(key) AS spelling FROM input_rows WHERE occurrence IS NOT NULL),
-            alike AS MATERIALIZED (
-                SELECT id, row,
-                    is_guess({_LAST_SEEN}, (SELECT input FROM input_rows WHERE row = here.row)) AS guess
-                FROM gone AS known JOIN here USING (spelling))
+            f"""INSERT OR IGNORE INTO links WITH alike AS MATERIALIZED (
+                SELECT id, row, is_guess({_LAST_SEEN}, r.input) AS guess
+                FROM input_rows r CROSS JOIN gone ON spelling = plain_spelling(r.key)
+                CROSS JOIN known USING (id) WHERE r.occurrence IS NOT NULL)
             SELECT * FROM alike WHERE guess IS NOT NULL"""
         )
+        db.execute("DELETE FROM gone")
 
 
 def _link_by_earlier_key(db: Checkpoint, latest: StoredBatch | None, layout: Layout) -> None:

@@ -58,6 +58,8 @@ def pair_alike(db: Checkpoint, earlier: str, later: str, layout: Layout) -> None
     db.create_function("likeness", 2, _likeness)
     db.execute("DROP TABLE IF EXISTS temp.pairs")
     db.execute("CREATE TEMP TABLE pairs (earlier INTEGER PRIMARY KEY, later INTEGER UNIQUE)")
+    # A table with an index, since SQLite may join two subqueries by comparing every pair of rows.
+    db.execute("CREATE TEMP TABLE IF NOT EXISTS sought (id, likeness, nth, PRIMARY KEY (likeness, nth))")
 
     def numbered(query: str, side: str, condition: str) -> str:
         return f"""WITH found (id, input) AS ({query}),
@@ -68,13 +70,14 @@ def pair_alike(db: Checkpoint, earlier: str, later: str, layout: Layout) -> None
     shapes = Counter(_shape(row_json) for _, row_json in db.execute(earlier))
     for columns, fitting in _comparisons(shapes, layout):
         db.create_function("fits", 1, lambda row_json, fitting=fitting: _shape(row_json) in fitting)
+        values = {"columns": jsontext.dumps(columns)}
+        db.execute(f"INSERT INTO sought {numbered(earlier, 'earlier', 'fits(input)')}", values)
         db.execute(
-            f"""INSERT INTO pairs
-            WITH a AS MATERIALIZED ({numbered(earlier, "earlier", "fits(input)")}),
-            b AS MATERIALIZED ({numbered(later, "later", "1")})
-            SELECT a.id, b.id FROM a JOIN b USING (likeness, nth)""",
-            {"columns": jsontext.dumps(columns)},
+            f"""INSERT INTO pairs SELECT sought.id, here.id
+            FROM ({numbered(later, "later", "1")}) AS here CROSS JOIN sought USING (likeness, nth)""",
+            values,
         )
+        db.execute("DELETE FROM sought")
         if db.execute("SELECT count(*) FROM pairs").fetchone()[0] == shapes.total():
             return
 
