@@ -20,6 +20,23 @@ class Checkpoint(sqlite3.Connection):
     path: Path
     # It is a reader's temporary copy, so what is written to it is thrown away.
     is_copy = False
+    # Of the file that a writer has opened.
+    inode: int | None = None
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether the file has been deleted or replaced. SQLite would go on writing to it without a word."""
+        try:
+            return self.inode is not None and self.path.stat().st_ino != self.inode
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def save_as(self, path: Path) -> None:
+        try:
+            with contextlib.closing(sqlite3.connect(path)) as copy:
+                self.backup(copy)
+        except sqlite3.Error as error:
+            raise WriteError(f"{path} cannot be written: {error}.") from None
 
     @property
     def state_folder(self) -> Path:
@@ -47,6 +64,8 @@ class Checkpoint(sqlite3.Connection):
 
     def sync(self) -> None:
         """Make every commit so far safe from a power cut. Any thread may call it."""
+        if self.is_gone:
+            raise WriteError(f"{self.path} was deleted or replaced during the run.")
         try:
             # Only the log: closing any handle on the database itself would drop SQLite's locks.
             with open(f"{self.path}-wal", "rb") as log:
@@ -86,6 +105,8 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
                 db.backup(copy)
                 db, copy.is_copy = copy, True
             _make_current(db, version)
+        if write:
+            db.inode = path.stat().st_ino
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA wal_autocheckpoint = 4000")
         db.execute("PRAGMA cache_size = -32000")

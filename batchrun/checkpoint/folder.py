@@ -76,7 +76,7 @@ class JobFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.db"
 
-    def _create(self) -> None:
+    def create(self) -> None:
         state = self.path.parent
         # A folder that the user filled is theirs; then only the job's own is closed and ignored.
         private = self.path if _has_other_files(state) else state
@@ -97,7 +97,7 @@ class JobFolder:
             if self.path in _held:
                 raise self._busy(_held[self.path])
             try:
-                self._create()
+                self.create()
                 lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             except OSError as error:
                 raise self._unusable(error) from None

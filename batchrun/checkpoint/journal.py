@@ -66,6 +66,7 @@ _EVENT = f"INSERT INTO events (run_id, {', '.join(Event._fields)}) VALUES (?{', 
 _STEP_FIELDS = ", ".join(Step._fields)
 _STEP = f"""INSERT OR REPLACE INTO steps (work_id, version, at, {_STEP_FIELDS})
     VALUES (?, ?, ?{", ?" * len(Step._fields)})"""
+_UNPROVEN = "UPDATE work SET deferrals = 1 WHERE id = ?"
 _JUDGED = "DELETE FROM submitted WHERE work_id = ?"
 _FORGET = "DELETE FROM steps WHERE work_id = ? AND name = ?"
 _RUN = f"UPDATE runs SET in_flight = ?, {' = ?, '.join(Ledger._fields)} = ? WHERE id = ?"
@@ -85,6 +86,7 @@ class Journal:
             _PROGRESS: [],
             _GOOD: [],
             _NO_RESULT: [],
+            _UNPROVEN: [],
             _JUDGED: [],
             REUSE_CALL: [],
             PUT_CALL: [],
@@ -137,6 +139,10 @@ class Journal:
     ) -> None:
         ended = *spent, self.version, self.run_id, time.time()
         self._writes[_NO_RESULT].append((*ended, status, error_type, error, provisional, step, work_id))
+
+    def unproven(self, work_id: int) -> None:
+        """Its failure may be an outage's, and so does not stand in the next run."""
+        self._writes[_UNPROVEN].append((work_id,))
 
     def judged(self, work_id: int) -> None:
         """Its reply from a provider's batch has been used."""

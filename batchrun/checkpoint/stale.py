@@ -16,18 +16,22 @@ class Today(NamedTuple):
 
 
 # A condition on work `w` and its row `s`. What a person was asked may have been answered in another batch,
-# or by a new `on_change`. Any other failure or skip is its task's, unless a person or the input gave it.
+# or by a new `on_change`. Any other failure or skip is its task's, unless a person or the input gave it;
+# but one that a run has stopped over may be an outage's.
 STALE = f"""w.status IN ('failed', 'skipped') AND w.step != 'input' AND CASE w.error_type
     WHEN 'InDoubt' THEN s.row NOT IN ({rows_with(ActionState.INTENDED)})
     WHEN 'Repeat' THEN :on_change != 'ask' OR s.row NOT IN ({rows_with(ActionState.HELD)})
-    ELSE w.version != :version AND w.run_id NOT IN (SELECT id FROM runs WHERE command = 'resolve') END"""
+    ELSE (w.version != :version OR w.deferrals > 0)
+        AND w.run_id NOT IN (SELECT id FROM runs WHERE command = 'resolve') END"""
 _STALE_ITEMS = f"""SELECT s.row, w.run_id, w.error_type FROM items s CROSS JOIN work w ON w.id = work_id
     WHERE batch_id = :batch AND outdated_run IS NOT w.run_id AND {STALE}"""
 
 
 def has_stale(db: Checkpoint, batch: StoredBatch, today: Today) -> bool:
     can_have = db.has(
-        "SELECT 1 FROM tasks WHERE version != ? UNION ALL SELECT 1 FROM links", (today.version,)
+        """SELECT 1 FROM tasks WHERE version != ? UNION ALL SELECT 1 FROM links
+        UNION ALL SELECT 1 FROM events WHERE kind = 'outage'""",
+        (today.version,),
     )
     return can_have and db.has(_STALE_ITEMS, {"batch": batch.id, **today._asdict()})
 

@@ -121,7 +121,12 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
                     "run the failed rows again" + " and go on" * bool(counts["pending"]),
                 )
             )
-    if counts["pending"] or summary["stop_reason"] == "write_failed":
+    if summary["stop_reason"] == "failure_rate":
+        steps.append((_command(summary, "resume"), "go on, but stop again if as many fail"))
+        steps.append(
+            (_command(summary, "resume", then=("--max-failure-rate", "1")), "go on past the bad rows")
+        )
+    elif counts["pending"] or summary["stop_reason"] == "write_failed":
         steps.append((_command(summary, "resume"), "go on with the rest"))
     elif summary["fallbacks"] and not steps:
         steps.append((_command(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
@@ -212,12 +217,11 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
     yield from _labelled("Policy", policy)
     yield from _labelled("Parts", [line for part in forecast["parts"] for line in _part_lines(part)])
     yield from _labelled("Fallback", [", then ".join(forecast["fallbacks"]) or "none"])
-    stops = [
-        (
-            f"above {stop['failure_rate'] * 100:g}% failed, "
-            f"among the last {stop['min_items']} to {stop['window']} items"
-        )
-    ]
+    if stop["min_items"]:
+        judged = f"among the last {stop['min_items']} to {stop['window']} items"
+    else:
+        judged = f"among the last {stop['window']} items, or sooner where chance cannot explain it"
+    stops = [f"above {stop['failure_rate'] * 100:g}% failed, {judged}"]
     stops += [f"at {stop['max_failures']} failures"] * bool(stop["max_failures"])
     yield from _labelled("Stop", [*stops, f"after {show_duration(forecast['breaker']['give_up'])} of outage"])
     given = [

@@ -26,6 +26,7 @@ from ..job.row import Row
 from ..job.settings import TOKEN_CAPS
 from ..models.batch_apis import Remote, batch_api
 from ..models.prices import BATCH_RATE, Usage
+from ..policy.stop import FEWEST_ITEMS
 from ..tasks.prompt import PromptTask
 from .floor import Floor, Withdrawn
 from .replay import Question, request_digest, request_of
@@ -145,7 +146,7 @@ class Courier:
         await self._floor.committed()
 
     async def _prove(self) -> None:
-        tried, least = 0, self._job.settings.stop.min_items
+        tried, least = 0, self._job.settings.stop.min_items or FEWEST_ITEMS
         version = self._floor.journal.version
         while self._unsent and (good := submissions.proven(self._db, self._batch, version)[0]) < PROOF:
             if tried >= max(least, 2 * PROOF):

@@ -98,7 +98,7 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
         # An async function that blocks keeps this thread in the job's code after the run has ended.
         started.busy_threads.add(threading.get_native_id())
         try:
-            with children.as_current(started):
+            with children.as_current(started), loop.clock.running():
                 loop.run_until_complete(scheduler.run())
         except BaseException as error:
             errors.append(error)

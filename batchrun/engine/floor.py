@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..checkpoint.journal import Journal
 from ..errors import Failure
+from ..job.values import show_duration
 from ..models.prices import Usage
 from ..policy.gate import Ticket
 from ..policy.purse import Purse
@@ -124,6 +125,9 @@ class Floor:
         )
         self.halt("max_cost", f"{spent}\nRaise limits.max_cost to go on.")
 
+    def halt_for_outage(self, seconds: float, cause: Failure) -> None:
+        self.halt("outage", f"No answer for {show_duration(seconds)}. {cause}\nCheck that the server is up.")
+
     def pay(self, usage: Usage | None, failure: Failure | None) -> None:
         """For one call to a model."""
         if usage:
@@ -162,6 +166,12 @@ class Floor:
             del self.calls[call]
             while call.timed_out and task and task.uncancel():
                 pass
+
+    def postpone_deadlines(self, seconds: float) -> None:
+        """Time in which the process stood still is no call's own."""
+        self._watched_at += seconds
+        for call in self.calls:
+            call.deadline += seconds
 
     def enforce_deadlines(self, now: float) -> None:
         passed, self._watched_at = now - self._watched_at, now

@@ -33,7 +33,7 @@ DEATHS_BEFORE_ISOLATION = 2
 class Good:
     output: str
     fallback: str | None = None
-    # It rests on a value or a cached output, so later batches do not reuse it.
+    # It rests on a value, a cached output or a guess made in an outage, so later batches do not reuse it.
     stands_in: bool = False
     # The task that gave it, if that may not be today's.
     version: str | None = None
@@ -53,6 +53,8 @@ class Item:
     suspected = False
     # Its failure says nothing about the health of this run.
     excused = False
+    # It has failed while its endpoint answered nobody, so the next run tries it again.
+    is_unproven = False
     # How many things it is doing at once, and the waits among them.
     strands = 1
     waits: Collection[asyncio.Future[Any]] = ()

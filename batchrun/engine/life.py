@@ -2,20 +2,61 @@
 
 import dataclasses
 import time
+from collections.abc import Awaitable, Callable
 
 from .. import jsontext
-from ..errors import PERSON_TYPES, Failure
+from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
-from ..policy.gate import Ticket
+from ..policy.breaker import Breaker
+from ..policy.gate import Note, Ticket
 from ..tasks.call import Call
 from .item import Good, Lost, Piece
 from .pursuit import Pursuit, check
 from .routes import Route
 
 
-async def obtain(piece: Piece, ticket: Ticket | None = None) -> Good | Lost:
+def obtain(piece: Piece, ticket: Ticket | None = None) -> Awaitable[Good | Lost]:
     """Raises Withdrawn if the run stops first."""
+    breaker = piece.chain.answer_breaker
+    return _obtain_watching_answers(piece, ticket, breaker) if breaker else _obtain(piece, ticket)
+
+
+async def _obtain_watching_answers(piece: Piece, ticket: Ticket | None, breaker: Breaker) -> Good | Lost:
+    """A model whose answers are all rejected is passed over, but for a probe now and then."""
+    main, item, now = piece.chain.main, piece.item, time.monotonic()
+    if breaker.cause and now < breaker.probe_at and not (item.mailed or _has_stored_reply(piece)):
+        if ticket:
+            main.lane.gate.withdraw(ticket)
+        cause = Failure(breaker.cause.type, f"the model gives no usable answers: {breaker.cause.message}")
+        spare = await _fall_back(piece, cause, can_wait=True, could_pass=True)
+        if isinstance(spare, Good) or spare.then != "fallback":
+            return spare
+        return await _obtain(piece, None)
+    number = breaker.start(now, item.is_witness)
+
+    def judge(ending: Good | Lost) -> None:
+        was_open = breaker.is_open
+        if isinstance(ending, Good):
+            breaker.answered(now)
+        elif ending.failure.type in REJECTED_TYPES and ending.then == "fallback":
+            breaker.failed(number, ending.failure, now, time.monotonic())
+        if breaker.is_open != was_open:
+            change = "opened: rows take the fallback, and one at a time probes" if breaker.cause else "closed"
+            main.lane.gate.notes.append(Note("breaker", change, breaker.cause))
+
+    return await _obtain(piece, ticket, judge)
+
+
+def _has_stored_reply(piece: Piece) -> bool:
+    if piece.item.floor.replays.may_find and piece.chain.main.prompt:
+        piece.lookup = piece.lookup or piece.look_up(piece.chain.main)
+    return bool(piece.lookup and piece.lookup.stored)
+
+
+async def _obtain(
+    piece: Piece, ticket: Ticket | None, on_main_ending: Callable[[Good | Lost], None] | None = None
+) -> Good | Lost:
     chain, pursuit = piece.chain, Pursuit(piece, piece.chain.main)
     while isinstance(ending := await pursuit.run(ticket), Lost) and ending.then == "outage":
         ticket, piece.tried_fallbacks = None, True
@@ -27,6 +68,8 @@ async def obtain(piece: Piece, ticket: Ticket | None = None) -> Good | Lost:
                 return spare
         if not piece.is_patient:
             return ending
+    if on_main_ending:
+        on_main_ending(ending)
     if isinstance(ending, Good):
         return ending
     if doubt := await pursuit.last_doubt(ending):
@@ -36,12 +79,19 @@ async def obtain(piece: Piece, ticket: Ticket | None = None) -> Good | Lost:
     return ending
 
 
-async def _fall_back(piece: Piece, error: Failure, *, can_wait: bool) -> Good | Lost:
+async def _fall_back(
+    piece: Piece, error: Failure, *, can_wait: bool, could_pass: bool = False
+) -> Good | Lost:
     """In an outage no constant is taken: the real answer is worth waiting for."""
+    could_pass = could_pass or error.type in TRANSIENT_TYPES
     message = error.message
     for fallback in piece.chain.fallbacks:
         if isinstance(fallback, Route):
             label, ending = fallback.label, await Pursuit(piece, fallback, error).run()
+            # Code stands in for the task only until that is back. Another model's answer is paid for.
+            is_guess = fallback.settings.idempotent and not fallback.settings.prompt
+            if isinstance(ending, Good) and is_guess and could_pass:
+                ending.stands_in = True
         elif can_wait and fallback.kind == "value":
             continue
         else:

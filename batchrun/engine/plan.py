@@ -19,6 +19,7 @@ from ..job.settings import (
     ToolSettings,
 )
 from ..models.providers import PROVIDERS, find_endpoint
+from ..policy.breaker import Breaker
 from ..policy.gate import Gate
 from ..policy.rules import Predicate, Rules
 from ..policy.secrets import Redactor
@@ -174,6 +175,8 @@ class Plan:
                     f"Give a value that {place.where}.output and {place.where}.empty allow."
                 ) from None
         self.chains.append(Chain(kind, main, place.rules, behind, acceptance, self._check(task, place)))
+        if task.prompt and task.idempotent and any(isinstance(spare, Route) for spare in behind):
+            self.chains[-1].answer_breaker = Breaker(self.job.settings.breaker, one_address=False)
         return self.chains[-1]
 
     def _part(

@@ -15,12 +15,13 @@ from ..files.suggestions import suggestion
 from ..job.values import show_duration
 from ..policy.gate import Ticket
 from ..policy.rules import Rule, Tries, suggests_outage
+from ..policy.silence import Blame
 from ..tasks.acceptance import storable
 from ..tasks.call import Call, Draft, StoredReply
 from ..tasks.python import UserFunction
 from . import actions
 from .floor import STUCK_GRACE, Withdrawn
-from .item import Good, Lost, Piece
+from .item import Good, Lost, Piece, calls_around, piece_of
 from .replay import request_digest, request_of
 from .routes import Route
 
@@ -46,6 +47,10 @@ class Pursuit:
     _rejected: tuple[str, str] | None = None
     _has_failed = False
     _forgiven = 0
+    # When its first call that may have met an outage began, and how often it has probed since its attempts
+    # ran out.
+    _first_failed_at = math.inf
+    _probes = 0
 
     def __init__(self, piece: Piece, route: Route, error: Failure | None = None) -> None:
         """`error` is why a fallback is needed."""
@@ -287,7 +292,9 @@ class Pursuit:
         rule = self.match(failure)
         may_be_outage = suggests_outage(failure, rule) and not (route.has_parts or call.mailed)
         self._leave(ticket, call, failure, may_be_outage)
-        self._has_failed |= may_be_outage
+        if may_be_outage:
+            self._has_failed, self._first_failed_at = True, min(self._first_failed_at, ticket.started)
+            route.lane.gate.silence.failed(item.queued.row, ticket.started, item.queued.deferrals)
         if failure.type in REJECTED_TYPES:
             self._reject(call, failure)
 
@@ -326,6 +333,16 @@ class Pursuit:
             resumed = self._is_the_item and item.queued.work_status == "pending" and not route.has_parts
             self._tries = Tries(ticket.started, item.queued.attempts if resumed else 0)
         wait = None if still_running else self._tries.next_wait(failure, rule, time.monotonic())
+        if wait is None and may_be_outage and not still_running and self._is_still_silent(failure, rule):
+            note("outage", "wait for the endpoint; no attempt used")
+            self._probes += 1
+            await self._floor.sleep(item, route.lane.gate.silence.pause(self._probes - 1))
+            # If the endpoint has come back meanwhile, only what the next call meets can be held against it.
+            if route.lane.gate.silence.answered_at >= self._first_failed_at:
+                self._first_failed_at = -math.inf
+            else:
+                self._first_failed_at = math.inf
+            return None
         if rule.uses_attempts and (wait is not None or rule.then != "stop"):
             self._use_attempt()
         if wait is None:
@@ -365,6 +382,29 @@ class Pursuit:
             self._item.suspected = True
             return True
         return False
+
+    def _is_still_silent(self, failure: Failure, rule: Rule) -> bool:
+        """Whether a row that has run out of attempts is to probe again. Raises Withdrawn to stop the run."""
+        item, silence = self._item, self._route.lane.gate.silence
+        if silence.answered_at >= self._first_failed_at:
+            return False
+        # A job's own rule is obeyed, and a row that has failed before loses nothing by failing again.
+        may_wait = rule.name == "default" and item.queued.work_status != "failed" and self._has_nothing_else()
+        blame = silence.blame(failure, rule.retry, time.monotonic()) if may_wait else Blame.ROW
+        if blame is Blame.ROW:
+            item.is_unproven = silence.stops > 0
+            return False
+        item.suspected = True
+        if blame is Blame.ENDPOINT:
+            self._floor.halt_for_outage(self._floor.plan.job.settings.breaker.give_up, failure)
+            raise Withdrawn
+        return True
+
+    def _has_nothing_else(self) -> bool:
+        """A fallback's constant does not count: the real answer is worth waiting for."""
+        chains = [self._piece.chain, *(piece_of(call).chain for call in calls_around(self._piece.within))]
+        spares = (spare for chain in chains for spare in chain.fallbacks)
+        return self._route.is_vital and all(not isinstance(s, Route) and s.kind == "value" for s in spares)
 
     async def _has_ended(self, call: Call) -> bool:
         """A thread cannot be killed, and the same row must never run twice at once."""

@@ -9,6 +9,7 @@ from .. import jsontext
 from ..errors import Failure
 from ..job.code import label
 from ..job.settings import FallbackSettings, TaskSettings
+from ..policy.breaker import Breaker
 from ..policy.rules import Rules
 from ..tasks.acceptance import Acceptance
 from ..tasks.call import Task
@@ -76,6 +77,8 @@ class Chain:
     check: UserFunction | None
     # The task around it goes on if it fails.
     is_optional: bool = False
+    # Where a model has a fallback that can take over: it opens when the model's answers are of no use.
+    answer_breaker: Breaker | None = None
 
     @property
     def name(self) -> str:

@@ -16,6 +16,7 @@ from ..errors import WriteError
 from ..job.values import show_duration
 from ..policy.gate import Ticket
 from ..policy.purse import Purse
+from .clock import AwakeLoop
 from .floor import STUCK_GRACE, Floor, Withdrawn
 from .item import Item, Piece
 from .lane import Lane
@@ -51,7 +52,9 @@ class Scheduler:
         purse = Purse(plan.job.settings.limits.max_cost, spent, earlier.dearest_usd)
         self.floor = Floor(plan, journal, purse, last_good, action_rules, replays, self._wake)
         self.tally = Tally(self.floor, counts)
-        self.loop = asyncio.new_event_loop()
+        self.loop = AwakeLoop()
+        # How long the process has stood still in all, and when it last went on.
+        self._suspended, self._woke_at = 0.0, -math.inf
         self._settings = plan.job.settings
         self._main = plan.main.lane
         # Later steps and fallbacks first: their items are nearest to done.
@@ -291,6 +294,9 @@ class Scheduler:
 
     def _watch(self, now: float) -> None:
         floor, main = self.floor, self._main
+        if (suspended := self.loop.clock.suspended(now)) > self._suspended:
+            floor.postpone_deadlines(suspended - self._suspended)
+            self._suspended, self._woke_at = suspended, now
         floor.enforce_deadlines(now)
         holds = (lane.gate.waiting_for(now) for lane in reversed(self._lanes) if lane.turns or lane is main)
         self.waiting_for = next(filter(None, holds), self.courier.waiting_for if self.courier else "")
@@ -323,9 +329,6 @@ class Scheduler:
             return
         if any(other.gate.busy for other in self._slotted if other is not lane):
             return
-        down_for = now - max(breaker.opened_at, self.tally.last_fallback_at)
+        down_for = now - max(breaker.opened_at, self.tally.last_fallback_at, self._woke_at)
         if down_for >= breaker.patience * (2 if lane.gate.busy else 1):
-            message = (
-                f"No answer for {show_duration(down_for)}. {breaker.cause}\nCheck that the server is up."
-            )
-            self.floor.halt("outage", message)
+            self.floor.halt_for_outage(down_for, breaker.cause)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -96,7 +97,7 @@ def run_batch(
                     with contextlib.closing(_progress(folder, batch, scheduler, request)) as progress:
                         drive(scheduler, signals, db.sync, progress)
                     records.commit()
-                    stop, unfinished = scheduler.floor.stop, scheduler.left_work
+                    stop, unfinished = scheduler.tally.final(scheduler.floor.stop), scheduler.left_work
             except WriteError as error:
                 stop = _write_failed(error)
             state = "partial" if not unfinished else "interrupted" if signals else "stopped"
@@ -227,6 +228,10 @@ def _finish(
         return {"state": state, "stop_reason": stop and stop.reason, "stop_message": stop and stop.message}
 
     totals = outcomes.totals(db, batch)
+    if db.is_gone:
+        values = ended("stopped", Stop("write_failed", f"{db.path} was deleted or replaced during the run."))
+        summary = summarize(folder, db, batches.update_batch(db, batch, **values), totals)
+        return summary | {"stop_message": f"{values['stop_message']}\n{_put_back(folder, db, run_id)}"}
     if state == "partial" and not totals.counts["pending"]:
         state = "complete"
     try:
@@ -244,6 +249,24 @@ def _finish(
             with contextlib.suppress(WriteError):
                 batches.update_batch(db, batch, **failed)
         return summarize(folder, db, batch, totals) | failed
+
+
+def _put_back(folder: JobFolder, db: Checkpoint, run_id: int) -> str:
+    """This process has the only copy of results that were paid for. Returns what became of it."""
+    is_replaced = db.path.exists()
+    path = db.path.with_name(f"rescued-{os.getpid()}.db") if is_replaced else db.path
+    try:
+        folder.create()
+        batches.end_run(db, run_id)
+        # A log that is left of the old file would be taken for the new one's.
+        for suffix in ("-wal", "-shm"):
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+        db.save_as(path)
+    except (OSError, WriteError) as error:
+        return f"What it held could not be saved: {error}"
+    if is_replaced:
+        return f"What it held is saved as {path}."
+    return "It has been put back, with every result. Run again to go on, or delete it again to start afresh."
 
 
 @contextlib.contextmanager

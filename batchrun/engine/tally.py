@@ -4,7 +4,7 @@ import math
 import time
 
 from ..errors import SETUP_TYPES, TRANSIENT_TYPES
-from ..policy.stop import FailureRate
+from ..policy.stop import FailureRate, Span
 from .floor import Floor, Stop
 from .item import Good, Item, Lost
 
@@ -21,7 +21,9 @@ class Tally:
             self._constants |= {
                 f"{last.name}/{spare.name}" for spare in last.fallbacks if spare.kind == "value"
             }
-        self._failures = 0
+        # Among the items that the failure rate judges: those that have ended, those that it counts as
+        # failing, and those of the latter that ended on a fallback's value.
+        self._judged = self._failures = self._on_values = 0
         self.counts = dict(counts)
         self.finished = self.withdrawn = 0
         self.last_fallback_at = -math.inf
@@ -68,14 +70,22 @@ class Tally:
             journal.no_result(
                 queued.work_id, item.spent(), status, kind, reason, could_pass, failure.step or "task"
             )
+            if item.is_unproven:
+                journal.unproven(queued.work_id)
         self.counts[queued.status] -= 1
         self.counts[status] += 1
         self.finished += 1
-        if item.number and (status == "skipped" or item.excused or error_type == "Repeat"):
+        if item.number and (
+            status == "skipped" or item.excused or item.is_unproven or error_type == "Repeat"
+        ):
             self._rate.drop(item.number)
-        elif item.number and failing:
-            self._rate.fail(item.number)
-            self._failures += 1
+        elif item.number:
+            self._judged += 1
+            if failing:
+                self._rate.fail(item.number)
+                self._failures += 1
+                if isinstance(ending, Good):
+                    self._on_values += 1
 
     def withdraw(self, item: Item) -> None:
         stop = self._floor.stop
@@ -85,15 +95,26 @@ class Tally:
 
     def reason_to_stop(self) -> Stop | None:
         if span := self._rate.passed:
-            failed = self._rate.failures(span)
-            return Stop(
-                "failure_rate",
-                f"{failed} of {span.size} items failed ({failed / span.size:.0%}), "
-                f"above the limit of {self._settings.failure_rate * 100:g}% (stop.failure_rate).",
-            )
+            return Stop("failure_rate", self._rate_message(span))
         if self._failures >= (self._settings.max_failures or math.inf):
             return Stop(
                 "max_failures",
                 f"{self._failures} items failed; stop.max_failures is {self._settings.max_failures}.",
             )
         return None
+
+    def final(self, stop: Stop | None) -> Stop | None:
+        """The same stop, counting the calls that landed after it, so that it agrees with the summary."""
+        again = self.reason_to_stop()
+        return again if stop and again and again.reason == stop.reason else stop
+
+    def _rate_message(self, span: Span) -> str:
+        failed, judged = self._failures - self._on_values, max(self._judged, span.size)
+        limit = f"the limit of {self._settings.failure_rate * 100:g}% (stop.failure_rate)"
+        counted = f"{failed:,} of {judged:,} items failed"
+        if self._on_values:
+            counted += f" and {self._on_values:,} ended on a fallback's value"
+        if self._failures / judged > self._settings.failure_rate:
+            return f"{counted} in this run ({self._failures / judged:.0%}), above {limit}."
+        share = self._rate.failures(span) / span.size
+        return f"{counted} in this run. Among {span.size:,} in a row that was {share:.0%}, above {limit}."

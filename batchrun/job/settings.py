@@ -258,7 +258,7 @@ class ToolSettings(StepSettings):
 class StopSettings:
     failure_rate: float = setting(v.fraction, 0.5)
     window: int = setting(v.count, 200)
-    min_items: int = setting(v.count, 20)
+    min_items: int | None = setting(v.count)
     max_failures: int | None = setting(v.count)
 
 

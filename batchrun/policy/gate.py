@@ -11,6 +11,7 @@ from ..job.values import show_duration
 from .breaker import Breaker
 from .concurrency import AutoConcurrency, CrowdCap
 from .headers import Allowance
+from .silence import Silence
 from .spacing import LONG_MINUTE, Budget, Spacing, TokenLimit
 from .throttle import Throttle
 
@@ -56,6 +57,7 @@ class Gate:
         expected_tokens: float = 0.0,
     ) -> None:
         self.breaker = Breaker(breaker, one_address=one_address)
+        self.silence = Silence(breaker, one_address=one_address)
         self.throttle = Throttle(max_wait)
         self.busy = 0
         self.calls = 0
@@ -168,6 +170,8 @@ class Gate:
     def leave(self, ticket: Ticket, now: float, failure: Failure | None = None, outage: bool = False) -> None:
         """`outage` says that the failure may be the endpoint's rather than the row's."""
         self.busy -= 1
+        if not outage:
+            self.silence.answered(ticket.started)
         if failure is None and not self._paced:
             self.breaker.ever_reached = True
             return

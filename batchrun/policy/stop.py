@@ -3,9 +3,14 @@
 Failures return faster than successes, so the order of finishing would make a healthy batch look sick.
 """
 
+import math
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from typing import NamedTuple
+
+# Unless the job says, no fewer items than this are judged.
+FEWEST_ITEMS = 20
+_CHANCE = 0.005
 
 
 class Span(NamedTuple):
@@ -53,9 +58,11 @@ class StartOrder:
 
 
 class FailureRate(StartOrder):
-    def __init__(self, threshold: float, window: int, minimum: int) -> None:
-        super().__init__(window, minimum)
-        self._threshold = threshold
+    """With no `minimum`, a share above the threshold counts only where chance cannot explain it."""
+
+    def __init__(self, threshold: float, window: int, minimum: int | None) -> None:
+        super().__init__(window, minimum or min(FEWEST_ITEMS, window))
+        self._threshold, self._allows_for_chance = threshold, minimum is None
         self._unjudged = 0
         self.passed: Span | None = None
 
@@ -72,5 +79,25 @@ class FailureRate(StartOrder):
     def _judge(self, number: int) -> None:
         span = self.span(number)
         self._unjudged = 0 if span else number
-        if span and not self.passed and self.failures(span) / span.size > self._threshold:
+        if span and not self.passed and self._is_too_many(span):
             self.passed = span
+
+    def _is_too_many(self, span: Span) -> bool:
+        share = self.failures(span) / span.size
+        if share <= self._threshold:
+            return False
+        if not self._allows_for_chance or _chance_of(share, span.size, self._threshold) < _CHANCE:
+            return True
+        # A full window is taken at its word if the whole run so far agrees with it.
+        whole = Span(1, span.last, self._rank(span.last))
+        return span.size == self._window and self.failures(whole) / whole.size > self._threshold
+
+
+def _chance_of(share: float, size: int, rate: float) -> float:
+    """At most this often do `size` items that fail at `rate` show a share so high (Chernoff's bound)."""
+    if rate == 0:
+        return 0.0
+    divergence = share * math.log(share / rate)
+    if share < 1:
+        divergence += (1 - share) * math.log((1 - share) / (1 - rate))
+    return math.exp(-size * divergence)

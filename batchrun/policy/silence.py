@@ -1,0 +1,69 @@
+"""Outages with too few rows to open the breaker: a small batch's, or those at the end of any batch.
+
+A row that has run out of attempts is to blame only if the endpoint has answered another row meanwhile.
+Until then it goes on probing, for a time that depends on how much its error says about the endpoint.
+"""
+
+import enum
+import math
+
+from ..errors import Failure
+from ..job.settings import BreakerSettings, RetrySettings
+from .breaker import LONGEST_COOLDOWN
+
+# These say that the server is not there, whatever was asked of it. A 500 may well be the row's doing.
+_DOWN_STATUSES = {502, 503, 521, 522, 523, 529}
+# How long several rows wait out an error that may be their own.
+UNCLEAR_PATIENCE = 30.0
+# After this many runs have stopped over a row, it fails rather than hold up the job for ever.
+MOST_STOPS = 3
+
+
+class Blame(enum.Enum):
+    ROW = enum.auto()
+    NOT_KNOWN_YET = enum.auto()
+    ENDPOINT = enum.auto()
+
+
+class Silence:
+    def __init__(self, settings: BreakerSettings, *, one_address: bool) -> None:
+        self._settings, self._one_address = settings, one_address
+        # When the latest call that was answered began.
+        self.answered_at = -math.inf
+        # By row, when its first call since then that failed began.
+        self._failures: dict[int, float] = {}
+        # The most runs that have stopped over any of those rows.
+        self.stops = 0
+
+    def answered(self, started: float) -> None:
+        if started > self.answered_at:
+            self.answered_at = started
+            if self._failures:
+                self.stops = 0
+                self._failures = {row: at for row, at in self._failures.items() if at > started}
+
+    def failed(self, row: int, started: float, stops: int) -> None:
+        """`stops` counts the earlier runs that stopped over this row."""
+        if started > self.answered_at:
+            self._failures.setdefault(row, started)
+            self.stops = max(self.stops, stops)
+
+    def blame(self, failure: Failure, retry: RetrySettings, now: float) -> Blame:
+        """For a row that no answer has come since."""
+        several, waits = len(self._failures) > 1, retry.wait > 0
+        is_down = self._one_address and failure.status in _DOWN_STATUSES and (several or waits)
+        is_same_outage = self.stops > 0 and self.answered_at == -math.inf
+        silent_for = now - min(self._failures.values(), default=now)
+        if is_down or is_same_outage:
+            if silent_for < self._settings.give_up:
+                return Blame.NOT_KNOWN_YET
+            return Blame.ENDPOINT if self.stops < MOST_STOPS else Blame.ROW
+        if several and waits and silent_for < min(self._settings.give_up, UNCLEAR_PATIENCE):
+            return Blame.NOT_KNOWN_YET
+        return Blame.ROW
+
+    def pause(self, probes: int) -> float:
+        """Before a row's next probe."""
+        cooldown = self._settings.cooldown
+        longest = min(max(LONGEST_COOLDOWN, cooldown), self._settings.give_up)
+        return float(min(cooldown * 1.5 ** min(probes, 50), longest))
