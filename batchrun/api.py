@@ -31,9 +31,9 @@ from .job.load import Job, JobSource, is_job_file, load_job
 from .review import picking, policy
 from .review.batch import Batch, PathLike
 from .review.edits import read_edits
-from .review.exports import check_target
 from .review.locate import State, locate
 from .review.summary import summarize
+from .review.targets import Kept, check_target, earlier_inputs, inputs, job_files
 from .review.text import inert
 from .tasks.context import Context
 
@@ -44,7 +44,7 @@ __all__ = ["Batch", "Context", "load", "resolve", "resume", "retry", "run"]
 
 JobLike = PathLike | Mapping[str, Any] | Callable[..., Any] | JobSource
 Input = PathLike | Iterable[Any] | None
-_READING = ("encoding", "delimiter", "sheet", "header_line")
+_READING = ("encoding", "delimiter", "sheet", "header_line", "header_rows")
 
 
 def run(
@@ -73,8 +73,11 @@ def run(
     choices = Choices(batch, keep, redo, take_over, go_back)
     plan, rows, folder = _prepare(job, data, state, settings, choices)
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
-    request = _with_targets(request, output, log, rows if isinstance(rows, Path) else None)
-    return _work(folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request))
+    request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
+    frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr]
+    return _work(
+        folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request), frame
+    )
 
 
 def resume(
@@ -118,6 +121,7 @@ def retry(
         chosen += [picking.rows_with_cause(db, stored, causes)] if causes else []
         edits = None
         if edited:
+            _check_targets(request, inputs(Path(edited).expanduser()))
             how = values.build(InputSettings, reading, "input")
             edits = read_edits(db, stored, Path(edited).expanduser(), how, as_typed=as_typed)
             chosen.append(set(edits.rows))
@@ -241,18 +245,28 @@ def _selection(limit: int | None) -> Selection:
 
 
 def _with_targets(
-    request: Request, output: PathLike | None, log: PathLike | None, source: PathLike | None
+    request: Request, output: PathLike | None, log: PathLike | None, job: Job, source: PathLike | None
 ) -> Request:
     targets = {
         name: Path(path).expanduser().absolute() for name, path in (("output", output), ("log", log)) if path
     }
     for name, path in targets.items():
-        check_target(path, f"--{name}", source)
         if storable_path(path) != str(path.resolve()):
             raise UsageError(f"--{name} {str(path)!a} has characters that are no text. Choose another path.")
+    request = dataclasses.replace(request, output=targets.get("output"), log=targets.get("log"))
+    if targets:
+        _check_targets(request, [*inputs(source), *job_files(job.source, job.parts)])
     if output:
         output_format(targets["output"])
-    return dataclasses.replace(request, output=targets.get("output"), log=targets.get("log"))
+    return request
+
+
+def _check_targets(request: Request, kept: list[Kept]) -> None:
+    if request.output:
+        check_target(request.output, "--output", kept)
+        kept = [*kept, Kept(request.output, "the --output")]
+    if request.log:
+        check_target(request.log, "--log", kept)
 
 
 def _locate(batch: Batch | PathLike | None, state: State) -> tuple[JobFolder, StoredBatch]:
@@ -302,20 +316,26 @@ def _continue(
         )
     plan = Plan(load_job(source.with_settings(settings)).renamed(folder.name))
     request = _with_targets(
-        dataclasses.replace(request, progress=progress, waits=wait), output, log, stored.input_path
+        dataclasses.replace(request, progress=progress, waits=wait), output, log, plan.job, stored.input_path
     )
     return _work(
         folder,
         plan,
         lambda db: (admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)),
+        batch._frame if isinstance(batch, Batch) else None,
     )
 
 
 def _work(
-    folder: JobFolder, plan: Plan, find: Callable[[Checkpoint], tuple[admission.Candidate, Request]]
+    folder: JobFolder,
+    plan: Plan,
+    find: Callable[[Checkpoint], tuple[admission.Candidate, Request]],
+    frame: Any = None,
 ) -> Batch:
     with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
         candidate, request = find(db)
+        if request.output or request.log:
+            _check_targets(request, earlier_inputs(db))
         if request.output:
             check_room(request.output, candidate.layout)
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
@@ -332,6 +352,8 @@ def _work(
         notes.append(problem)
         _tell([problem])
     batch = Batch(folder, summary, plan.job.source, notes)
+    if frame is not None or request.command == "run":
+        batch._remember(frame)
     if signal:
         raise Interrupted(signal, batch)
     return batch

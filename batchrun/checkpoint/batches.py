@@ -45,6 +45,8 @@ class StoredBatch:
     stop_message: str | None
     signature: str | None
     files_stamp: str | None
+    is_exact: bool
+    escaped: int | None
     created_at: float
     used_at: float
 
@@ -96,9 +98,11 @@ def lineage_for_task(db: Checkpoint, name: str, version: str) -> Lineage | None:
 
 
 def latest_batch(db: Checkpoint, name: str) -> StoredBatch | None:
-    """Among those with this name from --batch, or with none."""
+    """Among those with this name from --batch, or with none. One with no rows is passed over."""
     named = {lineage.id for lineage in lineages(db) if lineage.name == name}
-    return next((batch for batch in find_batches(db) if batch.lineage_id in named), None)
+    return next(
+        (batch for batch in find_batches(db) if batch.lineage_id in named and batch.layout.rows), None
+    )
 
 
 def has_paid(db: Checkpoint, lineage: Lineage) -> bool:

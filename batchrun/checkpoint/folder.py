@@ -15,6 +15,9 @@ from ..errors import JobLocked, UsageError, WriteError
 from ..files.folder import STATE_MARKER
 from .leftovers import end_leftovers
 
+FRAME_SHAPE = "frame.json"
+# What a run keeps up to date in each batch's folder.
+BATCH_FILES = ("results.csv", "results.jsonl", "failures.csv", "summary.json", FRAME_SHAPE)
 MOUNTS = Path("/proc/self/mounts")
 # SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
 _NETWORK_FILE_SYSTEM = re.compile(

@@ -49,6 +49,8 @@ CREATE TABLE batches (
     stop_message TEXT,
     signature TEXT,            -- of every setting in its last run
     files_stamp TEXT,          -- of the outcomes that its files show
+    is_exact INTEGER NOT NULL DEFAULT 0,  -- results.exact in its last run
+    escaped INTEGER,           -- the cells that got a ' in its results; null until they are written that way
     created_at REAL NOT NULL,
     used_at REAL NOT NULL,
     UNIQUE (lineage_id, input_digest)

@@ -8,7 +8,7 @@ from .. import jsontext
 from ..files.rows import InputRow
 from .batches import GOOD, Lineage, StoredBatch, update_batch
 from .database import Checkpoint
-from .input_rows import STAGED_KEY, use_staged
+from .input_rows import STAGED_KEY, rows_of, use_staged
 from .stale import STALE, Today
 
 _REPEATED_KEYS = """
@@ -84,6 +84,13 @@ def stage_batch(db: Checkpoint, batch: StoredBatch) -> None:
             (batch.id,),
         )
         db.execute(_OCCURRENCES)
+
+
+def is_staged(db: Checkpoint, batch: StoredBatch) -> bool:
+    """Whether the staged rows are those of that batch."""
+    staged = "SELECT row, digest FROM staged"
+    stored = f"SELECT row, digest FROM ({rows_of(batch)})"
+    return not any(db.has(f"{one} EXCEPT {other}") for one, other in ((staged, stored), (stored, staged)))
 
 
 def sample_known_keys(db: Checkpoint, earlier: StoredBatch, size: int) -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ from ..checkpoint.folder import find_state, jobs_in
 from ..checkpoint.outcomes import STATUSES
 from ..errors import PERSON_TYPES, UsageError
 from ..job.values import show_duration
+from ..review.exports import escape_notes
 from ..review.provenance import task_lines
 from ..review.story import tell
 from ..review.summary import Summary
@@ -74,7 +75,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         yield from _labelled(
             "Stopped", [one_line(line, 400) for line in summary["stop_message"].splitlines()[-6:]]
         )
-    rows = [f"{counts['total']:,}: {count_list(counts)}"]
+    rows = [f"{counts['total']:,}: {count_list(counts)}".removesuffix(": ")]
     notes = [(summary["reused"], "reused from earlier batches"), (summary["fallbacks"], "from a fallback")]
     notes.append((summary["submitted"], "with the provider's batch API"))
     if 0 < summary["new_failures"] < counts["failed"]:
@@ -90,7 +91,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     if any(summary["tokens"].values()):
         yield from _labelled("Tokens", [usage_text(summary["tokens"], summary["cost_usd"])])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
-    yield from _labelled("Results", list(map(_near, written)))
+    yield from _labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
     if counts["failed"] and os.path.exists(files["failures"]):
         yield from _labelled("Failures", [_near(files["failures"])])
     steps = next_steps(summary)
@@ -247,6 +248,7 @@ def _part_lines(part: dict[str, Any]) -> Iterator[str]:
 
 
 def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:
+    yield from rehearsal.summary["input_notes"]
     for story in rehearsal.stories:
         yield from tell(story, brief=True)
         yield ""

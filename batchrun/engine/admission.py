@@ -60,7 +60,7 @@ def from_input(
         digest, attached = input_digest(source, settings), attachments_of(job)
         # The same rows may name files that have changed, so only reading them tells which batch this is.
         stored = None if attached else _find(db, lineage, digest)
-        if stored and not always_stage:
+        if stored and stored.layout.is_checked and not always_stage:
             layout = stored.layout
             input_rows.use_batch(db, stored)
         else:
@@ -72,7 +72,12 @@ def from_input(
         if attached:
             digest = jsontext.digest([digest, attached.digest])
             stored = _find(db, lineage, digest)
+        # An earlier release may have misread this same file, and then its batch is not the one to go on with.
+        if stored and not stored.layout.is_checked and not staging.is_staged(db, stored):
+            digest = jsontext.digest([digest, "read again"])
+            stored = _find(db, lineage, digest)
     path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
+    notes += layout.notes
     if settings.key and not stored:
         notes += _drift(db, lineage)
     return _checked(db, plan, Candidate(lineage, stored, digest, path, layout, today, notes), choices)
@@ -80,7 +85,7 @@ def from_input(
 
 def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:
     """A column such as an export's date changes every row, and so every row is paid for again."""
-    earlier = batches.find_batches(db, lineage_id=lineage.id)
+    earlier = [batch for batch in batches.find_batches(db, lineage_id=lineage.id) if batch.layout.rows]
     pairs = staging.sample_known_keys(db, earlier[0], DRIFT_SAMPLE) if earlier else []
     changed = Counter[str]()
     for before, after in pairs:
@@ -184,7 +189,8 @@ def _checked(
     db: Checkpoint, plan: Plan, candidate: Candidate, choices: Choices, *, is_resumed: bool = False
 ) -> Candidate:
     job, lineage, layout = plan.job, candidate.lineage, candidate.layout
-    plan.check_columns(layout.columns, layout.hidden)
+    if layout.rows or layout.columns:  # JSON with no rows names no columns either.
+        plan.check_columns(layout.columns, layout.hidden)
     if not (choices.keep or choices.go_back):
         guards.check_task(db, job, candidate.today.version, lineage, candidate.stored, is_resumed=is_resumed)
     identities.link_rows(db, lineage.name, layout)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ..checkpoint import batches, pruning
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint, open_checkpoint
-from ..checkpoint.folder import JobFolder
+from ..checkpoint.folder import BATCH_FILES, JobFolder
 from ..errors import WriteError
 
-_OWN_FILES = ("results.csv", "results.jsonl", "failures.csv", "summary.json", "report.html")
+_OWN_FILES = (*BATCH_FILES, "report.html")
 
 
 class Pruned(NamedTuple):

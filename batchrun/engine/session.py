@@ -141,6 +141,8 @@ def _prepare(
         job=job.source.to_json(),
         fields=list((job.settings.task.output or {}).get("properties", ())),
         output_path=output and str(output),
+        is_exact=job.settings.results.exact,
+        escaped=batch.escaped if batch.is_exact == job.settings.results.exact else None,
     )
     folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch
@@ -232,7 +234,7 @@ def _finish(
             batches.end_run(db, run_id)
         db.sync()
         summary = publish(folder, db, batch, totals)
-        if state == "complete":
+        if state == "complete" and batch.layout.rows:
             batches.close_redo(db, batch.lineage_id)
         return summary
     except WriteError as error:

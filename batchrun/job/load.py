@@ -19,7 +19,7 @@ from .resolve import parts_of, resolve_fallbacks, resolve_task
 from .settings import FallbackSettings, Settings
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
-_TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name", "sheet"}
+_TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name", "sheet", "records"}
 _SHORTHANDS = {"key": "input.key", "concurrency": "limits.concurrency"}
 
 

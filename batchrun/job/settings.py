@@ -280,6 +280,11 @@ class LimitSettings:
 
 
 @dataclass(frozen=True)
+class ResultSettings:
+    exact: bool = setting(v.boolean, False)
+
+
+@dataclass(frozen=True)
 class Settings:
     name: str = setting(folder_name, "")
     input: InputSettings = setting(v.section_of(InputSettings), InputSettings())
@@ -291,5 +296,6 @@ class Settings:
     stop: StopSettings = setting(v.section_of(StopSettings), StopSettings())
     breaker: BreakerSettings = setting(v.section_of(BreakerSettings), BreakerSettings())
     limits: LimitSettings = setting(v.section_of(LimitSettings), LimitSettings())
+    results: ResultSettings = setting(v.section_of(ResultSettings), ResultSettings())
     executor: str = setting(v.one_of("thread", "process", "ray"), "thread")
     notify: str | tuple[str, ...] | None = setting(command_words)

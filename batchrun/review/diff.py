@@ -29,7 +29,8 @@ def compare(first: str | None, second: str | None, state: State, most: int | Non
             raise UsageError(
                 f"No batch of {folder.name} comes before {after.name}. Name two, as in `diff A B`."
             )
-        other, before = folder, earlier[0]
+        # Against a night with no rows, every row would look new.
+        other, before = folder, next((batch for batch in earlier if batch.layout.rows), earlier[0])
     counts, rows = Counter(dict.fromkeys(("status", "output", "added", "removed"), 0)), []
     with open_checkpoint(folder.checkpoint) as db:
         for key, *outcomes in differences(db, after, other.checkpoint, before):
