@@ -56,7 +56,7 @@ def test_a_json_array_is_read_across_windows_with_exact_values(project):
 
 def test_a_bad_element_fails_alone(project):
     deep, fine = ('{"a":' * depth + "1" + "}" * depth for depth in (101, 100))
-    found = rows_seen(project.write("in.json", f'[{fine},\n"text",\n{{"a": NaN}},\n{deep}]'))
+    found = rows_seen(project.write("in.json", f'[{fine},\n"text",\n{{"a": "\\ud83d"}},\n{deep}]'))
     assert found[0] == json.loads(fine)
     assert [message[:24] for message in found[1:]] == [
         "line 2: not a JSON objec",

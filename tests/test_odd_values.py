@@ -40,7 +40,7 @@ def exported_everywhere(count):
 
 def test_in_rows_keys_outputs_and_errors(project):
     kept = [{"id": "a\0b", "text": "x\0y"}, {"id": "a\0c", "text": HUGE}, {"id": HUGE, "text": -(2**63)}]
-    refused = [{"id": "1", "text": "\ud83d"}, {"id": "2", "text": float("nan")}]
+    refused = [{"id": "1", "text": "\ud83d"}, {"id": "", "text": "no key"}]
     acted = [{"id": text, "text": text} for text in ("half", "nan", "endless", "error", "skip", "step")]
     lines = [*map(json.dumps, kept + refused + acted), '{"id": "3", "text": %s}' % ("9" * 5000)]
     project.write("in.jsonl", "\n".join(lines))
@@ -57,7 +57,7 @@ def test_in_rows_keys_outputs_and_errors(project):
     assert [error["type"] for error in errors] == [
         *("BadRow", "BadRow", "Invalid", "Invalid", "Invalid", "ValueError", "Skip", "Invalid", "BadRow")
     ]
-    assert "half of a character" in errors[0]["message"] and "write null" in errors[1]["message"]
+    assert "half of a character" in errors[0]["message"] and "is empty" in errors[1]["message"]
     assert errors[5]["message"] == "a\\ud800\0"
 
 

@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _sweep(target.parent, stem)
-        with temporary.open("w", encoding="utf-8", newline="") as file:
+        with temporary.open("w+", encoding="utf-8", newline="") as file:
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file

@@ -9,9 +9,10 @@ from typing import Any
 
 from ..errors import UsageError
 from ..job.input_settings import InputSettings
-from .grid import SAMPLE_LINES, Split, commonest, filled, read_grid
+from .grid import SAMPLE_LINES, read_grid
+from .headers import Split, commonest, filled
 from .limits import ROW_LIMIT
-from .records import Layout, Table
+from .records import Table
 from .source import Source
 
 
@@ -33,8 +34,7 @@ def read_delimited(source: Source, settings: InputSettings) -> Table:
     # Many programs write tabs with no quoting at all, and then a quote is just a character.
     if delimiter == "\t" and _gains_rows(_widths(rows()), _widths(rows(quoting=csv.QUOTE_NONE))):
         dialect["quoting"] = csv.QUOTE_NONE
-    columns, records = read_grid(rows(), source, settings)
-    return Layout("csv", columns, source.has_bom), records
+    return read_grid(rows(), source, settings)
 
 
 def _split(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> Iterator[Split]:

@@ -1,5 +1,6 @@
 """A folder or a glob, as one row for each file."""
 
+import functools
 import hashlib
 import os
 import re
@@ -12,13 +13,22 @@ from typing import IO, Any
 
 from .. import jsontext
 from ..errors import UsageError
+from .encoding import encoding_of
 from .limits import ROW_LIMIT
 from .records import Layout, Record, Table
+from .writers import is_recent, read_finished
 
 # Tells batchrun's `batches/` from a folder of the user's own.
 STATE_MARKER = ".batchrun"
 # Leaves room in the row for the other columns.
 TEXT_LIMIT = ROW_LIMIT - 1_000_000
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+# Unfinished downloads and copies, editors' locks and backups, and what file managers leave.
+_SCRATCH = re.compile(
+    r"~\$.*|.*~|#.*#|thumbs\.db|desktop\.ini"
+    r"|.*\.(part|partial|filepart|crdownload|download|opdownload|aria2|!qb|!ut|tmp|temp|swp)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,17 @@ class FileSet:
         if not path.is_relative_to(root):
             return False
         parts = path.relative_to(root).parts
-        return not any(map(_is_hidden, parts)) and _matches(parts, self.pattern)
+        return not any(map(_is_hidden, parts)) and self._takes(parts)
+
+    def _takes(self, parts: tuple[str, ...]) -> bool:
+        """A pattern such as `*.tmp` asks for scratch files, and gets them."""
+        if parts and _SCRATCH.fullmatch(parts[-1]) and not _SCRATCH.fullmatch(self.pattern[-1]):
+            return False
+        return _matches(parts, self.pattern)
+
+    def is_only_empty(self) -> bool:
+        """Whether matching nothing is no sign of a mistake: its folder is there, and has no other files."""
+        return bool(_WILDCARD.search(self.pattern[0])) and not FileSet(self.root, ("*",)).names()
 
     def names(self) -> list[str]:
         """Relative to the root, and in an order that no locale or file system changes."""
@@ -48,7 +68,7 @@ class FileSet:
                 if entry.is_dir(follow_symlinks=False):
                     if "**" in self.pattern or _matches(parts, self.pattern[:-1][: len(parts)]):
                         visit(entry.path, parts)
-                elif entry.is_file() and _matches(parts, self.pattern):
+                elif entry.is_file() and self._takes(parts):
                     found.append("/".join(parts))
 
         visit(str(self.root), ())
@@ -60,13 +80,13 @@ def find_file_set(path: Path) -> FileSet | None:
     if os.path.exists(path):
         return FileSet(path, ("**",)) if path.is_dir() else None
     root = next((parent for parent in path.parents if os.path.isdir(parent)), None)
-    if root is None or not re.search(r"[*?]|\[.+\]", str(path.relative_to(root))):
+    if root is None or not _WILDCARD.search(str(path.relative_to(root))):
         return None
     return FileSet(root, path.relative_to(root).parts)
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
+    return name.startswith(".") or name in ("__pycache__", "__MACOSX")
 
 
 def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
@@ -79,7 +99,7 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 
 def write_listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[bytes]:
     """A line of JSON for each file: its row, and what is wrong with it. Dates have no part in it."""
-    if not (names := files.names()):
+    if not (names := files.names()) and not files.is_only_empty():
         raise UsageError(
             f"No file matches {files.root.joinpath(*files.pattern)} (hidden ones aside). Check the path."
         )
@@ -94,7 +114,9 @@ def write_listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[b
         is_exact = row["path"].encode() == os.fsencode(path)
         problem = None if is_exact else f"the name of {row['path']} is not UTF-8; rename it"
         try:
-            row |= _content(os.path.join(root, name), "utf-8-sig" if encoding == "utf-8" else encoding)
+            file = os.path.join(root, name)
+            read = functools.partial(_content, file, encoding)
+            row |= read_finished(file, read) if is_recent(file) else read()
         except OSError as error:
             problem = f"{row['path']} cannot be read: {error.strerror}"
         yield jsontext.encode([row, problem]) + b"\n"
@@ -112,7 +134,7 @@ def _content(path: str, encoding: str) -> dict[str, Any]:
         data = file.read()
     content = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     with suppress(UnicodeError):
-        if "\0" not in (text := data.decode(encoding)):
+        if "\0" not in (text := data.decode(encoding_of(data, encoding))):
             content["text"] = text
     return content
 
@@ -125,5 +147,7 @@ def read_listing(listing: IO[bytes]) -> Table:
             if "text" in row and "text" not in layout.columns:
                 layout.columns.append("text")
             yield number, row, None, problem
+        if not listing.tell():  # With no files, nothing says that a template cannot use their text.
+            layout.columns.append("text")
 
     return layout, records()

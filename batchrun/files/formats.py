@@ -24,6 +24,12 @@ _INPUTS = _OUTPUTS | {".tab": "tsv", ".json": "json", ".txt": "lines", ".xlsm": 
 _SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z")
 _DOCUMENTS = (".pdf", ".docx", ".png", ".jpg", ".jpeg")
+# No line of CSV or JSONL begins as an array of objects does, or an object that goes over several lines.
+_DOCUMENT = re.compile(r'\[\s*\{\s*"|\[\s*\]\s*$|\{\s*\n\s*"')
+_PANDAS_TABLE = re.compile(
+    r'\{"([^"]*":\{"\d+":|\d+":\{|columns":\[.*\],"(index|data)":\[|schema":\{"fields")'
+)
+_TWO_OBJECTS = re.compile(r"\{[^\r\n]*[^\[,:\s][ \t]*[\r\n]\s*\{")
 # Room for the output's fields and the outcome, which are not known before the run.
 _RESULT_COLUMNS = 256
 
@@ -42,27 +48,20 @@ def input_format(name: str, suffix: str, settings: InputSettings, read_head: Cal
     format = _INPUTS.get(suffix, "csv")
     if format in ("xlsx", "parquet"):
         return format
-    if format not in ("json", "jsonl") and (settings.delimiter or settings.columns or settings.header_line):
+    is_table = settings.delimiter or settings.columns or settings.header_line or settings.header_rows
+    if is_table and format not in ("json", "jsonl"):
         return "csv" if format == "lines" else format
     head = read_head().lstrip()
-    if re.match(r'\[\s*\{\s*"', head):
+    if settings.records or settings.orient or _DOCUMENT.match(head):
         return "json"
     if format == "json":
-        return "json" if head.startswith("[") else _one_object_a_line(name, head)
+        is_document = head.startswith(("{", "[")) and not _TWO_OBJECTS.match(head)
+        return "json" if is_document else "jsonl"
     if re.match(r'\{ ?"', head):
-        return "jsonl"
+        return "json" if "\n" not in head.rstrip() and _PANDAS_TABLE.match(head) else "jsonl"
     if format == "lines":
         _refuse_table(name, head)
     return format
-
-
-def _one_object_a_line(name: str, head: str) -> str:
-    if "\n" not in head.rstrip() and re.search(r'(?<!\\)":\s*\[\s*\{', head):
-        raise UsageError(
-            f"{name} is one JSON object with a list in it. If the rows are that list, take it out, as with "
-            "`jq .items`. If each line is a row, add --set input.format=jsonl."
-        )
-    return "jsonl"
 
 
 def _refuse_table(name: str, head: str) -> None:

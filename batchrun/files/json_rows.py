@@ -1,46 +1,47 @@
-"""Read JSON objects: one on each line, or the elements of one array."""
+"""Turn the JSON of each row into its values, and read files that have one row on each line."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import TextIO
 
 import msgspec
 
 from .. import jsontext
 from ..errors import UsageError
-from .limits import NESTING_LIMIT, ROW_LIMIT, nests_too_deeply, row_too_long
+from ..job.input_settings import InputSettings
+from .json_window import TOO_DEEP
+from .limits import NESTING_LIMIT, nests_too_deeply
 from .records import Layout, Record, Table
-from .source import CHUNK, Source
+from .source import Source
 
 # Objects keyed by ids would otherwise make a table as wide as it is long.
 COLUMN_LIMIT = 2_000
-_TOO_DEEP = f"nested deeper than the limit of {NESTING_LIMIT} levels"
-_SPACE = re.compile(r"[ \t\r\n]*")
+# Python writes these though JSON has no such numbers. They are read as they are from Parquet.
+_CONSTANTS = {"NaN": "null", "Infinity": '"inf"', "-Infinity": '"-inf"'}
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity')
 
 
-def read_json_lines(source: Source) -> Table:
+def read_json_lines(source: Source, settings: InputSettings) -> Table:
     layout = Layout("jsonl")
-    return layout, _records(_lines(source), layout, compact=False)
+    return layout, json_records(_lines(source, settings, layout.notes), layout, compact=False)
 
 
-def read_json_array(source: Source) -> Table:
-    layout = Layout("jsonl")
-    return layout, _records(_elements(source), layout, compact=True)
-
-
-def _records(texts: Iterator[tuple[int, str]], layout: Layout, compact: bool) -> Iterator[Record]:
+def json_records(texts: Iterator[tuple[int, str]], layout: Layout, compact: bool) -> Iterator[Record]:
     known: set[str] = set()
     for line, text in texts:
         try:
-            values = jsontext.loads(text)
+            try:
+                values = jsontext.loads(text)
+            except ValueError:
+                text = _STRING_OR_CONSTANT.sub(lambda found: _CONSTANTS.get(found[0], found[0]), text)
+                values = jsontext.loads(text)
             problem = None if isinstance(values, dict) else "not a JSON object"
         except RecursionError:
-            problem = _TOO_DEEP
+            problem = TOO_DEEP
         except ValueError as error:
             problem = f"not valid JSON ({_fault(text, error)})"
         if not problem and text.count("{") + text.count("[") > NESTING_LIMIT and nests_too_deeply(values):
-            problem = _TOO_DEEP
+            problem = TOO_DEEP
         if problem:
             yield line, {}, None, f"{problem}: {text[:300]}"
             continue
@@ -51,103 +52,27 @@ def _records(texts: Iterator[tuple[int, str]], layout: Layout, compact: bool) ->
 
 
 def _fault(text: str, error: ValueError) -> str:
-    """Python writes NaN and half characters without a word, and the decoder's words for them mislead."""
+    """Python writes half characters without a word, and the decoder's words for them mislead."""
     try:
-        jsontext.dumps(json.loads(text, parse_constant=str))
+        jsontext.dumps(json.loads(text))
     except UnicodeEncodeError as half:
         return f"{half.object[half.start]!a} is half of a character; remove it"
     except (ValueError, RecursionError):
-        return str(error).removeprefix("JSON is malformed: ")
-    return "it has NaN or Infinity; write null instead"
+        pass
+    return str(error).removeprefix("JSON is malformed: ")
 
 
-def _lines(source: Source) -> Iterator[tuple[int, str]]:
-    started = False
+def _lines(source: Source, settings: InputSettings, notes: list[str]) -> Iterator[tuple[int, str]]:
+    count, last = 0, ""
     for number, line in enumerate(source.lines(), 1):
         if text := line.strip():
-            if not started and text in ("{", "["):
+            if not count and text in ("{", "["):
                 raise UsageError(
-                    f"{source.name} is one JSON document over several lines. Give one object a line, as "
-                    "`jq -c` writes them, or an array of objects, as from `jq .items`."
+                    f"{source.name} has JSON that goes over several lines. If it is one document, add "
+                    "--set input.format=json. If it is several, put each on a line, as `jq -c .` does."
                 )
-            started = True
+            count, last = count + 1, text
             yield number, text
-
-
-def _elements(source: Source) -> Iterator[tuple[int, str]]:
-    with source.text() as file:
-        window = _Window(file, source.name)
-        window.take("[")
-        if window.peek() == "]":
-            window.take("]")
-        else:
-            yield window.take_value()
-            while window.take(",]") == ",":
-                yield window.take_value()
-        if window.peek():
-            raise window.malformed("more follows the end of the array")
-
-
-class _Window:
-    """The part of a JSON document that is being read, so that memory holds one element and not the array."""
-
-    _decode = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
-
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._at, self._line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character after any space, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            assert space
-            self._advance(space.end())
-            if self._at < len(self._text) or not self._grow():
-                return self._text[self._at : self._at + 1]
-
-    def take(self, allowed: str) -> str:
-        if not (found := self.peek()) or found not in allowed:
-            wanted = " or ".join(map(repr, allowed))
-            raise self.malformed(f"expected {wanted} but found {repr(found) if found else 'the end'}")
-        self._at += 1
-        return found
-
-    def take_value(self) -> tuple[int, str]:
-        """Its line and its text."""
-        self.peek()
-        while True:
-            try:
-                _, end = self._decode(self._text, self._at)
-            except RecursionError:
-                raise UsageError(f"{self._name}: line {self._line} is {_TOO_DEEP}. Flatten it.") from None
-            except json.JSONDecodeError as error:
-                # An element that the window cuts off fails at the edge, or in its last string.
-                cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if cut_off and self._grow():
-                    continue
-                self._advance(error.pos)
-                raise self.malformed(
-                    error.msg.lower().removesuffix(" at").removesuffix(" starting")
-                ) from None
-            if end < len(self._text) - 2 or not self._grow():  # a number may go on
-                found = self._line, self._text[self._at : end]
-                self._advance(end)
-                return found
-
-    def malformed(self, problem: str) -> UsageError:
-        return UsageError(
-            f"{self._name} is not a valid JSON array at line {self._line}: {problem}. "
-            "Fix it, or export it again."
-        )
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _grow(self) -> bool:
-        if len(self._text) - self._at > ROW_LIMIT:
-            raise row_too_long(f"{self._name}: the element at line {self._line}")
-        if more := self._file.read(CHUNK):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+    is_chosen = settings.format or not source.is_file
+    if count == 1 and not is_chosen and re.search(r'":\s*\[\s*\{|\},\s*"[^"]*":\s*\{', last):
+        notes.append(f"{source.name} is read as one row. If the rows are inside it, set input.format=json.")

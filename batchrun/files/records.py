@@ -23,6 +23,10 @@ class Layout:
     long_cell: tuple[int, str] | None = None
     # In lower case. None for an input with no key, and "" where format 1 did not record its name.
     key_column: str | None = None
+    # What the reader has left out or decided, for the user to check.
+    notes: list[str] = field(default_factory=list)
+    # Its rows are as today's readers give them. Those of format 1 misread some files.
+    is_checked: bool = False
 
     @property
     def visible_columns(self) -> set[str]:

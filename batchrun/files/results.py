@@ -1,15 +1,19 @@
 """Results and failures as CSV, TSV and JSONL."""
 
+import itertools
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TextIO
 
 from .. import jsontext
-from .records import Layout
+from .records import Layout, Record
 from .suggestions import suggestion
 
 BOM = "\ufeff"
+_SAMPLE_ROWS = 200
+_MOVED_AT_ONCE = 1 << 20
 _OUTCOME = ("_status", "_attempts", "_fallback", "_error")
 _FAILURE = ("_step", "_error_type", "_error", "_retryable", "_attempts", "_failed_at", "_suggestion")
 _FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)
@@ -93,27 +97,63 @@ def _input_cells(result: Result, columns: list[str]) -> list[Any]:
     return list(values.values()) if list(values) == columns else list(map(values.get, columns))
 
 
-def _cell(value: Any) -> str:
-    if type(value) is str:
-        if value[:1] in _FORMULA_STARTS and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-            return "'" + value
-        return value
-    return "" if value is None else str(value) if type(value) is int else jsontext.as_text(value)
-
-
-def _line(values: Iterable[Any], delimiter: str) -> str:
-    """What `csv.writer` would write. That goes character by character, which is slow for long answers."""
-    cells = [
-        '"' + cell.replace('"', '""') + '"'
-        if delimiter in cell or '"' in cell or "\n" in cell or "\r" in cell
-        else cell
-        for cell in map(_cell, values)
-    ]
-    return delimiter.join(cells) + "\r\n"
+def _is_formula(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
 
 
 def unescaped(cell: str) -> str:
-    return cell[1:] if cell[:1] == "'" and _cell(cell[1:]) == cell else cell
+    return cell[1:] if cell[:1] == "'" and _is_formula(cell[1:]) else cell
+
+
+def is_own_table(columns: Iterable[str]) -> bool:
+    """Whether these are the columns of results or failures, though a person may have removed some."""
+    return len({*_OUTCOME, *_FAILURE}.intersection(columns)) > 1
+
+
+def without_escapes(layout: Layout, records: Iterator[Record]) -> Iterator[Record]:
+    """The cells of such a table as they were before it was written."""
+    sample = list(itertools.islice(records, _SAMPLE_ROWS))
+    formulas = [cell for _, values, _, _ in sample for cell in values.values() if _is_formula(cell)]
+    # Where most have no escape, it was written with --exact, and a leading ' is the cell's own.
+    is_exact = len([cell for cell in formulas if cell[0] != "'"]) > len(formulas) / 2
+    if not is_exact:
+        layout.columns = list(map(unescaped, layout.columns))
+    for line, values, text, problem in itertools.chain(sample, records):
+        if not is_exact and "'" in "".join((*values, *values.values())):
+            values = {unescaped(name): unescaped(cell) for name, cell in values.items()}
+        yield line, values, text, problem
+
+
+class TableText:
+    """Turns rows into lines of CSV or TSV, and counts the cells that it escapes."""
+
+    def __init__(self, delimiter: str, *, exact: bool = False) -> None:
+        self._delimiter = delimiter
+        self._escaped_starts = frozenset() if exact else _FORMULA_STARTS
+        self.escaped = 0
+
+    def _cell(self, value: Any) -> str:
+        if type(value) is str:
+            if value[:1] in self._escaped_starts and _is_formula(value):
+                self.escaped += 1
+                return "'" + value
+            return value
+        return "" if value is None else str(value) if type(value) is int else jsontext.as_text(value)
+
+    def line(self, values: Iterable[Any]) -> str:
+        """What `csv.writer` would write. That goes character by character, which is slow for long answers."""
+        delimiter = self._delimiter
+        cells = [
+            '"' + cell.replace('"', '""') + '"'
+            if delimiter in cell or '"' in cell or "\n" in cell or "\r" in cell
+            else cell
+            for cell in map(self._cell, values)
+        ]
+        return delimiter.join(cells) + "\r\n"
+
+    def lines(self, results: Iterable[Result], columns: Columns) -> Iterator[str]:
+        yield self.line(columns.names)
+        yield from map(self.line, map(columns.values, results))
 
 
 def failure_names(layout: Layout) -> list[str]:
@@ -121,9 +161,27 @@ def failure_names(layout: Layout) -> list[str]:
     return _apart(layout.columns, ("_key", "_row", *_FAILURE), "input")
 
 
-def write_table(file: TextIO, results: Iterable[Result], columns: Columns, delimiter: str) -> None:
-    file.write(_line(columns.names, delimiter))
-    file.writelines(_line(columns.values(result), delimiter) for result in results)
+def write_for_excel(file: TextIO, lines: Iterator[str], *, always_marked: bool) -> None:
+    """Excel needs a byte-order mark to read UTF-8. Plain ASCII does without, as some programs trip on one."""
+    for line in lines:
+        file.write(line)
+        if always_marked or not line.isascii():
+            file.flush()
+            _prepend(file.fileno(), BOM.encode())
+            file.seek(0, os.SEEK_END)
+            break
+    file.writelines(lines)
+
+
+def _prepend(handle: int, start: bytes) -> None:
+    with open(handle, "r+b", closefd=False) as file:
+        for offset in reversed(range(0, end := file.seek(0, os.SEEK_END), _MOVED_AT_ONCE)):
+            file.seek(offset)
+            moved = file.read(min(_MOVED_AT_ONCE, end - offset))
+            file.seek(offset + len(start))
+            file.write(moved)
+        file.seek(0)
+        file.write(start)
 
 
 def write_json_lines(file: TextIO, results: Iterable[Result]) -> None:
@@ -143,9 +201,10 @@ def write_json_lines(file: TextIO, results: Iterable[Result]) -> None:
 
 def write_failures(file: TextIO, failed: Iterable[Result], layout: Layout) -> None:
     file.write(BOM)  # Excel takes a file without one for the local code page
-    file.write(_line(["_key", "_row", *failure_names(layout), *_FAILURE], ","))
+    table = TableText(",")
+    file.write(table.line(["_key", "_row", *failure_names(layout), *_FAILURE]))
     for result in failed:
         failed_at = datetime.fromtimestamp(result.finished_at or 0, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         cells = [result.key, result.row, *_input_cells(result, layout.columns), result.step]
         cells += (result.error_type, result.error, bool(result.retryable), result.attempts, failed_at)
-        file.write(_line([*cells, suggestion(result.error_type or "")], ","))
+        file.write(table.line([*cells, suggestion(result.error_type or "")]))

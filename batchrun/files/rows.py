@@ -13,10 +13,12 @@ from ..job.templates import Condition
 from .delimited import read_delimited
 from .folder import read_listing
 from .formats import require_pyarrow
-from .json_rows import read_json_array, read_json_lines
+from .json_rows import read_json_lines
+from .json_tables import read_json
 from .limits import ROW_LIMIT, SHEET_CELL_LIMIT, fits_sheet_cell, row_too_long
 from .lines import read_lines
 from .records import Layout, Record, Table
+from .results import is_own_table, without_escapes
 from .source import Source
 
 # Row number, line, key, digest, the JSON that the task sees, the JSON of ignored columns, and for a row
@@ -41,7 +43,9 @@ def input_digest(source: Source, settings: InputSettings) -> str:
 def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
     """The layout is complete, and the settings are checked against it, once the rows are used up."""
     layout, records = open_table(source, settings)
-    layout.hidden = settings.ignore
+    if source.format in ("csv", "tsv") and is_own_table(layout.columns):
+        records = without_escapes(layout, records)
+    layout.hidden, layout.is_checked = settings.ignore, True
     if key_column := _key_column(source, settings):
         layout.key_column = key_column.casefold()
     return layout, _rows(records, layout, source, settings)
@@ -61,9 +65,9 @@ def _key_column(source: Source, settings: InputSettings) -> str | None:
 def open_table(source: Source, settings: InputSettings) -> Table:
     match source.format:
         case "jsonl":
-            return read_json_lines(source)
+            return read_json_lines(source, settings)
         case "json":
-            return read_json_array(source)
+            return read_json(source, settings)
         case "lines":
             return read_lines(source)
         case "folder":
@@ -116,12 +120,14 @@ def _rows(
         yield number, line, key, _identity(values or {"": problem}), text, ignored, verdict, reason
     layout.rows = number
     if not number:
-        raise UsageError(
-            f"{source.name} has no rows. Check that the export finished, and that this is the right file."
-        )
+        if source.is_file and source.is_text and not source.head().strip():
+            raise UsageError(
+                f"{source.name} is empty. Check that the export finished, and that this is the right file."
+            )
+        layout.notes.append(f"There are no rows in {source.name}.")
     if layout.columns:
         _check_names(settings, skip_if, layout.columns)
-    if bad == number:
+    if number and bad == number:
         raise UsageError(
             f"No row of {source.name} can be read; {first_problem}. "
             "Fix the file, or the job's `input` section."

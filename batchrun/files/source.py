@@ -4,7 +4,6 @@ import dataclasses
 import gzip
 import hashlib
 import os
-import stat
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,9 +15,12 @@ from typing import IO, Any, TextIO
 from .. import jsontext
 from ..errors import UsageError, WriteError
 from ..job.input_settings import InputSettings
+from .binary import refuse_binary
+from .encoding import MARKED, encoding_of
 from .folder import find_file_set, write_listing
 from .formats import input_format
 from .limits import ROW_LIMIT, check_unpacked, row_too_long
+from .writers import read_finished
 
 STDIN = Path("-")
 CHUNK = 1 << 20
@@ -36,6 +38,8 @@ class Source:
     digest: str
     copy: IO[bytes]
     encoding: str
+    # False for rows that a program has handed over.
+    is_file: bool = True
 
     @property
     def is_text(self) -> bool:
@@ -52,7 +56,7 @@ class Source:
 
     @property
     def has_bom(self) -> bool:
-        return os.pread(self.copy.fileno(), 3, 0) == b"\xef\xbb\xbf"
+        return self.encoding in MARKED
 
     def lines(self) -> Iterator[str]:
         """Every line with its ending."""
@@ -71,15 +75,15 @@ class Source:
     @contextmanager
     def text(self) -> Iterator[TextIO]:
         """From the start. Begin one reading only when the last is done with."""
+        refuse_binary(self.name, os.pread(self.copy.fileno(), 4096, 0), self.encoding)
         try:
             with self._decoded("strict") as text:
                 yield text
         except UnicodeError:
-            place = "" if self.encoding == "utf-16" else f" at line {self._first_damaged_line()}"
+            place = "" if self.encoding in ("utf-16", "utf-32") else f" at line {self._first_damaged_line()}"
             raise UsageError(
-                f"{self.name} is not {self.encoding} text{place}. Save it as UTF-8, or name its encoding, "
-                "as in --set input.encoding=cp1252 (or utf-16, cp850, ...). If it is no text at all, "
-                "set input.format."
+                f"{self.name} is not {self.encoding.removesuffix('-sig')} text{place}. Save it as UTF-8, or "
+                "name its encoding, as in --set input.encoding=cp1252 (or cp850, shift_jis, ...)."
             ) from None
 
     def _first_damaged_line(self) -> int:
@@ -88,8 +92,7 @@ class Source:
 
     def _decoded(self, errors: str) -> TextIO:
         os.lseek(self.copy.fileno(), 0, os.SEEK_SET)
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        return open(self.copy.fileno(), encoding=encoding, errors=errors, newline="", closefd=False)
+        return open(self.copy.fileno(), encoding=self.encoding, errors=errors, newline="", closefd=False)
 
 
 def named_after(path: Path) -> Path:
@@ -129,7 +132,8 @@ def copy_input(data: Data, settings: InputSettings, job_folder: Path) -> Iterato
                     f"A copy of {name} cannot be written in {tempfile.tempdir or 'a temporary folder'} "
                     f"(TMPDIR): {error.strerror}."
                 ) from None
-            return Source(name, format, digest.hexdigest(), copy, encoding)
+            encoding = encoding_of(os.pread(copy.fileno(), 4, 0), encoding)
+            return Source(name, format, digest.hexdigest(), copy, encoding, isinstance(data, Path))
 
         if not isinstance(data, Path):
             yield keep(_row_chunks(data), "jsonl")
@@ -141,7 +145,7 @@ def copy_input(data: Data, settings: InputSettings, job_folder: Path) -> Iterato
                 )
             yield keep(write_listing(files, job_folder, settings.encoding), "folder")
         else:
-            source = keep(_file_chunks(data), encoding=settings.encoding)
+            source = read_finished(data, lambda: keep(_file_chunks(data), encoding=settings.encoding))
             # It is the unpacked bytes that are hashed: gzip's own hold the time of packing.
             if os.pread(source.copy.fileno(), 2, 0) == _GZIP_MAGIC:
                 source = keep(_unpacked_chunks(source), encoding=settings.encoding)
@@ -160,13 +164,8 @@ def _reading(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
 
 def _file_chunks(path: Path) -> Iterator[bytes]:
     with open(0, "rb", closefd=False) if path == STDIN else path.open("rb") as file:
-        before = os.fstat(file.fileno())
         while chunk := file.read(CHUNK):
             yield chunk
-        after = os.fstat(file.fileno())
-    changed = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
-    if changed and stat.S_ISREG(before.st_mode):
-        raise UsageError(f"{path} changed while it was being read. Run again once it is fully written.")
 
 
 def _unpacked_chunks(packed: Source) -> Iterator[bytes]:

@@ -20,9 +20,10 @@ from openpyxl.utils.datetime import CALENDAR_MAC_1904, CALENDAR_WINDOWS_1900
 from ..errors import UsageError, nearest
 from ..job.input_settings import InputSettings
 from ..job.row import find_column
-from .grid import Split, filled, read_grid
+from .grid import read_grid
+from .headers import Split, filled
 from .limits import ROW_LIMIT, check_unpacked, row_too_long
-from .records import Layout, Table
+from .records import Table
 from .source import Source
 from .xlsx_numbers import Spelling, builtin_format, plain, spelling_of
 
@@ -37,8 +38,7 @@ def read_xlsx(source: Source, settings: InputSettings) -> Table:
         book = _Workbook(source)
     first = settings.header_line or 1
     rows = itertools.dropwhile(lambda row: row[0] < first, book.rows(_choose_sheet(book, source, settings)))
-    columns, records = read_grid(rows, source, settings)
-    return Layout("csv", columns, bom=True), records
+    return read_grid(rows, source, settings)
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def _choose_sheet(book: "_Workbook", source: Source, settings: InputSettings) ->
             f"Name one, as in --set input.sheet={used[0]!r}."
         )
     if not used:
-        raise UsageError(f"{source.name} is empty. It needs a header row and at least one row below it.")
+        raise UsageError(f"{source.name} is empty. It needs at least a header row.")
     return used[0]
 
 

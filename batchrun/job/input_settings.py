@@ -35,4 +35,7 @@ class InputSettings:
     header_line: int | None = setting(v.count)
     format: str | None = setting(v.one_of("csv", "tsv", "jsonl", "json", "lines", "xlsx", "parquet"))
     sheet: str | None = setting(v.text)
+    records: str | None = setting(v.text)
+    orient: str | None = setting(v.one_of("columns", "index"))
+    header_rows: int | None = setting(v.count)
     max_age: float | None = setting(v.time_limit)
