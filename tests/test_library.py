@@ -21,18 +21,42 @@ def test_a_dataframe_goes_in_and_comes_back_with_its_values():
         index=pd.Index(["a", "b"], name="id"),
     )
     found = batchrun.run(lambda row: {"seen": row["price"], "on": row["day"]}, frame, key="id").to_pandas()
-    assert found.loc[0].tolist()[:8] == [
-        "a",
-        "007",
-        2**60 + 1,
-        1.5,
-        "2024-01-02T00:00:00",
-        1.5,
-        "2024-01-02T00:00:00",
-        "succeeded",
-    ]
-    assert found.loc[1, "code"] == "=1+1"
-    assert found.loc[1, ["big", "price", "day", "seen"]].isna().all()
+    assert found.loc["a", ["seen", "on", "_status"]].tolist() == [1.5, "2024-01-02T00:00:00", "succeeded"]
+    assert found.loc["b", ["seen", "on"]].isna().all()
+    for returned in (found, batchrun.load().to_pandas()):
+        pd.testing.assert_frame_equal(returned.iloc[:, :4], frame)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index([2, 0, 1]),
+        pd.Index([7, 7, 3]),
+        pd.Index(["z", "y", "x"]),
+        pd.to_datetime(["2024-03-01", "2024-01-01", "2024-02-01"]).tz_localize("Europe/Zurich"),
+        pd.MultiIndex.from_tuples([("b", 2), ("a", 9), ("a", 1)], names=["shop", None]),
+        pd.Index(["c", "a", "b"], name="text"),
+    ],
+    ids=lambda index: str(index[0]),
+)
+def test_results_land_on_the_rows_of_a_shuffled_frame(index):
+    size = pd.Categorical(["s", "l", None], ["s", "m", "l"], ordered=True)
+    frame = pd.DataFrame({"text": ["c", "a", "b"], "size": size, "n": pd.array([1, 2, 3], "int8")}, index)
+    batch = batchrun.run(lambda row: {"x": row["text"].upper()}, frame, limit=1)
+    for found in (batchrun.resume(batch).to_pandas(), batchrun.load().to_pandas()):
+        pd.testing.assert_frame_equal(found.iloc[:, :3], frame)
+        assert list(frame.assign(x=found["x"])["x"]) == ["C", "A", "B"]
+
+
+def test_the_same_rows_under_another_index_are_reused_and_each_batch_keeps_its_own():
+    def task(row):
+        return row["text"]
+
+    frame = pd.DataFrame({"text": ["a", "b"]}, [5, 3])
+    inputs = (frame, frame.set_axis([8, 9]), frame.to_dict("records"))
+    batches = [batchrun.run(task, data) for data in inputs]
+    assert len({batch.id for batch in batches}) == 1
+    assert [list(batch.to_pandas().index) for batch in batches] == [[5, 3], [8, 9], [0, 1]]
 
 
 def test_it_works_inside_a_running_event_loop_and_off_the_main_thread():

@@ -32,7 +32,7 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
         WHERE ended_at IS NOT NULL AND id < (SELECT max(id) FROM runs WHERE batch_id = ?)""",
         (batch.id,),
     ).fetchone()
-    by_status = ", ".join(f"sum(status = '{status}')" for status in STATUSES[1:])
+    by_status = ", ".join(f"coalesce(sum(status = '{status}'), 0)" for status in STATUSES[1:])
     total, *sums, fallbacks, new, changes = db.execute(
         f"""SELECT count(*), {by_status}, count(fallback),
             count(iif(failing_since > ? AND status = 'failed', 1, NULL)),
@@ -88,6 +88,15 @@ def _mixed_models(db: Checkpoint, batch: StoredBatch) -> dict[str, str | None]:
     if len(tasks) < 2 or len(used := results_by_version(db, batch)) < 2:
         return {}
     return {version: tasks[version].model for version in used}
+
+
+def part_names(db: Checkpoint) -> list[str]:
+    """Of every version of the task."""
+    return [name for (name,) in db.execute("SELECT DISTINCT part.key FROM tasks, json_each(parts) part")]
+
+
+def has_fixes(db: Checkpoint) -> bool:
+    return db.has("SELECT 1 FROM fixes")
 
 
 def commonest_errors(db: Checkpoint, batch: StoredBatch, most: int) -> list[tuple[str, int, str]]:

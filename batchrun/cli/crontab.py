@@ -15,7 +15,7 @@ from ..job import command_line
 from ..job.load import Job, load_job
 from ..job.resolve import every_task
 from ..models.providers import find_endpoint
-from ..review.exports import check_target
+from ..review.targets import Kept, check_target, inputs, job_files
 from . import options
 
 _FIELDS = {
@@ -49,7 +49,14 @@ def crontab_line(
     rows = Path(data) if data else source.folder / (job.settings.input.path or "")
     state = find_state(flags["state"], source.folder if source.file else rows.parent)
     log = Path(log_file or job.source.folder / f"{job.name}.log").absolute()
-    check_target(log, "--log-file", rows)
+    kept = [*inputs(rows), *job_files(job.source)]
+    for name in ("output", "log"):
+        if flags[name] not in (None, "-"):
+            check_target(Path(flags[name]), f"--{name}", kept)
+    for option, path in (("--env-file", env_file), ("--output", flags["output"])):
+        if path:
+            kept.append(Kept(Path(path), f"the {option}"))
+    check_target(log, "--log-file", kept)
     if not log.parent.is_dir():
         raise UsageError(f"--log-file {log} is in a folder that does not exist, so cron would run nothing.")
     named = {*paths, env_file, flags["output"], flags["log"], flags["state"]} - {None, "-"}

@@ -1,6 +1,7 @@
 """The commands that only read, and so work during a run."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +21,14 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def _opened(
-    reference: str | None, state: str | Path | None
+    reference: str | None, state: str | Path | None, exact: bool = False
 ) -> Iterator[tuple["JobFolder", "Checkpoint", "StoredBatch"]]:
     from ..checkpoint.database import open_checkpoint
     from ..review.locate import locate
 
     folder, batch = locate(reference, state)
     with open_checkpoint(folder.checkpoint) as db:
-        yield folder, db, batch
+        yield folder, db, dataclasses.replace(batch, is_exact=exact or batch.is_exact)
 
 
 @click.command()
@@ -130,12 +131,15 @@ def write_results(
     state: str | Path | None,
     format: str | None = None,
     status: str | None = None,
-) -> None:
+    exact: bool = False,
+) -> int:
+    """Returns how many cells were escaped."""
     from ..review.exports import export
     from ..review.text import InertStream
 
-    with _opened(batch, state) as (_, db, stored), contextlib.suppress(BrokenPipeError):
-        export(
+    escaped = 0
+    with _opened(batch, state, exact) as (_, db, stored), contextlib.suppress(BrokenPipeError):
+        escaped = export(
             InertStream(stream) if stream.isatty() else stream,
             format or stored.layout.format,
             db,
@@ -143,6 +147,7 @@ def write_results(
             status,
         )
         stream.flush()
+    return escaped
 
 
 @click.command()
@@ -163,24 +168,30 @@ def write_results(
     type=click.Choice(["pending", "succeeded", "retried", "failed", "skipped"]),
     help="Only items with this status.",
 )
+@options.exact
 @options.state
-def export(batch: str | None, output: str, format: str | None, status: str | None, state: str | None) -> None:
+def export(
+    batch: str | None, output: str, format: str | None, status: str | None, exact: bool, state: str | None
+) -> None:
     """Write a batch's results as they stand now.
 
     \b
     batchrun export triage -o results.jsonl
     """
     from ..files.formats import output_format
-    from ..review.exports import check_target, export_to
+    from ..review.exports import escape_notes, export_to
+    from ..review.targets import check_target, stored_files
 
     if output == "-":
-        write_results(sys.stdout, batch, state, format, status)
-        return
-    if format and format != output_format(Path(output)):
+        escaped = write_results(sys.stdout, batch, state, format, status, exact)
+    elif format and format != output_format(Path(output)):
         raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
-    with _opened(batch, state) as (_, db, stored):
-        check_target(Path(output), "-o", stored.input_path)
-        export_to(Path(output), db, stored, status)
+    else:
+        with _opened(batch, state, exact) as (_, db, stored):
+            check_target(Path(output), "-o", stored_files(db, stored))
+            escaped = export_to(Path(output), db, stored, status)
+    if escaped:
+        say(escape_notes(escaped), sys.stderr)
 
 
 @click.command()
@@ -218,16 +229,16 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
     batchrun report triage -o triage.html
     """
     from ..files.atomic import replacing
-    from ..review.exports import check_target
     from ..review.report.page import render_page
     from ..review.summary import summarize
+    from ..review.targets import check_target, stored_files
     from .render import next_steps
 
     if output == "-":
         raise UsageError("A report is written to a file. Name one, as in -o report.html.")
     with _opened(batch, state) as (folder, db, stored):
         path = Path(output) if output else folder.path / stored.name / "report.html"
-        check_target(path, "-o", stored.input_path)
+        check_target(path, "-o", stored_files(db, stored))
         with db.transaction():  # one snapshot, while a run goes on
             summary = summarize(folder, db, stored)
             page = render_page(db, stored, summary, next_steps(summary))

@@ -1,6 +1,7 @@
 """Options that several commands share, and turning them into job settings."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from ..errors import UsageError, WriteError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_BEGAN = time.time()
 # Each of these flags sets one job key.
 _JOB_KEYS = {
     "prompt": "task.prompt",
@@ -22,6 +24,7 @@ _JOB_KEYS = {
     "key_column": "input.key",
     "concurrency": "limits.concurrency",
     "max_failure_rate": "stop.failure_rate",
+    "exact": "results.exact",
 }
 
 
@@ -49,10 +52,8 @@ def batch_argument(name: str) -> Callable[[Command], Command]:
     return click.argument(name, required=False, shell_complete=_complete_batch)
 
 
-def load_env_file(path: str | None) -> None:
+def load_env_file(path: str) -> None:
     """What the environment has already wins."""
-    if not path:
-        return
     import dotenv
 
     try:
@@ -78,6 +79,9 @@ state = click.option(
     help="The state folder. Default: $BATCHRUN_STATE, or the nearest batches/.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON to stdout.")
+exact = click.option(
+    "--exact", is_flag=True, default=None, help="In CSV and TSV, put no ' before what looks like a formula."
+)
 job_and_input = together(
     click.argument("paths", nargs=-1, type=PATH, metavar="[JOB] [INPUT]"),
     click.option("--prompt", metavar="TEXT", help="A prompt, with {{ column }} for values."),
@@ -104,6 +108,7 @@ running = together(
         type=PATH,
         help="Also write the results here: .csv, .tsv, .jsonl, .xlsx, .parquet, or - for stdout.",
     ),
+    exact,
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Do at most N items in this run."),
     click.option(
         "--max-failure-rate", type=float, metavar="X", help="Stop above this share of failures, as in 0.25."
@@ -129,9 +134,15 @@ changed_task = together(
 
 def take_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove the flags that stand for job keys, and return those keys."""
-    from ..job.load import parse_override
+    from pathlib import Path
 
-    load_env_file(flags.pop("env_file"))
+    from ..job.load import parse_override
+    from ..review.targets import Kept, check_target
+
+    if env_file := flags.pop("env_file"):
+        load_env_file(env_file)
+        for name in filter(flags.get, ("output", "log")):
+            check_target(Path(flags[name]), f"--{name}", [Kept(Path(env_file), "the --env-file")])
     found = dict(map(parse_override, flags.pop("assignments")))
     for flag, key in _JOB_KEYS.items():
         if (value := flags.pop(flag, None)) is not None:
@@ -144,8 +155,10 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
     from pathlib import Path
 
     from ..files.source import named_after
+    from ..files.writers import watch_since
     from ..job.load import JobSource, is_job_file
 
+    watch_since(_BEGAN)
     paths, found = list(flags.pop("paths")), take_settings(flags)
     has_task = found.keys() & {"task.prompt", "task.python", "task.command"}
     job: Any = {}

@@ -1,19 +1,22 @@
 """A batch, as the library hands it out."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch, find_batches
 from ..checkpoint.database import Checkpoint, open_checkpoint
-from ..checkpoint.folder import JobFolder
+from ..checkpoint.folder import FRAME_SHAPE, JobFolder
+from ..errors import WriteError
 from ..job import values
 from ..job.load import JobSource
-from .exports import check_target, export_to
+from .exports import export_to
 from .summary import Summary
+from .targets import check_target, stored_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +31,8 @@ class Batch:
         self, folder: JobFolder, summary: Summary, source: JobSource | None = None, notes: Sequence[str] = ()
     ) -> None:
         self._folder, self._source = folder, source
+        # The DataFrame that was the input, where this program gave one.
+        self._frame: pd.DataFrame | None = None
         # What the run had to say besides its outcomes, such as the cells that an edited file changed.
         self.notes = list(notes)
         self.summary = summary
@@ -46,15 +51,37 @@ class Batch:
         with open_checkpoint(self._folder.checkpoint) as db:
             yield db, find_batches(db, name=self.id)[0]
 
+    @property
+    def _shape_file(self) -> Path:
+        return self._folder.path / self.id / FRAME_SHAPE
+
+    def _remember(self, frame: "pd.DataFrame | None") -> None:
+        """The same rows are the same batch, whether they come with another index or with none."""
+        if frame is None:
+            with suppress(OSError):
+                self._shape_file.unlink()
+            return
+        from ..files.frames import save_shape
+
+        self._frame = frame
+        # The run has reported a disk that is full, and this object has the frame itself.
+        with suppress(WriteError):
+            save_shape(self._shape_file, frame)
+
     def to_pandas(self) -> "pd.DataFrame":
-        """The columns of results.csv, with values as they were and nothing escaped."""
+        """The columns of results.csv, with nothing escaped. A DataFrame's index and dtypes come back."""
         from ..files.frames import results_frame
 
         with self._opened() as (db, batch), db.transaction():
-            return results_frame(outcomes.results(db, batch), outcomes.result_columns(db, batch))
+            frame = self._frame
+            if frame is not None and outcomes.has_fixes(db):  # The stored cells have a person's edits.
+                frame = frame[[]]
+            columns = outcomes.result_columns(db, batch)
+            return results_frame(outcomes.results(db, batch), columns, self._shape_file, frame)
 
-    def export(self, path: PathLike, status: str | None = None) -> None:
+    def export(self, path: PathLike, status: str | None = None, *, exact: bool = False) -> None:
         """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet."""
         with self._opened() as (db, batch):
-            check_target(Path(path), "-o", batch.input_path)
-            export_to(Path(path), db, batch, status and values.one_of(*outcomes.STATUSES)(status, "status"))
+            check_target(target := Path(path).expanduser(), "-o", stored_files(db, batch))
+            batch = dataclasses.replace(batch, is_exact=exact or batch.is_exact)
+            export_to(target, db, batch, status and values.one_of(*outcomes.STATUSES)(status, "status"))

@@ -60,6 +60,8 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "files": {name: str(path) for name, path in _paths(folder, batch).items()},
         "replayed": ledger.replayed,
         **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"]),
+        "escaped": batch.escaped or 0,
+        "input_notes": batch.layout.notes,
     }
 
 
@@ -79,6 +81,8 @@ def no_batch_summary(error: BaseException) -> Summary:
         "replayed": 0,
         **dict.fromkeys(("version", "model", "task")),
         "versions": [],
+        "escaped": 0,
+        "input_notes": [],
     }
 
 
@@ -89,11 +93,12 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
         failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
         with replacing(paths["failures"]) as file:
             results.write_failures(file, failed, batch.layout)
-    if is_stale or not paths["results"].exists():
-        export_to(paths["results"], db, batch)
-    update_batch(db, batch, files_stamp=totals.stamp)
-    if "output" in paths:
-        export_to(paths["output"], db, batch)
+    escaped = batch.escaped if batch.layout.format == "csv" else 0
+    if is_stale or escaped is None or not paths["results"].exists():
+        escaped = export_to(paths["results"], db, batch)
+    batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)
+    if "output" in paths and (in_output := export_to(paths["output"], db, batch)) > escaped:
+        batch = update_batch(db, batch, escaped=in_output)
     summary = summarize(folder, db, batch, totals)
     with replacing(paths["summary"]) as file:
         file.write(json.dumps(summary, indent=2) + "\n")
