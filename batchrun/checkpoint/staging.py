@@ -88,8 +88,8 @@ def stage_batch(db: Checkpoint, batch: StoredBatch) -> None:
 
 def is_staged(db: Checkpoint, batch: StoredBatch) -> bool:
     """Whether the staged rows are those of that batch."""
-    staged = "SELECT row, digest FROM staged"
-    stored = f"SELECT row, digest FROM ({rows_of(batch)})"
+    staged = "SELECT row, input FROM staged"
+    stored = f"SELECT row, input FROM ({rows_of(batch)})"
     return not any(db.has(f"{one} EXCEPT {other}") for one, other in ((staged, stored), (stored, staged)))
 
 
