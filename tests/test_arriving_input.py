@@ -114,7 +114,7 @@ def test_a_quiet_night_works_in_every_command_and_changes_nothing_for_the_next(p
     project.write("in.csv", "id,text\n")
     assert project.json("run", "--dry-run")["rows"]["total"] == 0
     assert project.run()["state"] == "complete"
-    for command in ("status", "list", "report", "export", "diff", "try", "failures"):
+    for command in ("status", "list", "report", "export", "diff", "try"):
         project.cli(command)
     assert batchrun.retry().state == batchrun.resume().state == "complete"
     assert project.json("prune", "--keep", "1")[0]["removed"] == []

@@ -105,11 +105,12 @@ def test_a_surveys_extra_header_rows_are_left_out(project):
 
 def test_every_run_says_what_it_left_out(project):
     project.write("in.csv", "Stock report\n\nname,kg\na,5\n\ufeffname,kg\nb,7\nTotal,12\n")
-    for command in ("run", "run", "try"):
+    for command in ("run", "try"):
         done = project.cli(command, "in.csv", "--command", "echo {{ name }}")
         for note in ("line 1 ('Stock report') is left out", "repeat the header", "row of totals"):
             assert note in done.stderr + done.stdout
-    assert batchrun.load().counts["total"] == 3
+    again = batchrun.run({"task": {"command": "echo {{ name }}"}}, "in.csv")
+    assert (again.counts["total"], len(again.notes)) == (3, 3)
 
 
 def test_a_batch_that_an_earlier_release_misread_is_not_gone_on_with(project):

@@ -26,9 +26,8 @@ def test_no_command_overwrites_a_jobs_file_code_input_or_state(project):
     project.input(rows(1), "monday.csv")
     project.input(rows(2))
     Path("link.csv").symlink_to("in.csv")
-    project.run("monday.csv")
-    batch = batchrun.load()
-    project.run()
+    batch = batchrun.run("job.yaml", "monday.csv")
+    batchrun.run("job.yaml")
     state = ["batches/job/lock", "batches/job/checkpoint.db-wal", "batches/.gitignore"]
     state += [batch.files[name] for name in ("results", "failures", "summary")]
     own = ["job.yaml", "tasks.py", "helper.py", "labels.csv", "fallback", "in.csv", "link.csv", "monday.csv"]
@@ -40,6 +39,7 @@ def test_no_command_overwrites_a_jobs_file_code_input_or_state(project):
             batchrun.run("job.yaml", log=name)
     for command in (
         "report -o job.yaml",
+        "report -o keys",
         "export -o labels.csv",
         "retry -o in.csv",
         "run --env-file keys --log keys",

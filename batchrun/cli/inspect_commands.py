@@ -231,7 +231,7 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
     from ..files.atomic import replacing
     from ..review.report.page import render_page
     from ..review.summary import summarize
-    from ..review.targets import check_target, stored_files
+    from ..review.targets import check_report_target, check_target, stored_files
     from .render import next_steps
 
     if output == "-":
@@ -239,6 +239,7 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
     with _opened(batch, state) as (folder, db, stored):
         path = Path(output) if output else folder.path / stored.name / "report.html"
         check_target(path, "-o", stored_files(db, stored))
+        check_report_target(path)
         with db.transaction():  # one snapshot, while a run goes on
             summary = summarize(folder, db, stored)
             page = render_page(db, stored, summary, next_steps(summary))

@@ -133,8 +133,9 @@ class TableText:
         self.escaped = 0
 
     def _cell(self, value: Any) -> str:
+        """For a value that is no text, or text that may need an escape."""
         if type(value) is str:
-            if value[:1] in self._escaped_starts and _is_formula(value):
+            if _is_formula(value):
                 self.escaped += 1
                 return "'" + value
             return value
@@ -142,12 +143,14 @@ class TableText:
 
     def line(self, values: Iterable[Any]) -> str:
         """What `csv.writer` would write. That goes character by character, which is slow for long answers."""
-        delimiter = self._delimiter
+        delimiter, starts = self._delimiter, self._escaped_starts
+        # Most cells are ordinary text, and a call for each would slow the whole file down.
+        texts = [v if type(v) is str and v[:1] not in starts else self._cell(v) for v in values]
         cells = [
             '"' + cell.replace('"', '""') + '"'
             if delimiter in cell or '"' in cell or "\n" in cell or "\r" in cell
             else cell
-            for cell in map(self._cell, values)
+            for cell in texts
         ]
         return delimiter.join(cells) + "\r\n"
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _SOURCE_NAME = re.compile(
     re.IGNORECASE,
 )
 _JOB_FOLDER_NAME = re.compile(rf"checkpoint\.db.*|lock|latest|{NOTE}")
+_PAGE_START = b"<!doctype html"
 _WORD = re.compile(r"""[^\s"'<>|;&()=:,@]+""")
 _INCLUDED = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s*["'](.+?)["']""")
 
@@ -102,6 +104,15 @@ def check_target(path: Path, option: str, kept: Iterable[Kept]) -> None:
         raise _refusal(path, option, "part of a job's state")
     if target.exists() and _SOURCE_NAME.fullmatch(target.name):
         raise _refusal(path, option, "a file of settings or code")
+
+
+def check_report_target(path: Path) -> None:
+    """A task may read files that nothing here knows of, so a page replaces only another page."""
+    if path.suffix.lower() in (".html", ".htm") or not path.is_file():
+        return
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_PAGE_START)).lower() not in (b"", _PAGE_START):
+            raise _refusal(path, "-o", "a file other than a report")
 
 
 def _refusal(path: Path, option: str, role: str) -> UsageError:
