@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _sweep(target.parent, stem)
-        with temporary.open("w+", encoding="utf-8", newline="") as file:
+        with open(temporary, "w", encoding="utf-8", newline="", opener=_readable) as file:
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file
@@ -34,6 +34,11 @@ def replacing(path: Path) -> Iterator[TextIO]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def _readable(path: str, flags: int) -> int:
+    """A writer may read back what it wrote. The mode "w+" would allow that too, but slows every write."""
+    return os.open(path, flags & ~os.O_WRONLY | os.O_RDWR, 0o666)
 
 
 def _sweep(folder: Path, stem: str) -> None:
