@@ -45,6 +45,8 @@ class StoredBatch:
     stop_message: str | None
     signature: str | None
     files_stamp: str | None
+    is_exact: bool
+    escaped: int | None
     created_at: float
     used_at: float
 
@@ -96,9 +98,10 @@ def lineage_for_task(db: Checkpoint, name: str, version: str) -> Lineage | None:
 
 
 def latest_batch(db: Checkpoint, name: str, **equal: Any) -> StoredBatch | None:
-    """Among those with this name from --batch, or with none."""
+    """Among those with this name from --batch, or with none. One with no rows is passed over."""
     named = {lineage.id for lineage in lineages(db) if lineage.name == name}
-    return next((batch for batch in find_batches(db, **equal) if batch.lineage_id in named), None)
+    found = find_batches(db, **equal)
+    return next((batch for batch in found if batch.lineage_id in named and batch.layout.rows), None)
 
 
 def has_paid(db: Checkpoint, lineage: Lineage) -> bool:
