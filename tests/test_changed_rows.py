@@ -607,3 +607,16 @@ def test_settling_a_steps_doubt_says_how_to_run_the_steps_after_it(mailer):
     batch = batchrun.run({"task": {"steps": steps}}, [{"id": "0", "text": "doubtful"}], key="id")
     assert "batchrun retry --key 0" in batchrun.resolve("0", batch, done=True).notes[1]
     assert (endings(batchrun.retry(batch, key="0")), mailer.counts) == (["mailed"], once(1))
+
+
+def test_steps_that_are_marked_late_are_followed_through_a_new_column_with_no_key():
+    done = []
+    functions = {"a": lambda row: done.append("a") or 1, "b": lambda row: done.append("b") or 1}
+
+    def run(records, idempotent):
+        steps = [{"name": name, "python": code, "idempotent": idempotent} for name, code in functions.items()]
+        return batchrun.run({"name": "job", "task": {"steps": steps}}, records)
+
+    run(rows(1), True)
+    run(rows(1), False)
+    assert (run(with_column(rows(2)), False).counts["succeeded"], sorted(done)) == (2, ["a", "a", "b", "b"])

@@ -112,8 +112,9 @@ def has_acted(db: Checkpoint, scope: str) -> bool:
     return db.has(query, (scope,))
 
 
-def has_any_named(db: Checkpoint, kind: str, name: str) -> bool:
-    return db.has("SELECT 1 FROM actions WHERE kind = ? AND name = ?", (kind, name))
+def is_on_record(db: Checkpoint, kind: str, name: str, code: str | None) -> bool:
+    """Whether any row has taken this action, under this name or another."""
+    return db.has("SELECT 1 FROM actions WHERE (kind = ? AND name = ?) OR code = ?", (kind, name, code))
 
 
 def set_code(db: Checkpoint, kind: str, name: str, code: str | None) -> None:

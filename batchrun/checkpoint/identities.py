@@ -129,10 +129,17 @@ def _link_by_content(db: Checkpoint, layout: Layout) -> None:
             ON content_id = contents.id AND known.occurrence = r.occurrence
         WHERE known.key IS NULL"""
     )
-    earlier = f"SELECT id, {_LAST_SEEN} FROM known WHERE key IS NULL AND {_UNLINKED}"
+    # Several identities may be those of one row, and then one of them stands for all.
+    earlier = f"""SELECT min(id), {_LAST_SEEN} FROM known WHERE key IS NULL AND {_UNLINKED}
+        GROUP BY content_id, occurrence"""
     if db.has(earlier) and db.has(f"SELECT 1 FROM {_UNLINKED_ROWS}"):
         pair_alike(db, earlier, f"SELECT row, input FROM {_UNLINKED_ROWS}", layout)
-        db.execute("INSERT INTO links (identity_id, row) SELECT earlier, later FROM pairs")
+        db.execute(
+            """INSERT OR IGNORE INTO links (identity_id, row) SELECT known.id, later
+            FROM pairs CROSS JOIN known AS first ON first.id = earlier
+            CROSS JOIN known INDEXED BY known_by_content USING (content_id, occurrence)
+            WHERE known.key IS NULL"""
+        )
 
 
 def count_lost(db: Checkpoint) -> int:

@@ -49,7 +49,7 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
         chain.name: chain
         for chain in plan.chains
         if chain.kind in ("task", "step") and not chain.main.settings.idempotent
-        if not actions.has_any_named(db, chain.kind, chain.name)
+        if not actions.is_on_record(db, chain.kind, chain.name, chain.main.code_digest)
     }
     store, has_found = ActionStore(db), False
     for row in calls.rows_run_by(db, version) if marked else ():
