@@ -80,6 +80,15 @@ REPLIES = {
         (429, gemini_limit("GenerateRequestsPerMinute", limit=0)),
         (400, anthropic("invalid_request_error", "Your credit balance is too low to access the API.")),
         (400, anthropic("invalid_request_error", "You have reached your specified API usage limits.")),
+        (429, openai("Rate limit reached for m on requests per day (RPD): Limit 200, Used 200.")),
+        (429, router(429, "Rate limit exceeded: free-models-per-day.")),
+        (429, gemini(429, "RESOURCE_EXHAUSTED", "Your project has exceeded its monthly spending cap.")),
+        (429, gemini(429, "RESOURCE_EXHAUSTED", "Your prepayment credits are depleted.")),
+        (403, {"error": "Your team has either used all available credits or reached its spending limit."}),
+        (429, openai("Please try again in 23h59m1.5s.")),
+        (429, openai("Please retry after 86400 seconds.")),
+        (429, openai("It resets in 2 days 3 hours.")),
+        (429, router(429, headers={"X-RateLimit-Reset": str(int(NOW + 9000) * 1000)})),
         (402, openai("Insufficient Balance")),
         (402, anthropic("billing_error")),
         (402, router(402, "Insufficient credits")),
@@ -90,6 +99,9 @@ REPLIES = {
     "RateLimit": [
         (429, openai("Limit 500, Used 500. Add a payment method under billing.", "rate_limit_exceeded")),
         (429, openai(code="slow_down")),
+        (429, openai("Limit reached on requests per min. You have 3 per min and 200 per day.")),
+        (429, openai("Please try again in 6m0s.")),
+        (429, openai("Please try again in 900 milliseconds.")),
         (429, anthropic("rate_limit_error")),
         (429, anthropic("rate_limit_error", code="ramp_limit_exceeded")),
         (429, openai("The service is at capacity.", "429", type=None)),
@@ -122,6 +134,10 @@ REPLIES = {
         (400, openai(code="content_filter", type=None)),
         (400, openai(innererror={"code": "ResponsibleAIPolicyViolation"})),
         (400, openai(code="content_policy_violation")),
+        (400, anthropic("invalid_request_error", "Output blocked by content filtering policy")),
+        (400, openai("Your prompt was flagged as potentially violating our usage policy.", "invalid_prompt")),
+        (400, openai("Content Exists Risk")),
+        (400, openai(code="data_inspection_failed")),
         (400, router(400, error_type="content_policy_violation")),
         (400, router(400, error_type="refusal")),
         (403, router(403, reasons=["violence"], flagged_input="...")),
@@ -130,6 +146,11 @@ REPLIES = {
         (200, completion("content_filter")),
         (200, completion("stop", refusal="I cannot help with that.")),
         (200, {"content": [], "stop_reason": "refusal"}),
+    ],
+    "Invalid": [
+        (400, openai(code="tool_use_failed", failed_generation=TICKET)),
+        (400, openai(code="json_validate_failed", param="response_format")),
+        (200, openai(code="output_parse_failed", type=None)),
     ],
     "Truncated": [
         (200, completion("length")),
@@ -140,7 +161,6 @@ REPLIES = {
         (400, router(400, error_type="invalid_image")),
         (404, router(404, error_type="image_not_found")),
         (400, openai(param="messages[0].content")),
-        (400, openai(code="tool_use_failed", failed_generation=TICKET)),
         (400, local(400, "BadRequestError", str([{"msg": "Field required", "input": TICKET}]))),
         (422, {"detail": [{"msg": "Field required", "input": {"role": "user", "content": TICKET}}]}),
         (400, page("Bad Request")),
@@ -260,6 +280,29 @@ def test_x_should_retry_outranks_the_status_but_not_a_hopeless_body(status, body
 )
 def test_the_message_is_the_servers_own_words(status, body, message):
     assert classify(status, body).message == message
+
+
+@pytest.mark.parametrize(
+    ("headers", "kind"),
+    [
+        ({"retry-after": "86000"}, "Quota"),
+        ({"retry-after": "600"}, "RateLimit"),
+        *(
+            (
+                {
+                    "x-ratelimit-limit-requests": "200",
+                    "x-ratelimit-remaining-requests": left,
+                    "x-ratelimit-reset-requests": "23h59m",
+                },
+                kind,
+            )
+            for left, kind in (("0", "Quota"), ("5", "RateLimit"))
+        ),
+    ],
+)
+def test_a_limit_that_lifts_only_hours_from_now_is_a_spent_account(headers, kind):
+    assert classify(429, "", headers).type == kind
+    assert classify(429, "", headers, model_api=False).type == "RateLimit"
 
 
 def test_a_redirect_says_where_to():

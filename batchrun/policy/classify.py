@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import OUTAGE_TYPES, TRANSIENT_TYPES, Failure
-from .headers import retry_after, seconds_until
+from ..job.values import show_duration
+from .headers import allowances, retry_after, seconds_until
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -17,6 +18,18 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _BILLING = _any_of(
     "insufficient_quota|credit_balance_exhausted|spend_limit|usage_limit_exceeded|organization_on_hold",
     "billing_not_active|billing_error|credit balance is too low|reached your specified",
+    "billing_hard_limit|exceeded_current_quota|insufficient[ _](account )?(balance|credits|funds)|Arrearage",
+    r"(exceeded|reached|hit) (\w+ ){0,3}spend(ing)? (cap|limit)",
+    r"spend(ing)? (cap|limit) (\w+ ){0,2}(exceeded|reached)",
+    r"(credits?|balance) (\w+ ){0,2}(depleted|exhausted|used up)|out of credits|used all available credits",
+)
+# A limit that lifts later than this many seconds from now is not worth waiting for.
+FAR_OFF = 3600.0
+_LONG_PERIOD = _any_of(r"per[ _-](day|week|month)|(daily|weekly|monthly)[ _](\w+[ _]){0,2}(limit|quota|cap)")
+_SHORT_PERIOD = _any_of(r"per[ _-]?(sec|min)")
+_STATED_WAIT = _any_of(
+    r"(?:again|retry|resets?) (?:in|after) ((?:[\d.]+ ?(?:ms|[smhd])[a-z]* ?)+)",
+    r'"(?:retryDelay|resets?_at|resets_in_seconds|X-RateLimit-Reset)":"?([\w.:+-]+)',
 )
 _DAILY_QUOTA = _any_of(r'"quotaId":"[^"]*(PerDay|Daily)', r"\blimit: 0(?!\.?\d)")
 _TOO_LONG = _any_of(
@@ -26,8 +39,14 @@ _TOO_LONG = _any_of(
 )
 _REFUSED = _any_of(
     "content_filter|content_policy_violation|ResponsibleAIPolicyViolation",
-    ':"(refusal|bio_policy|misalignment_policy_violation)"',
+    r':"(refusal|\w+_policy|\w+_policy_violation|moderation_blocked)"|PROHIBITED_CONTENT',
+    "content (filter|management policy|policy|moderation)",
+    "violat(es?|ing) (our |the )?usage (polic|guideline)",
+    "(blocked|rejected|flagged) (by|for|due to|as a result of) (our |the )?(safety|moderation|guardrail)",
+    "Content Exists Risk|data_?inspection_?failed|inappropriate content|considered high risk",
 )
+# The server has turned down what its own model wrote, so another try may do better.
+_BAD_GENERATION = _any_of('tool_use_failed|json_validate_failed|output_parse_failed|"failed_generation":')
 _MODERATED = _any_of('"(reasons|flagged_input|patterns)":')
 _BAD_KEY = _any_of("API_KEY_INVALID|valid API key|invalid_api_key")
 _NO_MODEL = _any_of("model_not_found|model not exist|is not a valid model|model identifier is invalid")
@@ -86,6 +105,8 @@ def classify_reply(
                 return Failure(ENDINGS[ending], message)
         status, shown = _inner_status(error, evidence), f"error inside an HTTP {status}"
     kind = _kind(status, evidence, model_api)
+    if kind == "RateLimit" and model_api and (reset := _reset(headers, evidence, wall_time)) > FAR_OFF:
+        kind, shown = "Quota", f"{shown}, for another {show_duration(reset)}"
     should_retry = headers.get("x-should-retry")
     if should_retry == "false" and kind in TRANSIENT_TYPES:
         kind = "Permanent"
@@ -117,7 +138,7 @@ def _kind(status: int, evidence: str, model_api: bool) -> str:
     if status == 402 and "in_flight_budget" in evidence:
         return "RateLimit"
     if status == 429:
-        return "Quota" if model_api and _DAILY_QUOTA.search(evidence) else "RateLimit"
+        return "Quota" if model_api and _is_long_quota(evidence) else "RateLimit"
     if status >= 500:
         return "Fatal" if status == 501 and model_api else "Server"
     if status in (408, 409):
@@ -126,6 +147,8 @@ def _kind(status: int, evidence: str, model_api: bool) -> str:
         return "BadRequest"
     if _REFUSED.search(evidence) or (status == 403 and _MODERATED.search(evidence)):
         return "Refused"
+    if _BAD_GENERATION.search(evidence):
+        return "Invalid"
     if status == 402 or (status == 403 and "limit_source" in evidence):
         return "Quota"
     if status == 404 or _NO_MODEL.search(evidence):
@@ -133,6 +156,23 @@ def _kind(status: int, evidence: str, model_api: bool) -> str:
     if status in (401, 403, 407) or _BAD_KEY.search(evidence):
         return "Auth"
     return "Fatal" if status < 400 or status == 405 or _BAD_SETUP.search(evidence) else "BadRequest"
+
+
+def _is_long_quota(evidence: str) -> bool:
+    """A message about a minute's limit may go on to list the day's."""
+    names_long_period = _LONG_PERIOD.search(evidence) and not _SHORT_PERIOD.search(evidence)
+    return bool(names_long_period or _DAILY_QUOTA.search(evidence))
+
+
+def _reset(headers: Mapping[str, str], evidence: str, wall_time: float) -> float:
+    """The longest wait that the reply names for a limit that is used up."""
+    waits = [retry_after(headers, wall_time)]
+    waits += [allowance.full_in for allowance in allowances(headers, wall_time) if not allowance.remaining]
+    for in_words, in_field in _STATED_WAIT.findall(evidence):
+        # "2 hours 5 minutes" becomes "2h5m".
+        short = "".join(map("".join, re.findall(r"([\d.]+) ?(ms|[smhd])", in_words.replace("milli", "ms"))))
+        waits.append(seconds_until(short or in_field, wall_time))
+    return max(filter(None, waits), default=0.0)
 
 
 def _inner_error(body: Any) -> Any:
@@ -168,7 +208,8 @@ def _inner_status(error: Any, evidence: str) -> int:
     code = str(error.get("code")) if isinstance(error, dict) else ""
     if re.fullmatch(r"[45]\d\d", code):
         return int(code)
-    if any(words.search(evidence) for words in (_BILLING, _TOO_LONG, _REFUSED, _BAD_KEY, _NO_MODEL)):
+    known = (_BILLING, _TOO_LONG, _REFUSED, _BAD_GENERATION, _BAD_KEY, _NO_MODEL)
+    if any(words.search(evidence) for words in known):
         return 400
     return next((status for words, status in _STATUS_BY_NAME if words.search(evidence)), 502)
 

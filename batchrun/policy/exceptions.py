@@ -36,6 +36,10 @@ _UNSENT = {
 _BAD_URLS = {"UnsupportedProtocol", "LocalProtocolError"}
 # The machine has run out of something, so the next row would fare no better.
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+NO_THREAD = (
+    "The system allows no more threads. Lower limits.concurrency, or raise `ulimit -u`, `ulimit -v` "
+    "or the container's limit."
+)
 _AWS_CODES = [
     (re.compile("Throttl|TooManyRequests|SlowDown|RequestLimitExceeded|ProvisionedThroughput"), "RateLimit"),
     (re.compile("ExpiredToken|UnrecognizedClient|InvalidClientTokenId|InvalidAccessKeyId|Signature"), "Auth"),
@@ -73,6 +77,11 @@ def classify_exception(error: BaseException, wall_time: float) -> Failure:
     if own != "Skip":
         failure.traceback = _traceback(error)
     return failure
+
+
+def is_out_of_threads(error: BaseException) -> bool:
+    """Python has no class for it."""
+    return isinstance(error, RuntimeError) and _text(error) == "can't start new thread"
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -153,6 +162,8 @@ def _read(error: BaseException, wall_time: float) -> Failure | None:
             "Make room" if error.errno in _EXHAUSTED[:2] else "Lower the concurrency, or raise `ulimit -n`"
         )
         return Failure("Fatal", f"{_text(error)}. {remedy}.", uncertain=True)
+    if is_out_of_threads(error):
+        return Failure("Fatal", NO_THREAD, uncertain=True)
     names = set(_names(error))
     from_sdk = any(cls.__module__.partition(".")[0] in _MODEL_LIBRARIES for cls in type(error).__mro__)
     if error.__cause__ is not None and "HttpProcessingError" in _names(error.__cause__):
@@ -230,6 +241,8 @@ def _read_aws(error: Any, wall_time: float) -> Failure:
     is_model = error.operation_name.startswith(("InvokeModel", "Converse"))
     status, headers = metadata.get("HTTPStatusCode", 400), metadata.get("HTTPHeaders", {})
     failure = classify_reply(status, headers, _text(error), wall_time, model_api=is_model)
+    if failure.type == "Quota":  # A day's limit has the same code as a minute's.
+        return failure
     for words, kind in _AWS_CODES:
         if words.search(error.response.get("Error", {}).get("Code", "")):
             failure.type, failure.uncertain = kind, kind == "Timeout"
