@@ -1,6 +1,7 @@
 """Connections and transactions."""
 
 import contextlib
+import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,8 @@ from .. import jsontext
 from ..errors import UsageError, WriteError
 from .schema import FORMAT_VERSION, create_missing
 
+# The first with RETURNING.
+OLDEST_SQLITE = (3, 35)
 # The fault of the file or the disk; any other error of SQLite's is a bug of ours.
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _MISHAPS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQLITE_PERM")
@@ -48,14 +51,28 @@ class Checkpoint(sqlite3.Connection):
         try:
             # Only the log: closing any handle on the database itself would drop SQLite's locks.
             with open(f"{self.path}-wal", "rb") as log:
-                os.fsync(log.fileno())
+                _flush_to_disk(log.fileno())
         except FileNotFoundError:
             pass
         except OSError as error:
             raise WriteError(f"{self.path} cannot be synced to disk: {error.strerror}.") from None
 
 
+def _flush_to_disk(handle: int) -> None:
+    # On macOS, `fsync` leaves the data in the drive's cache. Some file systems there offer nothing better.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(handle, full_sync)
+            return
+    os.fsync(handle)
+
+
 def _connect(path: Path, uri: str) -> Checkpoint:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise UsageError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and batchrun needs "
+            f"{'.'.join(map(str, OLDEST_SQLITE))} or later. Install a Python from uv or conda."
+        )
     db = sqlite3.connect(
         uri, timeout=30, isolation_level=None, check_same_thread=False, factory=Checkpoint, uri=True
     )
@@ -85,6 +102,8 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
                 db = copy
             _make_current(db, version)
         db.execute("PRAGMA synchronous = NORMAL")
+        # It matters only on macOS, where the log could otherwise be reused before its pages are on disk.
+        db.execute("PRAGMA checkpoint_fullfsync = ON")
         db.execute("PRAGMA wal_autocheckpoint = 4000")
         db.execute("PRAGMA cache_size = -32000")
         yield db
