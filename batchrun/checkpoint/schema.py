@@ -224,6 +224,23 @@ CREATE TABLE submitted (
 
 CREATE INDEX submitted_by_token ON submitted (token);
 
+CREATE TABLE remote_files (
+    -- What a submission has left with the provider. Each is deleted there once the submission is closed.
+    address TEXT NOT NULL,
+    path TEXT NOT NULL,
+    token TEXT NOT NULL,
+    PRIMARY KEY (address, path)
+);
+
+CREATE TABLE queue_limits (
+    -- How many requests to submit at a time, where a provider's queue has been full.
+    address TEXT NOT NULL,
+    model TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    learnt_at REAL NOT NULL,
+    PRIMARY KEY (address, model)
+);
+
 CREATE TABLE events (
     id INTEGER PRIMARY KEY,
     run_id INTEGER NOT NULL REFERENCES runs,
