@@ -19,7 +19,9 @@ class BatchServer(ModelServer):
         self.batches, self.files = [], {}
         # Whether batches end, and an async function that may hold up or replace the answer to each stage.
         self.is_done, self.at = True, {}
-        self.queue_limit = None
+        self.queue_limit, self.queue_message = None, "queue is full"
+        # The ids of the files and batches that have been deleted.
+        self.deleted = set()
         super().__init__()
 
     def routes(self):
@@ -30,6 +32,7 @@ class BatchServer(ModelServer):
                 web.get(path, self._list),
                 web.get(path + "/{id}", self._get),
             ]
+        routes += [web.delete(f"/v1/{path}/{{id}}", self._delete) for path in ("files", "messages/batches")]
         return [*routes, web.get("/v1/messages/batches/{id}/results", self._content)]
 
     async def _stage(self, name):
@@ -88,7 +91,10 @@ class BatchServer(ModelServer):
         name, size = batch["id"], batch["size"]
         if "requests" not in batch["asked"]:
             status = "in_progress" if not is_done else "failed" if batch["is_refused"] else "completed"
-            full = {"object": "list", "data": [{"code": "token_limit_exceeded", "message": "queue is full"}]}
+            full = {
+                "object": "list",
+                "data": [{"code": "token_limit_exceeded", "message": self.queue_message}],
+            }
             return batch["asked"] | {
                 "id": name,
                 "object": "batch",
@@ -132,6 +138,16 @@ class BatchServer(ModelServer):
         refusal = await self._stage("listing")
         return web.json_response(page) if refusal is None else refusal
 
+    async def _delete(self, request):
+        if (refusal := await self._stage("deleting")) is not None:
+            return refusal
+        self.deleted.add(name := request.match_info["id"])
+        if "messages" in request.path:
+            return web.json_response({"id": name, "message_batch_id": name, "type": "message_batch_deleted"})
+        return web.json_response({"id": name, "object": "file", "deleted": True})
+
     async def _content(self, request):
+        if request.match_info["id"] in self.deleted:
+            raise web.HTTPNotFound
         await self._stage("downloading")
         return web.Response(body=self.files[request.match_info["id"]], content_type="application/binary")

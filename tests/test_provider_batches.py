@@ -52,12 +52,14 @@ def test_the_sdks_batch_clients_accept_the_test_server(provider):
     result = client.files.content(client.batches.retrieve(made.id).output_file_id).json()
     assert result["response"]["body"]["choices"][0]["message"]["content"] == "re: hi"
     assert [batch.id for batch in client.batches.list()] == [made.id]
+    assert client.files.delete(file.id).deleted
 
     provider.batches.clear()
     batches = anthropic.Anthropic(base_url=provider.url[:-3], **options).messages.batches
     made = batches.create(requests=[{"custom_id": "a", "params": body}])
     assert [line.result.message.content[0].text for line in batches.results(made.id)] == ["re: hi"]
     assert [batch.id for batch in batches.list()] == [made.id]
+    assert batches.delete(made.id).id == made.id
 
 
 @pytest.mark.parametrize("protocol", ["chat", "messages", "responses"])
@@ -127,6 +129,8 @@ def test_a_kill_at_any_stage_pays_for_no_row_twice(project, provider, protocol, 
     with closing(sqlite3.connect("batches/job/checkpoint.db")) as db, db:
         db.execute("UPDATE submissions SET intended_at = intended_at - 60")
     assert nonzero(project.run()["counts"]) == {"succeeded": 20} and paid_once(provider)
+    # The id of an upload whose answer was lost is never known.
+    assert provider.files.keys() - provider.deleted == ({"file-0"} if stage == "uploaded" else set())
 
 
 def test_where_it_cannot_tell_whether_a_submission_arrived_it_says_so_and_waits(project, provider):
@@ -176,6 +180,41 @@ def test_submissions_are_split_at_the_providers_limits_and_for_a_full_queue(prov
     batch = batchrun.run({"task": provider.task(via="batch")}, rows(20))
     assert batch.counts["succeeded"] == 20 and paid_once(provider)
     assert [batch["size"] for batch in provider.batches] == [10, 7, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("message", "sizes"),
+    [
+        ("queue is full", [37, 19, 10, 10, 10, 7]),
+        # Each request has 10 tokens.
+        ("Enqueued token limit reached for m. Limit: 150 enqueued tokens.", [37, 13, 13, 11]),
+    ],
+)
+def test_runs_that_do_not_wait_remember_how_much_the_queue_takes(provider, message, sizes):
+    provider.queue_limit, provider.queue_message = 15, message
+    for _ in range(len(sizes) + 1):
+        batch = batchrun.run({"task": provider.task(via="batch")}, rows(40), wait=False)
+    assert [made["size"] for made in provider.batches] == sizes
+    assert batch.state == "complete" and paid_once(provider, 40) and provider.deleted == provider.files.keys()
+
+
+@both
+def test_files_that_cannot_be_deleted_now_stop_nothing_and_go_next_time(provider, protocol):
+    async def busy():
+        return error(503)
+
+    job, provider.at = {"task": provider.task(via="batch", protocol=protocol)}, {"deleting": busy}
+    batchrun.run(job, rows(5), wait=False)
+    assert (batchrun.run(job, rows(5), wait=False).state, provider.deleted) == ("complete", set())
+    provider.at.clear()
+    batchrun.run(job, rows(5))
+    assert provider.deleted == provider.files.keys() and paid_once(provider, 5)
+
+
+def test_blank_rows_are_not_submitted_and_do_not_count_against_the_task(provider):
+    data = [{"text": ""}] * 25 + rows(5) + [{"text": " "}]
+    batch = batchrun.run({"task": provider.task(via="batch")}, data)
+    assert nonzero(batch.counts) == {"skipped": 26, "succeeded": 5} and paid_once(provider, 5)
 
 
 def test_a_budget_holds(project, provider):

@@ -138,6 +138,45 @@ def close(
     return rows
 
 
+def note_files(db: Checkpoint, address: str, token: str, paths: Iterable[str]) -> None:
+    with db.transaction():
+        query = "INSERT OR IGNORE INTO remote_files VALUES (?, ?, ?)"
+        db.executemany(query, ((address, path, token) for path in paths))
+
+
+def needless_files(db: Checkpoint, address: str) -> list[str]:
+    query = "SELECT path FROM remote_files WHERE address = ? AND token NOT IN (SELECT token FROM submissions)"
+    return [path for (path,) in db.execute(query, (address,))]
+
+
+def forget_file(db: Checkpoint, address: str, path: str) -> None:
+    with db.transaction():
+        db.execute("DELETE FROM remote_files WHERE address = ? AND path = ?", (address, path))
+
+
+def queue_limit(db: Checkpoint, address: str, model: str, since: float) -> int | None:
+    query = "SELECT max(size) FROM queue_limits WHERE address = ? AND model = ? AND learnt_at > ?"
+    size: int | None = db.execute(query, (address, model, since)).fetchone()[0]
+    return size
+
+
+def set_queue_limit(db: Checkpoint, address: str, model: str, size: int, now: float) -> None:
+    with db.transaction():
+        db.execute("INSERT OR REPLACE INTO queue_limits VALUES (?, ?, ?, ?)", (address, model, size, now))
+
+
+def forget_queue_limit(db: Checkpoint, address: str, model: str) -> None:
+    with db.transaction():
+        db.execute("DELETE FROM queue_limits WHERE address = ? AND model = ?", (address, model))
+
+
+def usual_input_tokens(db: Checkpoint, batch: StoredBatch) -> float:
+    """Of one call, going by the rows that needed no more. It is 0 if there are none."""
+    query = """SELECT coalesce(avg(input_tokens), 0) FROM work
+        WHERE lineage_id = ? AND status = 'succeeded' AND input_tokens > 0"""
+    return float(db.execute(query, (batch.lineage_id,)).fetchone()[0])
+
+
 def reply_for(db: Checkpoint, work_id: int) -> Mailed | None:
     query = f"SELECT {', '.join(Mailed._fields)} FROM submitted WHERE work_id = ? AND status IS NOT NULL"
     found = db.execute(query, (work_id,)).fetchone()

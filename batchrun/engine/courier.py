@@ -24,7 +24,7 @@ from ..errors import TRANSIENT_TYPES, Failure, UsageError, WriteError
 from ..files.suggestions import suggestion
 from ..job.row import Row
 from ..job.settings import TOKEN_CAPS
-from ..models.batch_apis import Remote, batch_api
+from ..models.batch_apis import QueueFull, Remote, batch_api
 from ..models.prices import BATCH_RATE, Usage
 from ..tasks.prompt import PromptTask
 from .floor import Floor, Withdrawn
@@ -40,6 +40,10 @@ CLOCK_ERROR = 86_400.0
 RESULTS_KEPT = 29 * 86_400.0
 # Submissions in a row that came to nothing, before the run gives up.
 FRUITLESS_LIMIT = 5
+# An account's limit rises, and other jobs may have been filling its queue, so it is then learnt afresh.
+QUEUE_LIMIT_KEPT = 7 * 86_400.0
+# The share of a stated limit that is filled, since the next rows may be longer than those so far.
+QUEUE_SHARE = 0.9
 
 
 class Courier:
@@ -58,7 +62,11 @@ class Courier:
                 "to collect them, or start again with --redo."
             )
         self._task, self._api = task, batch_api(task.model)
-        self._most = self._api.most_requests
+        self._address, self._model = str(task.model.transport.url), task.model.endpoint.model
+        # It is None until the provider's queue has been full.
+        self._queue_limit = submissions.queue_limit(
+            db, self._address, self._model, time.time() - QUEUE_LIMIT_KEPT
+        )
         out = submissions.rows_out(db, batch)
         chosen = queue.hand_over()
         self._unsent = deque(row for row in chosen if row not in out)
@@ -68,7 +76,7 @@ class Courier:
         self._queued = 0
         self._replied = [row for row, has_reply in out.items() if has_reply]
         floor.purse.spent += submissions.standing(db, batch).estimate_usd
-        self._fruitless, self._is_full, self.doubt = 0, False, ""
+        self._fruitless, self.doubt = 0, ""
 
     def reply_for(self, work_id: int) -> Mailed | None:
         return submissions.reply_for(self._db, work_id)
@@ -112,6 +120,7 @@ class Courier:
         self.doubt = ""
         for submission in list(self._open):
             await self._follow(submission)
+        await self._delete_files()
         self._unsent.extend(self._repeats)
         self._repeats.clear()
         if self._job.settings.task.via != "batch":
@@ -122,7 +131,7 @@ class Courier:
                 "outage", f"{self._fruitless} submissions in a row brought no result. Try again later."
             )
         # After a full queue at the provider, one at a time.
-        while self._unsent and not self._floor.stop and not (self._is_full and self._open):
+        while self._unsent and not self._floor.stop and not (self._queue_limit and self._open):
             await self._prove()
             if self._unsent and not await self._submit():
                 break
@@ -153,9 +162,11 @@ class Courier:
                     "failure_rate", f"{good} of {tried} live calls gave a result, so nothing was submitted."
                 )
                 raise Withdrawn
+            skipped = self._tally.counts["skipped"]
             self._enqueue(rows := self._take(PROOF - good))
-            tried += len(rows)
             await self._judging()
+            # A skipped row, such as one with a blank prompt, says nothing about the task.
+            tried += len(rows) - (self._tally.counts["skipped"] - skipped)
 
     async def _submit(self) -> bool:
         """Returns whether another submission may follow at once."""
@@ -165,9 +176,10 @@ class Courier:
             if not entries:
                 return len(self._unsent) < before
             prepared = await self._api.prepare(_for_upload(file), token)
+            submissions.note_files(self._db, self._address, token, prepared.files)
             if self._floor.stop:
                 raise Withdrawn
-            submission = Submission(token, str(self._task.model.transport.url), len(entries), time.time())
+            submission = Submission(token, self._address, len(entries), time.time())
             submissions.intend(self._db, submission, self._floor.journal.version, entries)
             self._take(len(entries))
             self._open.append(submission)
@@ -177,6 +189,9 @@ class Courier:
             except Failure as failure:
                 if not failure.uncertain:
                     self._close(submission)
+                    await self._delete_files()
+                if isinstance(failure, QueueFull) and self._submit_fewer(submission, failure):
+                    return True
                 raise
         self._adopt(submission, remote, f"submitted {submission.size:,} rows as")
         return True
@@ -190,7 +205,7 @@ class Courier:
         entries: list[Entry] = []
         requests_out = submissions.requests_out(self._db, self._batch)
         local, repeats = set(), set()
-        for row in list(itertools.islice(self._unsent, self._most)):
+        for row in list(itertools.islice(self._unsent, self._queue_limit or self._api.most_requests)):
             work_id, key, text = outcomes.input_at(self._db, self._batch, row)
             try:
                 body, _ = self._task.request(Row(jsontext.loads(text)))
@@ -291,15 +306,44 @@ class Courier:
     async def _collect(self, submission: Submission, remote: Remote) -> None:
         with _scratch() as file:
             await self._api.download(remote, file)
+            submissions.note_files(self._db, self._address, submission.token, remote.files)
             replies = self._close(submission, file)
         self._note(f"{remote.id} ended with {replies:,} of {submission.size:,} replies", remote.failure)
-        if remote.failure and remote.failure.type == "RateLimit" and submission.size > 1:
-            self._most, self._is_full = min(self._most, math.ceil(submission.size / 2)), True
-        elif remote.failure:
+        if isinstance(remote.failure, QueueFull) and self._submit_fewer(submission, remote.failure):
+            return
+        if remote.failure:
+            await self._delete_files()
             await self._judging()
             raise remote.failure
-        else:
-            self._fruitless = 0 if replies else self._fruitless + 1
+        self._fruitless = 0 if replies else self._fruitless + 1
+
+    def _submit_fewer(self, refused: Submission, failure: QueueFull) -> bool:
+        """From now on, and in later runs. Returns False if there can be no fewer."""
+        if refused.size == 1:
+            # So the size was never the trouble, and must not hold back later runs.
+            submissions.forget_queue_limit(self._db, self._address, self._model)
+            return False
+        size = math.ceil(refused.size / 2)
+        if failure.most_tokens and (tokens := submissions.usual_input_tokens(self._db, self._batch)):
+            fitting = max(int(QUEUE_SHARE * failure.most_tokens / tokens), 1)
+            size = fitting if fitting < refused.size else size
+        self._queue_limit = min(size, self._queue_limit or size)
+        submissions.set_queue_limit(self._db, self._address, self._model, self._queue_limit, time.time())
+        return True
+
+    async def _delete_files(self) -> None:
+        """Those of closed submissions. No row depends on it, so a failure stops nothing."""
+        if paths := submissions.needless_files(self._db, self._address):
+            self._db.sync()  # Our copy of the replies is about to be the only one.
+        for path in paths:
+            try:
+                await self._api.delete(path)
+            except Failure as failure:
+                if failure.status != 404:
+                    self._note(f"could not delete {path}", failure)
+                if failure.type in TRANSIENT_TYPES:
+                    return
+            submissions.forget_file(self._db, self._address, path)
 
     def _close(self, submission: Submission, results: IO[bytes] | None = None) -> int:
         """Queue the rows that have a reply, and take the others back. Returns how many had one."""
@@ -321,7 +365,7 @@ class Courier:
                     yield int(result["custom_id"].rpartition("-")[2]), outcome[0], jsontext.dumps(outcome[1])
             except (AttributeError, LookupError, TypeError, ValueError):
                 # Most likely the download was cut. Taking its rows for unanswered would pay for them twice.
-                raise Failure("Server", f"a result cannot be read: {line[:200]!r}") from None
+                raise Failure("Server", f"a result cannot be read: {line!r}") from None
 
     def _note(self, action: str, failure: Failure | None = None) -> None:
         error_type, message = (

@@ -1,5 +1,6 @@
 """OpenAI Batch and Anthropic Message Batches."""
 
+import re
 from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import IO, ClassVar, NamedTuple
@@ -35,6 +36,24 @@ class Remote(NamedTuple):
     paths: tuple[str, ...]
     # Why it was not, or not wholly, done.
     failure: Failure | None
+    # What the provider keeps of its requests and results until we delete it.
+    files: tuple[str, ...]
+
+
+class Prepared(NamedTuple):
+    # For the request that creates the batch.
+    options: Json
+    # What has been uploaded for it.
+    files: tuple[str, ...] = ()
+
+
+class QueueFull(Failure):
+    """The submission would pass the limit on the tokens that may wait at the provider."""
+
+    @property
+    def most_tokens(self) -> int | None:
+        found = re.search(r"Limit: (\d[\d,]*)", self.message)
+        return int(found[1].replace(",", "")) if found else None
 
 
 class BatchApi:
@@ -52,7 +71,7 @@ class BatchApi:
     def entry(self, custom_id: str, request: Json) -> Json:
         raise NotImplementedError
 
-    async def prepare(self, requests: IO[bytes], token: str) -> Json:
+    async def prepare(self, requests: IO[bytes], token: str) -> Prepared:
         """What `create` needs. This part costs nothing, and may be repeated."""
         raise NotImplementedError
 
@@ -63,8 +82,17 @@ class BatchApi:
         """A result's HTTP status and body; None for a request that was never run."""
         raise NotImplementedError
 
-    async def create(self, prepared: Json) -> Remote:
-        return self._read(await self._exchange("POST", self.path, **prepared))
+    async def create(self, prepared: Prepared) -> Remote:
+        try:
+            return self._read(await self._exchange("POST", self.path, **prepared.options))
+        except Failure as failure:
+            # OpenAI takes such a batch and fails it later, but Azure turns it down at once.
+            if not failure.uncertain and re.search("enqueued token", failure.message, re.IGNORECASE):
+                raise QueueFull("RateLimit", failure.message) from None
+            raise
+
+    async def delete(self, path: str) -> None:
+        await self._exchange("DELETE", path)
 
     async def look_up(self, remote_id: str) -> Remote:
         return self._read(await self._exchange("GET", f"{self.path}/{remote_id}"))
@@ -80,7 +108,7 @@ class BatchApi:
         while True:
             page = await self._exchange("GET", self.path, params=params)
             if not isinstance(page.get("data"), list):
-                raise Failure("Server", f"the list of batches is no list: {page!r:.200}")
+                raise Failure("Server", f"the list of batches is no list: {page!r}")
             for remote in map(self._read, page["data"]):
                 if remote.created_at < earliest:
                     return
@@ -93,7 +121,7 @@ class BatchApi:
         try:
             return self.remote(body)
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise Failure("Server", f"the reply is no batch: {body!r:.200}", uncertain=True) from None
+            raise Failure("Server", f"the reply is no batch: {body!r}", uncertain=True) from None
 
 
 class OpenAiBatches(BatchApi):
@@ -104,21 +132,20 @@ class OpenAiBatches(BatchApi):
     def entry(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "method": "POST", "url": self._endpoint, "body": request}
 
-    async def prepare(self, requests: IO[bytes], token: str) -> Json:
+    async def prepare(self, requests: IO[bytes], token: str) -> Prepared:
         form = aiohttp.FormData({"purpose": "batch"})
         form.add_field("file", requests, filename=f"batchrun-{token}.jsonl")
         uploaded = await self._exchange("POST", "/files", data=form)
         body = {"input_file_id": uploaded.get("id"), "endpoint": self._endpoint, "completion_window": "24h"}
-        return {"json": body | {"metadata": {"batchrun": token}}}
+        return Prepared({"json": body | {"metadata": {"batchrun": token}}}, _files(uploaded, "id"))
 
     def remote(self, body: Json) -> Remote:
         status, failure = body["status"], None
         if status == "failed":
             errors = (body.get("errors") or {}).get("data") or [{}]
-            kind = "RateLimit" if errors[0].get("code") == "token_limit_exceeded" else "Fatal"
-            failure = Failure(
-                kind, f"the provider turned batch {body['id']} down: {errors[0].get('message')}"
-            )
+            message = f"the provider turned batch {body['id']} down: {errors[0].get('message')}"
+            is_full = errors[0].get("code") == "token_limit_exceeded"
+            failure = QueueFull("RateLimit", message) if is_full else Failure("Fatal", message)
         elif status == "cancelled":
             failure = _cancelled(body["id"])
         return Remote(
@@ -127,12 +154,9 @@ class OpenAiBatches(BatchApi):
             (body.get("request_counts") or {}).get("total", 0),
             status in ("completed", "failed", "expired", "cancelled"),
             (body.get("metadata") or {}).get("batchrun"),
-            tuple(
-                f"/files/{body[name]}/content"
-                for name in ("output_file_id", "error_file_id")
-                if body.get(name)
-            ),
+            tuple(f"{path}/content" for path in _files(body, "output_file_id", "error_file_id")),
             failure,
+            _files(body, "input_file_id", "output_file_id", "error_file_id"),
         )
 
     def outcome(self, line: Json) -> tuple[int, Json] | None:
@@ -153,8 +177,8 @@ class AnthropicBatches(BatchApi):
     def entry(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "params": request}
 
-    async def prepare(self, requests: IO[bytes], token: str) -> Json:
-        return {"data": requests, "headers": JSON_TYPE}
+    async def prepare(self, requests: IO[bytes], token: str) -> Prepared:
+        return Prepared({"data": requests, "headers": JSON_TYPE})
 
     def remote(self, body: Json) -> Remote:
         counts, remote_id = body["request_counts"], body["id"]
@@ -167,6 +191,7 @@ class AnthropicBatches(BatchApi):
             # Not `results_url`: the key goes to no address that a reply names.
             (f"{self.path}/{remote_id}/results",),
             _cancelled(remote_id) if counts.get("canceled") else None,
+            (f"{self.path}/{remote_id}",),
         )
 
     def outcome(self, line: Json) -> tuple[int, Json] | None:
@@ -174,6 +199,10 @@ class AnthropicBatches(BatchApi):
         if result["type"] == "errored":
             return _STATUSES.get(result["error"]["error"]["type"], 500), result["error"]
         return (200, result["message"]) if result["type"] == "succeeded" else None
+
+
+def _files(body: Json, *fields: str) -> tuple[str, ...]:
+    return tuple(f"/files/{body[field]}" for field in fields if body.get(field))
 
 
 def _cancelled(remote_id: str) -> Failure:
