@@ -1,19 +1,20 @@
 """`task.command`: from what the job says to one row's arguments."""
 
-import os
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 from ..errors import Failure, UsageError
+from .jinja import JINJA
 from .row import Row
+from .shell_script import by_reference, commands_in, script_position
 from .templates import Template
+from .value_guard import check_folder, check_options, mark, marking_template
 
 _TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
-_SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 _OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}
-# A value between NULs, an escaped character, a quote, or the start or end of a sub-command.
-_SCRIPT_TOKEN = re.compile(r"""\0([0-9a-f]*)\0|\\[^\0]|\$\(|['"()]""", re.DOTALL)
+_SCRIPT_JINJA = JINJA.overlay(finalize=mark)
 
 
 def split(command: str | tuple[str, ...], where: str) -> tuple[str, ...]:
@@ -33,62 +34,36 @@ def split(command: str | tuple[str, ...], where: str) -> tuple[str, ...]:
 
 
 class CommandLine:
-    def __init__(self, command: str | tuple[str, ...], where: str) -> None:
-        self.words = split(command, where)
-        self._script = _script_position(self.words)
-        self.templates = [
-            Template(word, where, _mark if index == self._script else None)
+    def __init__(self, command: str | tuple[str, ...], where: str, folder: Path) -> None:
+        self.words, self._where = split(command, where), where
+        self._script = script_position(self.words)
+        # Each word that Jinja would change, by position: its template, and the same with values marked.
+        self._varying = {
+            index: (
+                Template(word, where, folder, _SCRIPT_JINJA if index == self._script else JINJA),
+                marking_template(word, where, folder),
+            )
             for index, word in enumerate(self.words)
-        ]
+            if re.search(r"\{[{%#]|\r", word)
+        }
+        self.templates = [template for template, _ in self._varying.values()]
 
     def render(self, row: Row, steps: dict[str, Any] | None) -> tuple[list[str], dict[str, str]]:
         """The arguments, and the environment variables that they refer to."""
-        arguments = [template.render(row, steps) for template in self.templates]
+        arguments, marked = list(self.words), list(self.words)
         variables: dict[str, str] = {}
-        if self._script is not None:
-            arguments[self._script] = _by_reference(arguments[self._script], variables)
+        for index, (template, marking) in self._varying.items():
+            arguments[index], marked[index] = template.render(row, steps), marking.render(row, steps)
+        commands = [marked]
+        if self._script in self._varying:
+            arguments[self._script] = by_reference(arguments[self._script], variables)
+            commands += commands_in(marked.pop(self._script))
         if any("\0" in text for text in (*arguments, *variables.values())):
             raise Failure(
                 "BadRow", "a value holds a NUL character, which no argument can; read it from stdin"
             )
+        for words in commands:
+            check_options(words, self._where)
+            for word in words:
+                check_folder(word, self._where)
         return arguments, variables
-
-
-def _script_position(words: tuple[str, ...]) -> int | None:
-    """Where the script is in `sh -c SCRIPT`."""
-    shell = next((index for index, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
-    flags = (
-        index for index in range(shell + 1, len(words) - 1) if re.fullmatch(r"-[a-z]*c[a-z]*", words[index])
-    )
-    return next((index + 1 for index in flags), None)
-
-
-def _mark(value: str) -> str:
-    return f"\0{value.encode().hex()}\0"
-
-
-def _by_reference(script: str, variables: dict[str, str]) -> str:
-    """Hand a shell script its values as variables, which a shell never parses as code."""
-    opened = [""]
-
-    def replace(token: re.Match[str]) -> str:
-        text, inside = token[0], opened[-1]
-        if token[1] is not None:
-            value = bytes.fromhex(token[1]).decode()
-            if re.fullmatch(r"[\w.+-]+", value):
-                return value
-            name = f"BATCHRUN_VALUE_{len(variables) + 1}"
-            variables[name] = value
-            return {"'": "'\"${%s}\"'", '"': "${%s}"}.get(inside, '"${%s}"') % name
-        if inside == "'":
-            if text.endswith("'"):
-                opened.pop()
-        elif text == inside:
-            opened.pop()
-        elif text == "$(" or (text == "(" and inside != '"'):
-            opened.append(")")
-        elif text in ("'", '"') and inside != '"':
-            opened.append(text)
-        return text
-
-    return _SCRIPT_TOKEN.sub(replace, script)

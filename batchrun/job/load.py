@@ -15,7 +15,8 @@ from . import command_line
 from . import values as v
 from .code import label
 from .fingerprint.parts import format_1_parts, task_parts
-from .resolve import parts_of, resolve_fallbacks, resolve_task
+from .prompt_mistakes import refuse_file_name
+from .resolve import every_task, parts_of, resolve_fallbacks, resolve_task
 from .settings import FallbackSettings, Settings
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
@@ -165,6 +166,10 @@ def load_job(source: JobSource) -> Job:
         if settings.notify:
             command_line.split(settings.notify, "notify")
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
+        for part in every_task(task, fallbacks):
+            for key in ("prompt", "system"):
+                if text := getattr(part, key):
+                    refuse_file_name(text, key, source.folder)
     except UsageError as error:
         raise UsageError(f"{source.file.name}: {error}" if source.file else str(error)) from None
     return Job(settings.name or source.name, source, settings, fallbacks)

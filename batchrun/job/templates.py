@@ -1,58 +1,51 @@
 """Jinja templates and expressions over a row. Values go in as data and are never rendered again."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import jinja2
-from jinja2 import meta, nodes
+from jinja2 import nodes
 
 from ..errors import Failure, UsageError, nearest
-from ..jsontext import as_text
+from .includes import included_files, invalid_jinja
+from .jinja import JINJA
+from .reads import Read, names_set_in, reads_in
 from .row import Row, find_column
-
-
-class _Environment(jinja2.Environment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # `row.items` and `row.values` are columns before they are methods.
-        return self.getitem(obj, attribute) if isinstance(obj, dict) else super().getattr(obj, attribute)
-
-
-def _finalize(value: Any) -> Any:
-    return as_text(value) if value is None or isinstance(value, dict | list) else value
-
-
-_JINJA = _Environment(undefined=jinja2.StrictUndefined, finalize=_finalize, keep_trailing_newline=True)
-_JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 
 
 class _RowCode:
     """Knows which columns a piece of Jinja reads."""
 
-    def __init__(self, source: str, where: str) -> None:
+    def __init__(self, source: str, where: str, files: Mapping[str, str]) -> None:
         self.where = where
+        self.reads: list[Read] = []
+        self._names: set[str] = set()
+        place = where
         try:
-            tree = _JINJA.parse(source)
-            free = meta.find_undeclared_variables(tree)
+            trees = {where: JINJA.parse(source)}
+            trees |= {f"{where} ({name})": JINJA.parse(text) for name, text in files.items()}
+            for place, tree in trees.items():
+                shared = {
+                    name for other in trees.values() if other is not tree for name in names_set_in(other)
+                }
+                self.reads += reads_in(tree, shared if place == where else {*shared, "loop"})
+                self._names |= {node.name for node in tree.find_all(nodes.Name)} - {"row"}
         except jinja2.TemplateSyntaxError as error:
-            raise UsageError(f"{where} is not valid Jinja: {error.message} (line {error.lineno}).") from None
-        lookups = tree.find_all((nodes.Name, nodes.Getitem, nodes.Getattr))
-        read = {name for node in lookups if (name := _column_of(node, free))}
-        guards = [node for node in tree.find_all((nodes.Filter, nodes.Test)) if node.name in _GUARDS]
-        self.required = read - {_column_of(guard.node, free) for guard in guards}
-        self._steps = {
-            name for node in tree.find_all((nodes.Getitem, nodes.Getattr)) if (name := _key_of(node, "steps"))
-        }
-        self._names = {node.name for node in tree.find_all(nodes.Name)} - {"row"}
+            raise invalid_jinja(error, place) from None
+        self.columns = {read.column for read in self.reads if read.column}
+        self._required = self.columns - {read.column for read in self.reads if read.is_optional}
 
     def allow_steps(self, earlier: Collection[str]) -> None:
         """From here on `steps` is no column, but the outputs of these."""
-        self.required.discard("steps")
-        for name in sorted(self._steps.difference(earlier)):
+        self._required.discard("steps")
+        used = {str(read.keys[0]) for read in self.reads if read.name == "steps" and read.keys}
+        for name in sorted(used.difference(earlier)):
             hint = nearest(name, earlier) if earlier else "No step comes before this one."
             raise UsageError(f"{self.where} uses steps.{name}, which is no earlier step. {hint}")
 
     def check_columns(self, columns: Collection[str], hidden: Collection[str] = ()) -> None:
-        for name in sorted(self.required):
+        for name in sorted(self._required):
             if find_column(name, hidden):
                 raise UsageError(f"{self.where} uses {name!r}, which input.ignore hides from the task.")
             if not find_column(name, columns):
@@ -64,27 +57,13 @@ class _RowCode:
         return variables
 
 
-_GUARDS = ("default", "d", "defined", "undefined")
-
-
-def _column_of(node: nodes.Node | None, free: set[str]) -> str | None:
-    if isinstance(node, nodes.Name):
-        return node.name if node.name in free and node.name != "row" else None
-    return _key_of(node, "row")
-
-
-def _key_of(node: nodes.Node | None, holder: str) -> str | None:
-    if not isinstance(node, nodes.Getitem | nodes.Getattr) or node.node != nodes.Name(holder, "load"):
-        return None
-    if isinstance(node, nodes.Getattr):
-        return None if hasattr(dict, node.attr) else node.attr
-    return str(node.arg.value) if isinstance(node.arg, nodes.Const) else None
-
-
 class Template(_RowCode):
-    def __init__(self, source: str, where: str, escape: Callable[[str], str] | None = None) -> None:
-        super().__init__(source, where)
-        jinja = _JINJA.overlay(finalize=lambda value: escape(str(_finalize(value)))) if escape else _JINJA
+    def __init__(self, source: str, where: str, folder: Path, jinja: jinja2.Environment = JINJA) -> None:
+        files = included_files(source, folder, where)
+        super().__init__(source, where, files)
+        self.sources = [source, *files.values()]
+        if files:
+            jinja = jinja.overlay(loader=jinja2.DictLoader(files))
         self._template = jinja.from_string(source)
         # Jinja copies these for every row, which from its own ChainMap is most of the work.
         self._template.globals = dict(self._template.globals)
@@ -94,9 +73,31 @@ class Template(_RowCode):
         if steps is not None:
             variables["steps"] = steps
         try:
-            return self._template.render(variables)
+            # `render` would copy the variables once more, and rewrite a traceback that nobody sees.
+            return "".join(self._template.root_render_func(self._template.new_context(variables)))
         except Exception as error:
             raise Failure("BadRow", f"{self.where} cannot be filled in: {error}") from None
+
+    def finds_content(self, row: Row, steps: dict[str, Any] | None) -> bool:
+        """Whether any value that it reads is more than blank or null."""
+        for name, keys, _ in self.reads:
+            if name == "steps" and steps is not None:
+                value: Any = steps
+            else:
+                value = row if name == "row" else row.get(name)
+            for key in keys:
+                value = None if isinstance(found := JINJA.getitem(value, key), jinja2.Undefined) else found
+            if _has_content(value):
+                return True
+        return False
+
+
+def _has_content(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    if isinstance(value, dict | list):
+        return any(map(_has_content, value.values() if isinstance(value, dict) else value))
+    return value is not None
 
 
 class Condition(_RowCode):
@@ -104,9 +105,9 @@ class Condition(_RowCode):
 
     def __init__(self, source: str, where: str) -> None:
         self.source = source
-        super().__init__("{{ " + source + " }}", where)
+        super().__init__("{{ " + source + " }}", where, {})
         try:
-            self._expression = _JINJA.overlay(undefined=jinja2.Undefined).compile_expression(source)
+            self._expression = JINJA.overlay(undefined=jinja2.Undefined).compile_expression(source)
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"{where} is not a valid expression: {error.message}.") from None
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from ..errors import UsageError, nearest
@@ -77,6 +78,18 @@ def text(value: Any, where: str) -> str:
     if not isinstance(value, str) or not value:
         raise bad(where, value, "text (put it in quotes)")
     return value
+
+
+def template(value: Any, where: str) -> str:
+    """Jinja, or `{file: NAME}`, which comes as text from the command line."""
+    if isinstance(value, str) and (found := re.fullmatch(r"\{file: *([^{}\n]+?) *\}", value)):
+        value = {"file": found[1].strip("'\"")}
+    if not isinstance(value, Mapping):
+        return text(value, where)
+    if list(value) != ["file"]:
+        raise bad(where, value, "text in quotes, or {file: NAME}")
+    name = value["file"]
+    return f"{{% include {text(str(name) if isinstance(name, PurePath) else name, f'{where}.file')!r} %}}"
 
 
 def boolean(value: Any, where: str) -> bool:

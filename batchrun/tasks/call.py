@@ -1,7 +1,7 @@
 """One call of a task: what it is given, and what it reports besides its output."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import jsontext
@@ -140,6 +140,11 @@ class Task:
     calls_model = False
     # Outputs that would count as empty, but are this task's normal result.
     allowed_empty: tuple[Any, ...] = ()
+
+    def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
+        """Raises UsageError if the task does not fit an input with these columns."""
+        for template in self.templates:
+            template.check_columns(columns, hidden)
 
     async def run(self, call: Call) -> Any:
         """The output. Raises Failure."""

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,16 @@ from .processes import describe_death, kill_group
 from .running import QUIET_TIME, STDERR_KEPT, Running
 
 TRANSIENT_EXIT = 75
+LAST_WORDS = 1_500
 
 
 class CommandTask(Task):
-    def __init__(self, settings: TaskSettings, folder: Path, where: str) -> None:
+    def __init__(
+        self, settings: TaskSettings, folder: Path, where: str, redact: Callable[[str], str]
+    ) -> None:
         assert settings.command
-        self._line, self._folder = CommandLine(settings.command, where), folder
+        self._redact = redact
+        self._line, self._folder = CommandLine(settings.command, where, folder), folder
         self.templates = self._line.templates
         self.allowed_empty = () if settings.output else ("",)
         program = self._line.words[0]
@@ -77,7 +82,7 @@ class CommandTask(Task):
                 # A command that has exited in time must not time out in the wait for its output.
                 call.deadline = max(call.deadline, time.monotonic() + 2 * QUIET_TIME)
                 await running.rest_of_stdout()
-            return _output(running, code)
+            return _output(running, code, self._redact)
         except BaseException:
             # The row may be tried again, so nothing of this attempt may go on. Stopping the command
             # rather than killing it keeps its children its own until they have been found.
@@ -100,11 +105,13 @@ class CommandTask(Task):
         )
 
 
-def _output(running: Running, code: int | None) -> str:
+def _output(running: Running, code: int | None, redact: Callable[[str], str]) -> str:
     if code is None or running.is_too_long:
         raise Failure("Invalid", f"the command printed over {OUTPUT_LIMIT:,} bytes", uncertain=True)
     if code:
         said = (running.stderr.strip() or running.stdout[-STDERR_KEPT:].strip()).decode(errors="replace")
+        # It is cut afterwards, since the end of a key could not be told from other text.
+        said = redact(said)[-LAST_WORDS:]
         kind = "Transient" if code == TRANSIENT_EXIT else "Crash" if code < 0 else "CommandFailed"
         ending = f"the command {describe_death(code)}" if code < 0 else f"exit {code}"
         if said:

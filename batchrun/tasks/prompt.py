@@ -1,18 +1,21 @@
 """A prompt, sent to a model: the whole of a simple task, or one turn of an agent."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import jsontext
 from ..errors import Failure
 from ..job.attachments import Attachments
+from ..job.prompt_mistakes import refuse_placeholders
 from ..job.row import Row
 from ..job.settings import TaskSettings
 from ..job.templates import Template
 from ..models.attachments import load_attachment
 from ..models.model import Model
 from ..models.wire import Json, Reply
+from ..policy.exceptions import classify_exception, is_out_of_threads
 from .call import Call, Draft, StoredReply, Task
 
 
@@ -28,14 +31,29 @@ class Dialogue(NamedTuple):
 class PromptTask(Task):
     calls_model = True
 
-    def __init__(self, settings: TaskSettings, folder: Path, where: str) -> None:
-        self._prompt = Template(settings.prompt or "", f"{where}.prompt")
-        self._system = Template(settings.system, f"{where}.system") if settings.system else None
+    def __init__(self, settings: TaskSettings, folder: Path, where: str, *, is_vital: bool) -> None:
+        """A fallback or an optional step is not vital: having nothing to ask fails it, and skips no row."""
+        self._blank_error = "Skip" if is_vital else "BadRow"
+        self._prompt = Template(settings.prompt or "", f"{where}.prompt", folder)
+        self._system = Template(settings.system, f"{where}.system", folder) if settings.system else None
         self._attachments = Attachments(settings.attachments, folder, f"{where}.attachments")
         self.templates = [self._prompt, *filter(None, [self._system]), *self._attachments.templates]
-        self._shares_system = "{{" not in (settings.system or "")
+        self._shares_system = not (self._system and "{{" in "".join(self._system.sources))
+        self._reads_row = any(template.reads for template in self.templates)
         self._streams = settings.stream
         self.model = Model(settings, where)
+
+    def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
+        super().check_columns(columns, hidden)
+        refuse_placeholders(self.templates, columns)
+
+    def notes(self) -> list[str]:
+        if self._reads_row:
+            return []
+        return [
+            f"{self._prompt.where} reads nothing of the row, so every row asks the same. "
+            "To put a column in, write {{ NAME }}."
+        ]
 
     def question(self, row: Row, steps: dict[str, Any] | None) -> tuple[str, str]:
         """The system prompt and the prompt."""
@@ -53,8 +71,23 @@ class PromptTask(Task):
             if self._attachments.templates
             else ()
         )
+        if not (files or briefing or after):
+            self._refuse_blank(prompt, row, steps)
         opening = wire.user(f"{prompt}\n\n{briefing}" if briefing else prompt, files)
         return wire.request(system, [opening, *after], shares_system=self._shares_system), prompt
+
+    def _refuse_blank(self, prompt: str, row: Row, steps: dict[str, Any] | None) -> None:
+        """A model would answer all the same, and the row would get a result that rests on nothing."""
+        for template in self.templates:
+            if template.finds_content(row, steps):
+                break
+        else:
+            if self._reads_row:
+                labels = dict.fromkeys(read.label for template in self.templates for read in template.reads)
+                reason = f"every value that {self._prompt.where} reads is blank: {', '.join(labels)}"
+                raise Failure(self._blank_error, reason)
+        if not prompt or prompt.isspace():
+            raise Failure(self._blank_error, f"{self._prompt.where} is blank for this row")
 
     async def run(self, call: Call) -> Any:
         if call.replayed:
@@ -76,6 +109,8 @@ class PromptTask(Task):
         except BaseException as error:
             if streamed and (not isinstance(error, Failure) or error.uncertain):
                 subject.broken_streams.add(self)
+            if is_out_of_threads(error):  # Looking up the server's name takes one.
+                raise classify_exception(error, time.time()) from None
             raise
         if not subject.arguments:
             call.reply = StoredReply(text, None)

@@ -10,7 +10,8 @@ from typing import IO
 
 from .acceptance import OUTPUT_LIMIT
 
-STDERR_KEPT = 1_500
+# Far more than is shown, so that a key which is partly in view is known as a whole.
+STDERR_KEPT = 16_000
 # After a command exits, a filter such as `tee` may still be passing its output on. A background process
 # that merely holds stdout open is told apart by printing nothing for this long.
 QUIET_TIME = 1.0

@@ -9,6 +9,7 @@ from typing import Any
 from ...jsontext import digest
 from .. import command_line
 from ..code import label, source_text
+from ..includes import included_files
 from ..settings import Code, TaskSettings
 from .format_1 import describe_function
 from .reached import Reach
@@ -18,6 +19,7 @@ from .scripts import named_scripts
 def task_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     """A digest for each part of the task, under the name that a person knows it by."""
     named = {name: digest(value) for name, value in _parts(task, folder, "task") if _is_data(value)}
+    named |= _included_parts(task, folder)
     return named | _reached_parts(task, folder, named)
 
 
@@ -32,6 +34,16 @@ def format_1_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
 
 def _is_data(value: Any) -> bool:
     return value is not None and not callable(value)
+
+
+def _included_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
+    parts = {}
+    for where, value in _parts(task, folder, "task"):
+        if value and where.endswith((".prompt", ".system", ".attachments", ".command")):
+            for source in [value] if isinstance(value, str) else value:
+                for name, text in included_files(source, folder, where).items():
+                    parts[f"{where} ({name})"] = digest(text)
+    return parts
 
 
 def _reached_parts(task: TaskSettings, folder: Path, taken: Collection[str]) -> dict[str, str]:

@@ -1,0 +1,63 @@
+"""The script in `sh -c SCRIPT`, with a row's values marked in it."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from .value_guard import unmark
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
+# A marked value, an escaped character, the start of a sub-command, a run of plain text, or any character.
+_TOKEN = re.compile(r"\0[0-9a-f]*\0|\\[^\0]|\$\(|[\w/.=-]+|.", re.DOTALL)
+_QUOTES = ("'", '"')
+_REFERENCES = {"'": "'\"${%s}\"'", '"': "${%s}"}
+
+
+def script_position(words: tuple[str, ...]) -> int | None:
+    shell = next((index for index, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
+    flags = (
+        index for index in range(shell + 1, len(words) - 1) if re.fullmatch(r"-[a-z]*c[a-z]*", words[index])
+    )
+    return next((index + 1 for index in flags), None)
+
+
+def _tokens(script: str) -> Iterator[tuple[str, str]]:
+    """Each with the quote that it stands in, if any."""
+    opened = [""]
+    for text in _TOKEN.findall(script):
+        inside = opened[-1]
+        yield text, inside if inside in _QUOTES else ""
+        if inside == "'":
+            if text.endswith("'"):
+                opened.pop()
+        elif text == inside:
+            opened.pop()
+        elif text == "$(" or (text == "(" and inside != '"'):
+            opened.append(")")
+        elif text in _QUOTES and inside != '"':
+            opened.append(text)
+
+
+def by_reference(script: str, variables: dict[str, str]) -> str:
+    """Hand a script its values as variables, which a shell never parses as code."""
+    pieces = []
+    for text, quote in _tokens(script):
+        if text.startswith("\0") and not re.fullmatch(r"[\w.+-]+", text := unmark(text)):
+            name = f"BATCHRUN_VALUE_{len(variables) + 1}"
+            variables[name] = text
+            text = _REFERENCES.get(quote, '"${%s}"') % name
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def commands_in(script: str) -> list[list[str]]:
+    """The words of each command, without their quotes."""
+    commands = [[""]]
+    for text, quote in _tokens(script):
+        if (text in ("$(", "`") and quote != "'") or (text in ";|&()\n" and not quote):
+            commands.append([""])
+        elif text in " \t" and not quote:
+            commands[-1].append("")
+        elif text not in _QUOTES or (quote and text != quote):
+            commands[-1][-1] += text
+    return commands
