@@ -194,7 +194,10 @@ def rehearse(
 ) -> "Rehearsal":
     from .engine import rehearsal
 
-    return rehearsal.rehearse(*_prepare(job, data, state, settings, Choices()), limit, inject)
+    plan, rows, folder = _prepare(job, data, state, settings, Choices())
+    done = rehearsal.rehearse(plan, rows, folder, limit, inject)
+    _tell(plan.notes())
+    return done
 
 
 def _prepare(

@@ -48,7 +48,7 @@ def from_input(
         naming.check_owner(db, job)
     today = _today(db, job)
     lineage = _current_lineage(db, name, today.version)
-    notes = []
+    notes = plan.notes()
     if choices.go_back:
         if not (earlier := batches.lineage_for_task(db, name, today.version)):
             raise UsageError("--go-back: no batch of this job has had this task. Use --keep or --redo.")

@@ -125,8 +125,12 @@ class Plan:
 
     def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
         for route in self.routes:
-            for template in route.task.templates:
-                template.check_columns(columns, hidden)
+            route.task.check_columns(columns, hidden)
+
+    def notes(self) -> list[str]:
+        """What looks like a mistake in the job's prompts. A reviewer gets the draft, and needs no column."""
+        routes = (chain.main for chain in self.chains if chain.kind != "review" and not chain.main.is_spare)
+        return [note for route in routes if route.prompt for note in route.prompt.notes()]
 
     def _budgets(self) -> list[str]:
         settings = self.job.settings
@@ -242,10 +246,15 @@ class Plan:
         if settings.command:
             from ..tasks.command import CommandTask
 
-            return CommandTask(settings, self.job.source.folder, f"{place.where}.command")
+            return CommandTask(
+                settings,
+                self.job.source.folder,
+                f"{place.where}.command",
+                lambda text: self.redactor.text(text),
+            )
         from ..tasks.prompt import PromptTask
 
-        return PromptTask(settings, self.job.source.folder, place.where)
+        return PromptTask(settings, self.job.source.folder, place.where, is_vital=place.is_vital)
 
     def _sequence(self, settings: TaskSettings, place: _Place) -> Task:
         chains: dict[str, Chain] = {}

@@ -129,8 +129,8 @@ def _price(value: Any, where: str) -> PriceSettings:
 
 @dataclass(frozen=True)
 class TaskSettings:
-    prompt: str | None = setting(v.text)
-    system: str | None = setting(v.text)
+    prompt: str | None = setting(v.template)
+    system: str | None = setting(v.template)
     attachments: tuple[str, ...] = setting(v.list_of(v.text), ())
     model: str | None = setting(v.text)
     base_url: str | None = setting(_url)
