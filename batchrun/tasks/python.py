@@ -8,15 +8,17 @@ import os
 import re
 import time
 import types
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError
+from ..errors import Failure, UsageError
 from ..job.code import label, load_function, located, module_of, source_text, takes_extra
 from ..job.settings import Code
 from ..policy.exceptions import classify_exception
+from .blocking import BlockingWatch
 from .call import Call, StepStore, Task
+from .checks import passes_by_silence, verdict_of
 from .context import Context
 from .programs import Programs
 from .threads import Threads
@@ -31,7 +33,7 @@ class Executors:
     def __init__(self, folder: Path, executor: str, store: StepStore) -> None:
         self.folder, self.store, self._executor = folder, store, executor
         self.always_isolates = executor != "thread"
-        self.threads = Threads()
+        self.threads, self.blocking = Threads(), BlockingWatch()
         self.codes: list[Code] = []
         # How many calls run at once unless the job says. A cluster's is known once it is opened.
         self.concurrency = max(PYTHON_CONCURRENCY, (os.cpu_count() or 1) * self.always_isolates)
@@ -68,6 +70,8 @@ class Executors:
 class UserFunction:
     # Whether a call that is lost with its node is simply made again.
     is_harmless = False
+    # What a worker process does to the function's value before sending it back.
+    _finish: Callable[[Any], Any] | None = None
 
     def __init__(self, code: Code, executors: Executors, parameters: str | None, where: str) -> None:
         """The last of `parameters`, as in `row, ctx`, is optional."""
@@ -88,7 +92,7 @@ class UserFunction:
 
         folder = self._executors.folder
         with contextlib.suppress(Exception):  # it holds a lock, a connection or the like
-            return bytes(cloudpickle.dumps((located(self.code, folder), folder, self._where)))
+            return bytes(cloudpickle.dumps((located(self.code, folder), folder, self._where, self._finish)))
         return None
 
     async def __call__(self, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
@@ -120,6 +124,21 @@ class UserFunction:
 class Check(UserFunction):
     # Any error from a check rejects the output, and a lost node is no verdict on it.
     is_harmless = True
+    _finish = staticmethod(verdict_of)
+
+    @functools.cached_property
+    def _passes_by_silence(self) -> bool:
+        return passes_by_silence(self.function)
+
+    async def __call__(self, call: Call, /, *arguments: Any, **keywords: Any) -> bool:
+        value = await super().__call__(call, *arguments, **keywords)
+        try:
+            verdict = verdict_of(value)
+        except Exception as error:  # An array is neither true nor false.
+            raise classify_exception(error, time.time()) from None
+        if verdict is None and not self._passes_by_silence:
+            raise Failure("Invalid", "it returned None, and must return a true value to accept")
+        return verdict is not False
 
 
 class PythonTask(Task):

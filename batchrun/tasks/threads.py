@@ -6,15 +6,27 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..policy.exceptions import classify_exception
+from ..errors import Failure, UsageError
+from ..policy.exceptions import NO_THREAD, classify_exception, is_out_of_threads
 from . import programs
 from .call import Call
 
 LONGEST_DELAY = 0.002
 _Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...], programs.Programs]
+
+
+@contextlib.contextmanager
+def needing_a_thread() -> Iterator[None]:
+    """For a thread that the run cannot begin without."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_threads(error):
+            raise UsageError(NO_THREAD) from None
+        raise
 
 
 class Threads:
@@ -30,7 +42,11 @@ class Threads:
         if self._idle:
             self._idle -= 1
         else:
-            threading.Thread(target=self._serve, args=[loop], name="batchrun-task", daemon=True).start()
+            try:
+                threading.Thread(target=self._serve, args=[loop], name="batchrun-task", daemon=True).start()
+            except RuntimeError:
+                message = f"{NO_THREAD} There is room for {self._started:,} calls at once."
+                raise Failure("Fatal", message, unsent=True) from None
             self._started += 1
         result, own_programs = loop.create_future(), programs.current.get()
         assert own_programs

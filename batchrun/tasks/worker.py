@@ -48,7 +48,7 @@ def _die_with_parent(pipe: int) -> None:
 
 class _Server:
     def __init__(self) -> None:
-        self._functions: list[Callable[..., Any]] = []
+        self._functions: list[tuple[Callable[..., Any], Callable[[Any], Any] | None]] = []
         self._runner = asyncio.Runner()
         self._mirror = Path(folder) if (folder := os.environ.pop(MIRROR_VARIABLE, None)) else None
 
@@ -59,8 +59,8 @@ class _Server:
         else:
             sys.path[:] = search_path
         try:
-            code, folder, where = pickle.loads(packed)
-            self._functions.append(load_function(code, folder, where, self._mirror))
+            code, folder, where, finish = pickle.loads(packed)
+            self._functions.append((load_function(code, folder, where, self._mirror), finish))
         except Exception as error:
             return Failure("Fatal", f"a worker process cannot load the function: {error}")
         return len(self._functions) - 1
@@ -68,8 +68,10 @@ class _Server:
     def call(self, number: int, packed_arguments: bytes) -> str | Failure:
         try:
             arguments, keywords = pickle.loads(packed_arguments)
-            value = self._functions[number](*arguments, **keywords)
-            return storable(self._runner.run(value) if inspect.iscoroutine(value) else value)
+            function, finish = self._functions[number]
+            if inspect.iscoroutine(value := function(*arguments, **keywords)):
+                value = self._runner.run(value)
+            return storable(finish(value) if finish else value)
         except BaseException as error:
             return classify_exception(error, time.time())
 

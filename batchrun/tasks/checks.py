@@ -1,0 +1,41 @@
+"""What a `check` means by the value that it returns."""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+
+def verdict_of(value: Any) -> bool | None:
+    """It is worked out where the check ran, since a value such as a regex match cannot be sent on."""
+    return None if value is None else bool(value)
+
+
+def passes_by_silence(function: Callable[..., Any]) -> bool:
+    """Whether its None means that it has no objection, and is not an answer like `re.fullmatch`'s.
+
+    That holds for a function that returns nothing, or nothing but False.
+    """
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return passes_by_silence(function.func)
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
+    if not (code := getattr(function, "__code__", None)):
+        return False
+    if function.__annotations__.get("return", ...) in (None, "None"):
+        return True
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname == "RETURN_CONST":
+            constant = step
+        elif step.opname != "RETURN_VALUE":
+            continue
+        elif before.opname == "LOAD_CONST" and not step.is_jump_target:
+            constant = before
+        else:
+            return False
+        if constant.argval is not None and constant.argval is not False:
+            return False
+    return True
