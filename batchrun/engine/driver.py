@@ -15,6 +15,7 @@ from ..errors import Interrupted, WriteError
 from ..policy.concurrency import AUTO_CEILING
 from ..review.progress import Progress
 from ..tasks import children
+from ..tasks.threads import needing_a_thread
 from .plan import Plan
 from .scheduler import Scheduler
 
@@ -111,11 +112,13 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
             loop.call_soon_threadsafe(action, *arguments)
 
     thread = threading.Thread(target=serve, name="batchrun-loop", daemon=True)
-    thread.start()
+    with needing_a_thread():
+        thread.start()
     synced_at, abort_at = time.monotonic(), None
     try:
         while thread.is_alive():
             thread.join(0.1)
+            scheduler.floor.plan.executors.blocking.look(thread.ident or 0)
             now = time.monotonic()
             progress.update(
                 scheduler.tally.counts, scheduler.tally.finished, scheduler.waiting_for, scheduler.cost_usd

@@ -157,7 +157,10 @@ class Floor:
                 raise
             if (outer := piece_of(call).within) and outer.timed_out:
                 raise asyncio.CancelledError from None
-            raise Failure("Timeout", f"no result within {call.timeout:g}s", uncertain=True) from None
+            message = f"no result within {call.timeout:g}s"
+            if hint := self.plan.executors.blocking.hint:
+                message += f". {hint}"
+            raise Failure("Timeout", message, uncertain=True) from None
         finally:
             del self.calls[call]
             while call.timed_out and task and task.uncancel():

@@ -104,7 +104,8 @@ def run_batch(
     if stays_stopped and summary["stop_reason"] == "failure_rate":
         summary["stop_message"] += "\nNothing has changed since, so nothing was run."
     signal = signals[0] if signals else None
-    return Ending(summary, signal, is_news(summary) and not stays_stopped, _repeat_notes(db, plan, run_id))
+    notes = [*_repeat_notes(db, plan, run_id), *filter(None, [plan.executors.blocking.hint])]
+    return Ending(summary, signal, is_news(summary) and not stays_stopped, notes)
 
 
 def _is_finished(db: Checkpoint, candidate: Candidate) -> bool:

@@ -16,6 +16,7 @@ from .fingerprint import reloading
 from .fingerprint.data_files import watch_files
 from .fingerprint.imports import Imports, Module
 from .settings import Code
+from .spawning import share_with_spawned
 
 
 def mirrored(path: Path, mirror: Path | None) -> Path:
@@ -116,6 +117,7 @@ def _run_file(path: Path, original: Path) -> types.ModuleType:
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
         reloading.remember_file_module(path, name)
+        share_with_spawned(name, path)
         try:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except BaseException:
