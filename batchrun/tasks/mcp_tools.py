@@ -16,15 +16,18 @@ import jsonschema
 import mcp
 from referencing import Registry
 
+from .. import jsontext
 from ..errors import Failure, UsageError, nearest
 from ..job.settings import McpSettings
-from ..models.wire import ToolSpec
+from ..models.wire import Attachment, ToolSpec
 from ..policy.exceptions import classify_exception
 from . import children
 from .call import Call
-from .tools import Tool
+from .threads import needing_a_thread
+from .tools import Tool, with_attachments
 
 START_TIMEOUT = 120.0
+_ATTACHABLE = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 class _Ended(Exception):
@@ -48,7 +51,7 @@ class McpServer:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[list["McpTool"]]:
-        with anyio.from_thread.start_blocking_portal() as self._portal:
+        with needing_a_thread(), anyio.from_thread.start_blocking_portal() as self._portal:
             try:
                 yield self._chosen(self._portal.call(self._list))
             finally:
@@ -162,12 +165,43 @@ class McpTool(Tool):
 
     async def run(self, call: Call) -> Any:
         result = await self._server.call(call, self._name, call.subject.arguments)
-        text = "\n".join(map(_text, result.content))
+        texts, attachments = [], []
+        for block in result.content:
+            if attachment := _attachment(block):
+                attachments.append(attachment)
+            texts.append(f"[{attachment.media_type}, attached]" if attachment else _text(block))
+        data = result.structured_content
+        if texts and data is not None and not _is_spelt_out(data, texts):
+            texts.append(jsontext.dumps(data))
         if result.is_error:
-            raise Failure("ToolError", text)
-        return text or result.structured_content
+            raise Failure("ToolError", "\n".join(texts) or jsontext.as_text(data))
+        return with_attachments("\n".join(texts), attachments) or data
 
 
 def _text(block: Any) -> str:
     text = getattr(getattr(block, "resource", block), "text", None)
     return text if isinstance(text, str) else str(getattr(block, "uri", f"[{block.type}, not shown]"))
+
+
+def _attachment(block: Any) -> Attachment | None:
+    """An image or an embedded file, if it is of a kind that models take."""
+    holder = getattr(block, "resource", block)
+    content = getattr(holder, "data", None) or getattr(holder, "blob", None)
+    if not content or holder.mime_type not in _ATTACHABLE:
+        return None
+    return Attachment(f"result.{holder.mime_type.partition('/')[2]}", holder.mime_type, None, content)
+
+
+def _is_spelt_out(data: Any, texts: list[str]) -> bool:
+    """Whether the text says the same as the structured content, so that sending both would only cost more."""
+
+    def says(text: str, value: Any) -> bool:
+        with contextlib.suppress(ValueError, RecursionError):
+            return bool(text == value or jsontext.loads(text) == value)
+        return False
+
+    # The SDK wraps what is no object in `result`, and gives each entry of a list a text of its own.
+    inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
+    if isinstance(inner, list) and len(inner) == len(texts) and all(map(says, texts, inner)):
+        return True
+    return any(says(text, data) or says(text, inner) for text in texts)

@@ -4,10 +4,12 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import Failure
-from ..models.wire import ToolSpec
+from ..models.wire import Attachment, ToolSpec
 from .call import Call, Task
 
 ERROR_SHOWN = 500
+# The field that tells a result with images from any other object.
+_FILES = "_attachments"
 _SUGGESTIONS = {
     "UnknownTool": "Call one of the tools that you were given.",
     "BadArguments": "Call it again with arguments that match its schema.",
@@ -25,7 +27,7 @@ class Tool(Task):
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
-            raise Failure("BadArguments", f"the arguments are not a JSON object: {text[:200]}")
+            raise Failure("BadArguments", f"the arguments are not a JSON object: {text}")
         return arguments, jsontext.digest(self.validated(arguments))
 
     def validated(self, arguments: dict[str, Any]) -> Any:
@@ -34,6 +36,17 @@ class Tool(Task):
 
     def describe(self, call: Call) -> str:
         return f"call {self.spec.name}({jsontext.dumps(call.subject.arguments)})"
+
+
+def with_attachments(text: str, attachments: list[Attachment]) -> Any:
+    """A tool's result as it is stored."""
+    return {"text": text, _FILES: attachments} if attachments else text
+
+
+def text_and_attachments(result: Any) -> tuple[str, list[Attachment]]:
+    if isinstance(result, dict) and result.keys() == {"text", _FILES}:
+        return result["text"], list(map(Attachment._make, result[_FILES]))
+    return jsontext.as_text(result), []
 
 
 def observation(error: dict[str, Any]) -> str:
