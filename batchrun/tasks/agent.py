@@ -8,11 +8,11 @@ from typing import Any
 from .. import jsontext
 from ..errors import Failure, nearest
 from ..job.settings import TaskSettings
-from ..models.wire import Json, ToolCall, ToolResult
+from ..models.wire import Attachment, Json, ToolCall, ToolResult
 from . import reflection
 from .call import Call, StepStore, Taken, Task
 from .prompt import Dialogue, PromptTask
-from .tools import Tool, observation
+from .tools import Tool, observation, text_and_attachments
 
 _BRIEFING = "These tool calls have been made already. Use their results, and do not make them again."
 
@@ -106,7 +106,7 @@ class _Conversation:
                 return turn
             if self._turns >= most_turns:
                 raise Failure("Limit", f"no answer after {self._turns} model turns (max_steps)")
-            self._add(self._wire.results(await self._use_tools([ToolCall(*made) for made in turn["calls"]])))
+            self._add(await self._use_tools([ToolCall(*made) for made in turn["calls"]]))
 
     def _first_briefing(self) -> str:
         """What the model is told of the tool calls that are done.
@@ -124,14 +124,20 @@ class _Conversation:
                 return briefing
         return briefings[0]
 
-    async def _use_tools(self, calls: list[ToolCall]) -> list[ToolResult]:
+    async def _use_tools(self, calls: list[ToolCall]) -> list[Json]:
         """Neighbours that are safe to repeat run together. An action runs alone, in its place."""
         results = []
+        attachments: list[Attachment] = []
         for acts, group in itertools.groupby(calls, self._acts):
             for batch in ([made] for made in group) if acts else [list(group)]:
                 outcomes = await self._store.together(self._call, list(map(self._start, batch)))
                 results += list(map(self._result, batch, outcomes))
-        return results
+                attachments += (file for taken in outcomes for file in text_and_attachments(taken.value)[1])
+        messages = self._wire.results(results)
+        if attachments:
+            # Chat Completions takes images only from the user, and the other protocols take them there too.
+            messages.append(self._wire.user("The tool results came with these, in order.", attachments))
+        return messages
 
     def _acts(self, made: ToolCall) -> bool:
         return made.name in self._agent.tools and not self._agent.tools[made.name][0].idempotent
@@ -180,7 +186,7 @@ class _Conversation:
         return ToolResult(made.id, text, taken.failed)
 
     def _clipped(self, value: Any) -> str:
-        text, most = jsontext.as_text(value) or "(no output)", self._agent.settings.max_tool_result
+        text, most = text_and_attachments(value)[0] or "(no output)", self._agent.settings.max_tool_result
         return text if len(text) <= most else f"{text[:most]}\n[cut: {len(text) - most:,} more characters]"
 
     async def _review(self, draft: str) -> str | None:
