@@ -170,6 +170,16 @@ def test_included_files_come_from_the_jobs_folder_and_are_part_of_the_task(proje
             batchrun.run(job, rows(1))
 
 
+def test_macros_and_layouts_come_from_files_too(project, server):
+    project.write("macros.j2", "{% macro quote(what) %}<{{ what }}>{% endmacro %}")
+    project.write("base.j2", "Say {% block what %}{{ id }}{% endblock %}")
+    prompt = "{% extends 'base.j2' %}{% block what %}{% from 'macros.j2' import quote %}"
+    batchrun.run(
+        {"task": server.task(prompt=prompt + "{{ super() }}{{ quote(text) }}{% endblock %}")}, rows(2)
+    )
+    assert sent(server) == ["Say 0<row 0>", "Say 1<row 1>"]
+
+
 def test_the_command_line_takes_a_prompt_file(project, server):
     project.input(rows(1))
     project.write("prompt.txt", "Say {{ text }}")

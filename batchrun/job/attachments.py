@@ -7,7 +7,7 @@ from typing import Any
 
 from .row import Row
 from .templates import Template
-from .value_guard import check_folder, marking_template
+from .value_guard import check_folder, marking_template, may_offend
 
 
 class Attachments:
@@ -20,7 +20,8 @@ class Attachments:
 
     def places(self, row: Row, steps: dict[str, Any] | None = None) -> list[Path | str]:
         """Files, and web addresses as text. A blank cell attaches nothing."""
-        for template in self._marking:
-            check_folder(template.render(row, steps), template.where)
-        named = (template.render(row, steps).strip() for template in self.templates)
+        named = [template.render(row, steps).strip() for template in self.templates]
+        for text, marking in zip(named, self._marking, strict=True):
+            if may_offend(text):
+                check_folder(marking.render(row, steps), marking.where)
         return [text if re.match(r"https?://", text) else self._folder / text for text in named if text]

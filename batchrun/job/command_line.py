@@ -10,7 +10,7 @@ from .jinja import JINJA
 from .row import Row
 from .shell_script import by_reference, commands_in, script_position
 from .templates import Template
-from .value_guard import check_folder, check_options, mark, marking_template
+from .value_guard import check_folder, check_options, mark, marking_template, may_offend
 
 _TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}
@@ -50,20 +50,31 @@ class CommandLine:
 
     def render(self, row: Row, steps: dict[str, Any] | None) -> tuple[list[str], dict[str, str]]:
         """The arguments, and the environment variables that they refer to."""
-        arguments, marked = list(self.words), list(self.words)
+        arguments = list(self.words)
         variables: dict[str, str] = {}
-        for index, (template, marking) in self._varying.items():
-            arguments[index], marked[index] = template.render(row, steps), marking.render(row, steps)
+        needs_guard = False
+        for index, (template, _) in self._varying.items():
+            arguments[index] = template.render(row, steps)
+            texts = [arguments[index]]
+            if index == self._script:
+                arguments[index], variables, texts = by_reference(arguments[index])
+            if "\0" in arguments[index] or "\0" in "".join(texts):
+                raise Failure(
+                    "BadRow", "a value holds a NUL character, which no argument can; read it from stdin"
+                )
+            needs_guard = needs_guard or any(map(may_offend, texts))
+        if needs_guard:
+            self._guard(row, steps)
+        return arguments, variables
+
+    def _guard(self, row: Row, steps: dict[str, Any] | None) -> None:
+        marked = list(self.words)
+        for index, (_, marking) in self._varying.items():
+            marked[index] = marking.render(row, steps)
         commands = [marked]
-        if self._script in self._varying:
-            arguments[self._script] = by_reference(arguments[self._script], variables)
+        if self._script is not None:
             commands += commands_in(marked.pop(self._script))
-        if any("\0" in text for text in (*arguments, *variables.values())):
-            raise Failure(
-                "BadRow", "a value holds a NUL character, which no argument can; read it from stdin"
-            )
         for words in commands:
             check_options(words, self._where)
             for word in words:
                 check_folder(word, self._where)
-        return arguments, variables

@@ -85,6 +85,8 @@ def _taking_text(original: Callable[..., Any], count: int = 1) -> Callable[..., 
 
     @functools.wraps(original)
     def adapted(*arguments: Any, **options: Any) -> Any:
+        if count == 1 and isinstance(arguments[first], str):
+            return original(*arguments, **options)
         return original(*arguments[:first], *map(to_text, arguments[first:end]), *arguments[end:], **options)
 
     return adapted

@@ -1,14 +1,16 @@
 """The script in `sh -c SCRIPT`, with a row's values marked in it."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
 
-from .value_guard import unmark
+from .value_guard import MARKED
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 # A marked value, an escaped character, the start of a sub-command, a run of plain text, or any character.
 _TOKEN = re.compile(r"\0[0-9a-f]*\0|\\[^\0]|\$\(|[\w/.=-]+|.", re.DOTALL)
+_PLAIN = re.compile(r"[\w.+-]+")
 _QUOTES = ("'", '"')
 _REFERENCES = {"'": "'\"${%s}\"'", '"': "${%s}"}
 
@@ -38,16 +40,28 @@ def _tokens(script: str) -> Iterator[tuple[str, str]]:
             opened.append(text)
 
 
-def by_reference(script: str, variables: dict[str, str]) -> str:
-    """Hand a script its values as variables, which a shell never parses as code."""
-    pieces = []
-    for text, quote in _tokens(script):
-        if text.startswith("\0") and not re.fullmatch(r"[\w.+-]+", text := unmark(text)):
+@functools.lru_cache(64)
+def _quotes_around_values(texts: tuple[str, ...]) -> list[str]:
+    """`texts` are the pieces of the script between its values, which most rows have in common."""
+    return [quote for text, quote in _tokens("\0\0".join(texts)) if text == "\0\0"]
+
+
+def by_reference(script: str) -> tuple[str, dict[str, str], list[str]]:
+    """Hand a script its values as variables, which a shell never parses as code.
+
+    Returns the script, those variables, and all of its values.
+    """
+    pieces = MARKED.split(script)
+    texts, values = tuple(pieces[::2]), [bytes.fromhex(digits).decode() for digits in pieces[1::2]]
+    script, variables = texts[0], dict[str, str]()
+    for value, quote, after in zip(values, _quotes_around_values(texts), texts[1:], strict=False):
+        if _PLAIN.fullmatch(value):
+            script += value + after
+        else:
             name = f"BATCHRUN_VALUE_{len(variables) + 1}"
-            variables[name] = text
-            text = _REFERENCES.get(quote, '"${%s}"') % name
-        pieces.append(text)
-    return "".join(pieces)
+            variables[name] = value
+            script += _REFERENCES.get(quote, '"${%s}"') % name + after
+    return script, variables, values
 
 
 def commands_in(script: str) -> list[list[str]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import Context
 
 from ..errors import Failure, UsageError, nearest
 from .includes import included_files, invalid_jinja
@@ -65,16 +66,19 @@ class Template(_RowCode):
         if files:
             jinja = jinja.overlay(loader=jinja2.DictLoader(files))
         self._template = jinja.from_string(source)
-        # Jinja copies these for every row, which from its own ChainMap is most of the work.
-        self._template.globals = dict(self._template.globals)
+        # These are copied for every row, which from Jinja's own ChainMap is most of the work.
+        self._globals = dict(self._template.globals)
 
     def render(self, row: Row, steps: dict[str, Any] | None = None) -> str:
         variables = self._variables(row)
         if steps is not None:
             variables["steps"] = steps
         try:
-            # `render` would copy the variables once more, and rewrite a traceback that nobody sees.
-            return "".join(self._template.root_render_func(self._template.new_context(variables)))
+            # This is what Jinja's `render` does, without its further copies of the variables.
+            context = Context(
+                self._template.environment, self._globals | variables, None, self._template.blocks
+            )
+            return "".join(self._template.root_render_func(context))
         except Exception as error:
             raise Failure("BadRow", f"{self.where} cannot be filled in: {error}") from None
 

@@ -71,6 +71,13 @@ def marking_template(source: str, where: str, folder: Path) -> Template:
     return Template(source, where, folder, _MARKING)
 
 
+def may_offend(text: str) -> bool:
+    """A quick look at a value or a filled-in word, which spares most rows the checks below."""
+    if text.lstrip()[:1] in ("", "-", "/", "."):
+        return True
+    return ".." in text or "=/" in text or " /" in text
+
+
 def check_options(marked_words: Iterable[str], where: str) -> None:
     """The words are those of one command."""
     for word in marked_words:
