@@ -1,17 +1,64 @@
-"""`task.output`: the shorthand, or a JSON Schema."""
+"""`task.output`: the shorthand, a JSON Schema or a pydantic class."""
 
 from typing import Any
 
-from ..errors import UsageError, nearest
+from ..errors import Failure, UsageError, nearest
 from . import values as v
 
 _SCALARS = ("string", "number", "integer", "boolean")
 _JSON_TYPES = (*_SCALARS, "object", "array", "null")
 
 
+class Shorthand(dict[str, Any]):
+    """A schema from the shorthand. It is closed for the providers' sake, not because the job said so."""
+
+
+class ClassSchema(dict[str, Any]):
+    """The schema of a pydantic class. Models are shown the schema, and the class judges their answers."""
+
+    model: Any
+
+    def validated(self, text: str) -> Any:
+        import pydantic
+
+        try:
+            return self.model.model_validate_json(text).model_dump(mode="json", by_alias=True)
+        except pydantic.ValidationError as error:
+            problems = [f"{'.'.join(map(str, ['output', *e['loc']]))}: {e['msg']}" for e in error.errors()]
+            raise Failure("Invalid", "; ".join(problems)) from None
+        except Exception as error:
+            raise Failure("Invalid", f"a validator of {self.model.__name__} raised {error!r}") from None
+
+
+def _class_schema(model: Any, where: str) -> ClassSchema:
+    import pydantic
+
+    if not issubclass(model, pydantic.BaseModel):
+        raise v.bad(where, model, "a pydantic BaseModel, the shorthand or a JSON Schema")
+    try:
+        schema = ClassSchema(model.model_json_schema())
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise UsageError(
+            f"{where}: {model.__name__} has no JSON Schema: {error.message}. "
+            "Give its fields types that JSON has."
+        ) from None
+    schema.model = model
+    definitions = schema.get("$defs", {})
+    # A class that refers to itself is only a reference at the top, where providers want an object.
+    if reference := schema.pop("$ref", None):
+        schema.update(definitions[reference.rpartition("/")[2]])
+    # Providers enforce only closed objects.
+    for part in (schema, *definitions.values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def output_schema(value: Any, where: str) -> dict[str, Any]:
+    if isinstance(value, type):
+        return _class_schema(value, where)
     if not (isinstance(value, dict) and _is_schema(value)):
-        return _expand(value, where)
+        return Shorthand(_expand(value, where))
     import jsonschema
 
     try:

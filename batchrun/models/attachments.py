@@ -16,14 +16,27 @@ _SIGNATURES = {
     "image/webp": rb"RIFF....WEBP",
     "application/pdf": rb"%PDF-",
 }
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_SIGN_OF_PDF = re.compile(r"\.pdf\b|/pdf(/|\?|$)|=pdf\b|application(/|%2F)pdf", re.IGNORECASE)
+
+
+def is_of_unknown_type(address: str) -> bool:
+    return not address.startswith("data:") and not urlsplit(address).path.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def looks_like_pdf(address: str) -> bool:
+    return bool(_SIGN_OF_PDF.search(address))
+
+
+def web_attachment(address: str, *, is_pdf: bool) -> Attachment:
+    """The provider fetches it. batchrun never does, since a row could name any machine on this network."""
+    name = Path(urlsplit(address).path).name
+    return Attachment(name, "application/pdf" if is_pdf else "image/*", address, None)
 
 
 def load_attachment(place: Path | str) -> Attachment:
-    if isinstance(place, str):  # the provider fetches it
-        path = Path(urlsplit(place).path)
-        return Attachment(
-            path.name, "application/pdf" if path.suffix.lower() == ".pdf" else "image/*", place, None
-        )
+    if isinstance(place, str):
+        return web_attachment(place, is_pdf=Path(urlsplit(place).path).suffix.lower() == ".pdf")
     try:
         if not place.is_file():
             raise Failure(

@@ -1,8 +1,22 @@
-"""Server-sent events."""
+"""Streams of events: server-sent, or one JSON value a line."""
 
 import re
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+
+
+class LineParser:
+    """Takes a stream in any pieces, and gives each whole line."""
+
+    def __init__(self) -> None:
+        self._line: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        *ended, rest = chunk.split(b"\n")
+        if ended:
+            ended[0], self._line = b"".join([*self._line, ended[0]]), []
+        self._line.append(rest)
+        return ended
 
 
 class EventParser:

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from .. import jsontext
 from .prices import Usage
 from .schemas import without_bounds
-from .wire import Attachment, Json, Reply, Stream, ToolCall, ToolResult, ToolSpec, Wire, answer_text, count
+from .wire import Attachment, Json, Reply, Stream, ToolCall, ToolResult, ToolSpec, Wire, count
 
-# Later versions refuse `temperature` on every model.
-API_VERSION = "2023-06-01"
 # The protocol needs a cap, and thinking counts towards it.
 TOKEN_CAP = 16_000
 _WHOLE = ("end_turn", "stop_sequence", "tool_use")
@@ -28,6 +26,9 @@ class _MessageStream(Stream):
                 self._body |= event["message"]
             case "content_block_start":
                 self._blocks[event["index"]] = event["content_block"]
+                self.is_thinking = event["content_block"].get("type") in ("thinking", "redacted_thinking")
+            case "content_block_stop":
+                self.is_thinking = False
             case "content_block_delta":
                 delta = {name: piece for name, piece in event["delta"].items() if isinstance(piece, str)}
                 for name in delta.keys() - {"type"}:
@@ -63,9 +64,7 @@ class _MessageStream(Stream):
 class Messages(Wire):
     path = "/v1/messages"
     stream = _MessageStream
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        return {"anthropic-version": API_VERSION, **({"x-api-key": key} if key else {})}
+    format_section = "output_config"
 
     def token_cap(self, written: str) -> str:
         return "max_tokens"
@@ -74,8 +73,15 @@ class Messages(Wire):
         sent = without_bounds(schema) if schema.get("type") == "object" else None
         if sent:
             self.body["output_config"] = {"format": {"type": "json_schema", "schema": sent}}
+            self.formats = [self.body["output_config"]["format"], None]
         # Other servers that speak this protocol may ignore the format.
         return sent == schema and self.endpoint.provider_name == "anthropic"
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        return request | {"system": [*request.get("system", ()), self.text_part(text)]}
+
+    def image_address(self, part: Json) -> str | None:
+        return part["source"].get("url") if part["type"] == "image" else None
 
     def tool(self, spec: ToolSpec) -> Json:
         return {"name": spec.name, "description": spec.description, "input_schema": spec.parameters}
@@ -109,10 +115,15 @@ class Messages(Wire):
                 body = _CACHED | body
         return body
 
-    def usage(self, usage: Json) -> Usage:
+    def usage(self, usage: Json, body: Json) -> Usage:
         read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
         return Usage(
-            count(usage, "input_tokens") + read + written, count(usage, "output_tokens"), read, written
+            count(usage, "input_tokens") + read + written,
+            count(usage, "output_tokens"),
+            read,
+            written,
+            cache_written_for_an_hour=count(usage.get("cache_creation"), "ephemeral_1h_input_tokens"),
+            web_searches=count(usage.get("server_tool_use"), "web_search_requests"),
         )
 
     def read(self, body: Json, reply: Reply) -> bool:
@@ -129,6 +140,4 @@ class Messages(Wire):
         return True
 
     def text_of(self, messages: Sequence[Json]) -> str:
-        return answer_text(
-            "".join(block["text"] for block in messages[0]["content"] if block["type"] == "text")
-        )
+        return "".join(block["text"] for block in messages[0]["content"] if block["type"] == "text")

@@ -1,66 +1,135 @@
 """One model at one address, whatever protocol it speaks."""
 
+import enum
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from .. import jsontext
+from ..errors import Failure, UsageError
 from ..job.settings import TaskSettings
 from ..policy.classify import classify_reply
 from ..policy.headers import allowances
+from . import ollama
 from .chat import Chat
+from .credentials import Credentials
+from .forms import Form, in_form, next_form
 from .messages import Messages
-from .prices import BATCH_RATE, Pricing
+from .prices import Pricing, Service
 from .providers import find_endpoint
 from .responses import Responses
-from .transport import Transport
+from .transport import Response, Transport
 from .wire import Json, Reply, ToolSpec, Wire
 
 WIRES: dict[str, type[Wire]] = {"chat": Chat, "messages": Messages, "responses": Responses}
 
 
+class _OllamaApi(enum.Enum):
+    UNKNOWN = enum.auto()
+    IN_USE = enum.auto()
+    ABSENT = enum.auto()
+
+
 class Model:
-    def __init__(self, settings: TaskSettings, where: str) -> None:
+    def __init__(self, settings: TaskSettings, folder: Path, where: str) -> None:
+        _refuse_wasted_params(settings.params or {}, f"{where}.params")
         self._settings = settings
         self.endpoint = find_endpoint(settings, where)
         self.pricing = Pricing(self.endpoint, settings.price)
         self.offer([])
-        self.transport = Transport(
-            self.endpoint.base_url, self.wire.path, self.wire.headers(self.endpoint.key())
-        )
+        self.credentials = Credentials(settings, self.endpoint, folder, where)
+        self.transport = Transport(self.endpoint.base_url, self.wire.path, self.credentials)
+        self._ollama_api = _OllamaApi.UNKNOWN
+        if self.endpoint.protocol != "chat":
+            self._ollama_api = _OllamaApi.ABSENT
+        elif self.endpoint.provider_name == "ollama":
+            self._ollama_api = _OllamaApi.IN_USE
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
         settings = self._settings
         self.wire = WIRES[self.endpoint.protocol](
             self.endpoint, settings.params or {}, settings.output, tools
         )
+        self._form = Form()
+
+    def as_sent(self, request: Json) -> Json:
+        """The request in the form that the server is known to take. Raises Failure."""
+        return in_form(self.wire, request, self._form)
 
     async def ask(self, request: Json, *, streamed: bool) -> Reply:
-        wire = self.wire
-        body, headers = await (
-            self.transport.post(request | wire.stream_fields, wire.stream(), self._settings.idle_timeout)
-            if streamed
-            else self.transport.post(request)
-        )
-        return self.read(body, headers)
+        form = known = self._form
+        if streamed:
+            request = request | self.wire.stream_fields
+        while True:
+            status, headers, body = await self._post(in_form(self.wire, request, form), streamed)
+            if status == 200 and not (isinstance(body, dict) and body.get("error")):
+                # A form is kept only once it has worked, so one row's error cannot change it for the rest.
+                if form is not known:
+                    self._form = form._replace(second_guess=False)
+                return self.read(body, headers)
+            failure = classify_reply(status, headers, body, time.time())
+            error = body.decode(errors="replace") if isinstance(body, bytes) else jsontext.as_text(body)
+            if plainer := next_form(self.wire, request, form, failure, error):
+                form = plainer
+            elif status == 200:
+                return self.read(body, headers)
+            else:
+                raise self._explained(failure)
+
+    async def _post(self, request: Json, streamed: bool) -> Response:
+        idle_timeout = self._settings.idle_timeout
+        if self._ollama_api is _OllamaApi.IN_USE:
+            if response := await ollama.post(self.transport, request, idle_timeout):
+                return response
+            self._ollama_api = _OllamaApi.ABSENT
+        response = await self.transport.post(request, self.wire.stream() if streamed else None, idle_timeout)
+        if self._ollama_api is not _OllamaApi.ABSENT and ollama.is_from_ollama(response):
+            # That answer may have been made from part of the prompt.
+            self._ollama_api = _OllamaApi.IN_USE
+            return await self._post(request, streamed)
+        return response
+
+    def _explained(self, failure: Failure) -> Failure:
+        written, endpoint = self._settings.model, self.endpoint
+        if failure.type == "ModelNotFound" and endpoint.provider_name and self._settings.base_url:
+            failure.message = (
+                f"{failure.message.rstrip('.')}. The name was sent as {endpoint.model!r}. "
+                f"If this server calls it {written!r}, write `model: {endpoint.provider_name}/{written}`"
+            )
+        return failure
 
     def read_batched(self, status: int, body: Any) -> Reply:
         if status != 200:
             raise classify_reply(status, {}, body, time.time())
-        reply = self.read(body, {})
-        if reply.usage and reply.usage.cost:
-            reply.usage.cost *= BATCH_RATE
-        return reply
+        return self.read(body, {}, is_batched=True)
 
-    def read(self, body: Any, headers: Mapping[str, str]) -> Reply:
+    def read(self, body: Any, headers: Mapping[str, str], *, is_batched: bool = False) -> Reply:
         wire, reply = self.wire, Reply(allowances=allowances(headers, time.time()))
         try:
             if counted := body.get("usage"):
-                usage = reply.usage = wire.usage(counted)
-                if usage.cost is None:
-                    usage.cost = self.pricing.cost(usage, body.get("service_tier"), counted.get("speed"))
+                usage = reply.usage = wire.usage(counted, body)
+                service = Service(body.get("service_tier") or "", counted.get("speed") or "", is_batched)
+                usage.cost = self.pricing.cost(usage, service)
             if not body.get("error") and wire.read(body, reply):
                 return reply
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         reply.failure = classify_reply(200, headers, body, time.time())
         return reply
+
+
+def _refuse_wasted_params(params: Json, where: str) -> None:
+    """Only the text of one answer is kept, so nothing more may be asked for."""
+    for name, value in params.items():
+        if name in ("n", "candidate_count", "num_return_sequences") and value not in (None, 1):
+            raise UsageError(
+                f"{where}.{name} is {value!r}, but a row keeps one answer, and all would be paid for. "
+                "Remove it, and repeat the row to get several."
+            )
+        asks_for_odds = name.endswith("logprobs") or (name == "include" and "logprobs" in str(value))
+        if value and (asks_for_odds or name == "audio"):
+            raise UsageError(
+                f"{where}.{name} is {value!r}, but only a reply's text is kept. "
+                "Remove it, or call the model from a `python` task."
+            )

@@ -1,16 +1,33 @@
-"""What the environment says about the way to a server: its proxy, and whose certificates to trust."""
+"""The way to a server: its proxy, whose certificates to trust, and the socket."""
 
 import contextlib
 import ipaddress
 import os
+import platform
+import socket
 import ssl
 import urllib.request
+from typing import Any
 
 from yarl import URL
 
 from ..errors import UsageError
 
 _LOOPBACK = ("127.0.0.0/8", "::1")
+_AUTHORITY_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
+# In seconds. macOS calls the first TCP_KEEPALIVE.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 30}
+
+
+def kept_alive_socket(address: tuple[Any, ...]) -> socket.socket:
+    """Routers forget a connection that is silent for minutes, and the reply to a long call is then lost."""
+    made = socket.socket(*address[:3])
+    with contextlib.suppress(OSError):
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, seconds in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), seconds)
+    return made
 
 
 def proxy_for(url: str) -> URL | None:
@@ -41,7 +58,14 @@ def _is_exempt(target: URL, no_proxy: str) -> bool:
 
 def tls_context() -> ssl.SSLContext:
     """OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR."""
-    context = ssl.create_default_context()
+    context: ssl.SSLContext
+    # On Linux OpenSSL reads the system's store itself, where truststore would do so for every connection.
+    if platform.system() == "Darwin" and not any(map(os.environ.get, _AUTHORITY_VARIABLES)):
+        import truststore
+
+        context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    else:
+        context = ssl.create_default_context()
     context.set_alpn_protocols(["http/1.1"])
     if bundle := os.environ.get("REQUESTS_CA_BUNDLE"):
         try:

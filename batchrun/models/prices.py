@@ -3,12 +3,12 @@
 import functools
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..job.settings import PriceSettings
 from .providers import Endpoint
 
-# The share of the usual price that a batch API charges.
+# The share of the usual price that a batch API charges, where the list has no price for it.
 BATCH_RATE = 0.5
 
 
@@ -19,6 +19,13 @@ class Usage:
     output: int = 0
     cached: int = 0
     cache_written: int = 0
+    # The part of `cache_written` that is kept longer, at a higher price.
+    cache_written_for_an_hour: int = 0
+    # Uses of the provider's own tools.
+    web_searches: int = 0
+    file_searches: int = 0
+    # What the provider says that it has charged.
+    billed: float | None = None
     # US dollars; None where the price is unknown.
     cost: float | None = None
 
@@ -30,58 +37,117 @@ class Usage:
             self.cost = (self.cost or 0.0) + other.cost
 
 
+class Service(NamedTuple):
+    """How a call was served, which may halve or double its price."""
+
+    tier: str = ""
+    speed: str = ""
+    is_batched: bool = False
+
+
+class _Rates(NamedTuple):
+    """US dollars for a million tokens."""
+
+    input: float
+    output: float
+    cached: float
+    cache_write: float
+    cache_write_for_an_hour: float
+
+    @classmethod
+    def of(cls, price: PriceSettings, hour: float | None = None) -> "_Rates":
+        cached = price.input if price.cached_input is None else price.cached_input
+        write = price.input if price.cache_write is None else price.cache_write
+        # Twice the input is what Anthropic charges, and only Anthropic counts such writes.
+        return cls(price.input, price.output, cached, write, hour or max(2 * price.input, write))
+
+    def batched(self) -> "_Rates":
+        return _Rates(*(rate * BATCH_RATE for rate in self))
+
+    def cost(self, usage: Usage) -> float:
+        plain = max(usage.input - usage.cached - usage.cache_written, 0)
+        for_an_hour = min(usage.cache_written_for_an_hour, usage.cache_written)
+        return (
+            plain * self.input
+            + usage.cached * self.cached
+            + (usage.cache_written - for_an_hour) * self.cache_write
+            + for_an_hour * self.cache_write_for_an_hour
+            + usage.output * self.output
+        ) / 1e6
+
+
+class _Listing(NamedTuple):
+    rates: _Rates
+    # US dollars for one use.
+    web_search: float
+    file_search: float
+
+    def fees(self, usage: Usage) -> float:
+        return usage.web_searches * self.web_search + usage.file_searches * self.file_search
+
+
+_USUAL = Service()
+
+
 class Pricing:
     def __init__(self, endpoint: Endpoint, own: PriceSettings | None) -> None:
-        self._own, self._model, self._list = own, endpoint.model, endpoint.provider.price_list
+        self._own = _Rates.of(own) if own else None
+        self._model, self._list = endpoint.model, endpoint.provider.price_list
 
     @property
     def is_known(self) -> bool:
-        return self._price(0) is not None
+        return self.cost(Usage()) is not None
 
-    def cost(self, usage: Usage, tier: str | None = None, speed: str | None = None) -> float | None:
-        """`tier` and `speed` are how the provider says it served the call, which may halve or double it."""
-        if not (price := self._price(usage.input, tier, speed)):
+    def cost(self, usage: Usage, service: Service = _USUAL) -> float | None:
+        """The job's own price comes first, then what the provider has billed, then the list."""
+        if self._own:
+            cost = (self._own.batched() if service.is_batched else self._own).cost(usage)
+            if (usage.web_searches or usage.file_searches) and (listing := self._listing(usage, service)):
+                cost += listing.fees(usage)
+            return cost
+        if usage.billed is not None:
+            return usage.billed
+        listing = self._listing(usage, service)
+        return listing.rates.cost(usage) + listing.fees(usage) if listing else None
+
+    def _listing(self, usage: Usage, service: Service) -> _Listing | None:
+        if not self._list:
             return None
-        read = price.input if price.cached_input is None else price.cached_input
-        written = price.input if price.cache_write is None else price.cache_write
-        plain = max(usage.input - usage.cached - usage.cache_written, 0)
-        return (
-            plain * price.input
-            + usage.cached * read
-            + usage.cache_written * written
-            + usage.output * price.output
-        ) / 1e6
-
-    def _price(
-        self, input_tokens: int, tier: str | None = None, speed: str | None = None
-    ) -> PriceSettings | None:
-        if self._own or not self._list:
-            return self._own
-        size, minute = -(-input_tokens // 1000) * 1000, int(time.time() // 60)
-        return _listed(self._list, self._model, size, minute, tier or "", speed or "")
+        size, minute = -(-usage.input // 1000) * 1000, int(time.time() // 60)
+        return _listed(self._list, self._model, size, minute, service)
 
 
 @functools.lru_cache(512)
-def _listed(
-    provider: str, model: str, input_tokens: int, minute: int, tier: str, speed: str
-) -> PriceSettings | None:
+def _listed(provider: str, model: str, input_tokens: int, minute: int, service: Service) -> _Listing | None:
     """Prices step with the prompt's size and the time of day, and looking one up costs more than a call."""
     import genai_prices
 
+    context = {"service_tier": service.tier, "speed": service.speed}
+    if service.is_batched:
+        context["processing"] = "batch"
     try:
         listed = genai_prices.calc_price(
-            genai_prices.Usage(input_tokens=1),
-            model,
-            provider_id=provider,
-            price_context={"service_tier": tier, "speed": speed},
+            genai_prices.Usage(input_tokens=1), model, provider_id=provider, price_context=context
         ).model_price
     except LookupError:
         return None
 
     def rate(name: str) -> float | None:
-        price: Any = getattr(listed, f"{name}_mtok")
+        price: Any = getattr(listed, name, None)
         if hasattr(price, "tiers"):
             price = [price.base, *(tier.price for tier in price.tiers if input_tokens > tier.start)][-1]
         return None if price is None else float(price)
 
-    return PriceSettings(rate("input") or 0.0, rate("output") or 0.0, rate("cache_read"), rate("cache_write"))
+    price = PriceSettings(
+        rate("input_mtok") or 0.0,
+        rate("output_mtok") or 0.0,
+        rate("cache_read_mtok"),
+        rate("cache_write_mtok"),
+    )
+    rates = _Rates.of(price, rate("cache_write_1h_mtok"))
+    if service.is_batched:
+        live = _listed(provider, model, input_tokens, minute, service._replace(is_batched=False))
+        if live and live.rates == rates:
+            rates = rates.batched()
+    web, files = rate("web_searches_kcount") or 0.0, rate("storage_searches_kcount") or 0.0
+    return _Listing(rates, web / 1000, files / 1000)

@@ -1,10 +1,13 @@
 """From `provider/model` to an address, a key and the provider's habits."""
 
+import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 from ..errors import UsageError, nearest
-from ..job.settings import TaskSettings
+from ..job.headers import VARIABLE
+from ..job.settings import TaskSettings, web_address
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,14 @@ class Provider:
     protocol: str = "chat"
     # Its name in genai-prices.
     price_list: str | None = None
+    # Every model there is shown a schema that is sent as the format. Elsewhere some models never see it.
+    shows_schema: bool = False
+    # Where the key goes, if not in `Authorization`.
+    key_header: str | None = None
+    # For a provider where each account has an address of its own.
+    address_variable: str | None = None
+    # What the names of its servers end with, by which a `base_url` is known as one of them.
+    domain: str | None = None
 
 
 PROVIDERS = {
@@ -29,6 +40,7 @@ PROVIDERS = {
         "native",
         True,
         price_list="openai",
+        shows_schema=True,
     ),
     "anthropic": Provider(
         "https://api.anthropic.com/v1",
@@ -38,14 +50,35 @@ PROVIDERS = {
         True,
         "messages",
         "anthropic",
+        shows_schema=True,
+    ),
+    "azure": Provider(
+        "",
+        "AZURE_OPENAI_API_KEY",
+        "max_completion_tokens",
+        "native",
+        True,
+        price_list="azure",
+        key_header="api-key",
+        address_variable="AZURE_OPENAI_ENDPOINT",
     ),
     "deepseek": Provider(
         "https://api.deepseek.com", "DEEPSEEK_API_KEY", schemas="object", price_list="deepseek"
     ),
-    "openrouter": Provider("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", price_list="openrouter"),
-    "gemini": Provider(
-        "https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY", price_list="google"
+    "openrouter": Provider(
+        "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", price_list="openrouter", domain="openrouter.ai"
     ),
+    "gemini": Provider(
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "GEMINI_API_KEY",
+        price_list="google",
+        shows_schema=True,
+        domain="googleapis.com",
+    ),
+    "groq": Provider("https://api.groq.com/openai/v1", "GROQ_API_KEY", price_list="groq"),
+    "together": Provider("https://api.together.xyz/v1", "TOGETHER_API_KEY", price_list="together"),
+    "mistral": Provider("https://api.mistral.ai/v1", "MISTRAL_API_KEY", price_list="mistral"),
+    "xai": Provider("https://api.x.ai/v1", "XAI_API_KEY", price_list="x-ai"),
     "ollama": Provider("http://localhost:11434/v1", schemas="grammar"),
     "vllm": Provider("http://localhost:8000/v1", schemas="grammar"),
     "llamacpp": Provider("http://localhost:8080/v1", schemas="grammar"),
@@ -63,18 +96,37 @@ class Endpoint:
     key_variable: str | None
     protocol: str
 
-    def key(self) -> str | None:
-        if not self.key_variable:
-            return None
-        key = os.environ.get(self.key_variable, "").strip()
-        if not key:
-            raise UsageError(
-                f"{self.key_variable} is not set, and {self.model} needs it. "
-                "Export the API key under that name."
-            )
-        if not (key.isascii() and key.isprintable()):
-            raise UsageError(f"{self.key_variable} holds characters that no API key has. Copy the key again.")
-        return key
+    @functools.cached_property
+    def shows_schema(self) -> bool:
+        # Any server may stand behind `openai/` with a `base_url`. Anthropic, though, refuses to go on with a
+        # conversation whose system prompt has changed, so nothing is added to one that may be half done.
+        is_the_provider = self.base_url == self.provider.base_url or self.protocol == "messages"
+        return self.provider.shows_schema and is_the_provider
+
+    @functools.cached_property
+    def _host(self) -> str:
+        return urlsplit(self.base_url).hostname or ""
+
+    def is_served_by(self, name: str) -> bool:
+        return self.provider_name == name or self._host.endswith(PROVIDERS[name].domain or " ")
+
+
+def variables_read(task: TaskSettings) -> list[str]:
+    """The environment variables that a model task needs."""
+    endpoint = find_endpoint(task, "task")
+    address = None if task.base_url else endpoint.provider.address_variable
+    in_headers = VARIABLE.findall(" ".join((task.headers or {}).values()))
+    return [name for name in (endpoint.key_variable, address, *in_headers) if name]
+
+
+def _account_address(variable: str, where: str) -> str:
+    address = os.environ.get(variable, "").strip().rstrip("/")
+    if not address:
+        raise UsageError(
+            f"{variable} is not set, and {where}.model needs it. Export the resource's address under that "
+            "name, as in https://NAME.openai.azure.com."
+        )
+    return web_address(address, variable).removesuffix("/v1").removesuffix("/openai") + "/openai/v1"
 
 
 def find_endpoint(task: TaskSettings, where: str) -> Endpoint:
@@ -83,8 +135,13 @@ def find_endpoint(task: TaskSettings, where: str) -> Endpoint:
     name = _SPELLINGS.get(prefix.lower(), prefix.lower())
     if name in PROVIDERS and model:
         provider = PROVIDERS[name]
+        if provider.address_variable:
+            address = task.base_url or _account_address(provider.address_variable, where)
+            provider = replace(provider, base_url=address)
         # A provider's key goes to that provider alone.
-        variable = task.api_key_env or (None if task.base_url else provider.key_variable)
+        variable = task.api_key_env or (
+            None if task.base_url or task.api_key_command else provider.key_variable
+        )
         if task.via == "batch" and not task.base_url and name not in ("openai", "anthropic"):
             raise UsageError(
                 f"{where}.via: batch needs OpenAI's or Anthropic's batch API, and {name} has neither. "
@@ -92,11 +149,8 @@ def find_endpoint(task: TaskSettings, where: str) -> Endpoint:
             )
         url = task.base_url or provider.base_url
         # OpenAI's newest models take tools only through Responses.
-        usual = (
-            "responses"
-            if task.tools and url.rstrip("/") == PROVIDERS["openai"].base_url
-            else provider.protocol
-        )
+        is_openai = url.rstrip("/") == PROVIDERS["openai"].base_url or (name == "azure" and not task.base_url)
+        usual = "responses" if task.tools and is_openai else provider.protocol
         return Endpoint(name, provider, model, url, variable, task.protocol or usual)
     if task.base_url:
         return Endpoint(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .prices import Usage
-from .schemas import is_strict
+from .schemas import strict_formats
 from .wire import (
     Attachment,
     Json,
@@ -14,7 +14,6 @@ from .wire import (
     ToolResult,
     ToolSpec,
     Wire,
-    answer_text,
     count,
     refusal,
 )
@@ -31,6 +30,8 @@ class _ResponseStream(Stream):
             self._body = event["response"]
         elif kind == "error" or event.get("error"):
             self._body = {"error": event.get("error") or event}
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            self.is_thinking = kind.endswith(".added") and event.get("item", {}).get("type") == "reasoning"
         self.is_over = self._body is not None
         return bool(event.get("delta")) or kind.endswith((".added", ".done"))
 
@@ -41,6 +42,8 @@ class _ResponseStream(Stream):
 class Responses(Wire):
     path = "/responses"
     stream = _ResponseStream
+    conversation = "input"
+    format_section = "text"
 
     def token_cap(self, written: str) -> str:
         return "max_output_tokens"
@@ -55,9 +58,17 @@ class Responses(Wire):
 
     def hold_to(self, schema: Json) -> bool:
         if is_object := schema.get("type") == "object":
-            wanted = {"type": "json_schema", "name": "output", "schema": schema, "strict": is_strict(schema)}
-            self.body["text"] = {"format": wanted}
+            known, sent = strict_formats(schema)
+            self.body["text"] = {"format": {"type": "json_schema", **known}}
+            # JSON mode is no step here: it is refused unless the input itself mentions JSON.
+            self.formats = [{"type": "json_schema", **sent}, None]
         return is_object
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        return request | {"instructions": f"{request.get('instructions', '')}\n\n{text}".lstrip()}
+
+    def image_address(self, part: Json) -> str | None:
+        return part.get("image_url")
 
     def tool(self, spec: ToolSpec) -> Json:
         # Left unsaid, strict mode would make every optional argument required.
@@ -83,13 +94,16 @@ class Responses(Wire):
         body = {"store": False, "include": ["reasoning.encrypted_content"], **self.body, "input": messages}
         return body | {"instructions": system} if system else body
 
-    def usage(self, usage: Json) -> Usage:
+    def usage(self, usage: Json, body: Json) -> Usage:
+        kinds = [item.get("type") for item in body.get("output") or ()]
         details = usage.get("input_tokens_details")
         return Usage(
             count(usage, "input_tokens"),
             count(usage, "output_tokens"),
             count(details, "cached_tokens"),
             count(details, "cache_write_tokens"),
+            web_searches=kinds.count("web_search_call"),
+            file_searches=kinds.count("file_search_call"),
         )
 
     def read(self, body: Json, reply: Reply) -> bool:
@@ -108,7 +122,7 @@ class Responses(Wire):
 
     def text_of(self, messages: Sequence[Json]) -> str:
         parts = _answer_parts(messages)
-        return answer_text("".join(part["text"] for part in parts if part["type"] == "output_text"))
+        return "".join(part["text"] for part in parts if part["type"] == "output_text")
 
 
 def _answer_parts(items: Sequence[Json]) -> list[Json]:

@@ -25,6 +25,7 @@ _STRICT = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
 _STRICT_FORMATS = (None, "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 
 
@@ -80,6 +81,22 @@ def is_strict(schema: dict[str, Any]) -> bool:
         and sum(len(part.get("enum", ())) for part, _ in parts) <= 1_000
         and len(jsontext.encode(schema)) <= 120_000
     )
+
+
+def has_plain_literals(schema: dict[str, Any]) -> bool:
+    """Strict mode also refuses a choice or a field's name that JSON has to escape."""
+    literals = (
+        literal
+        for part, _ in _parts(schema)
+        for literal in (*part.get("enum", ()), part.get("const"), *part.get("properties", ()))
+    )
+    return not any(isinstance(literal, str) and _ESCAPED.search(literal) for literal in literals)
+
+
+def strict_formats(schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """OpenAI's description of an output: as a request is known by it, and as it is sent."""
+    known = {"name": "output", "schema": schema, "strict": is_strict(schema)}
+    return known, known | {"strict": known["strict"] and has_plain_literals(schema)}
 
 
 def _is_enforceable(part: Any) -> bool:

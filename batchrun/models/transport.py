@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import aiohttp
 from yarl import URL
@@ -13,8 +13,9 @@ from .. import __version__, jsontext
 from ..errors import Failure
 from ..policy.classify import classify_reply
 from ..policy.exceptions import classify_exception
-from .events import EventParser
-from .network import proxy_for, tls_context
+from .credentials import Credentials
+from .events import EventParser, LineParser
+from .network import kept_alive_socket, proxy_for, tls_context
 from .wire import Stream
 
 CONNECT_TIMEOUT = 10.0
@@ -25,18 +26,31 @@ CLOSING_TIMEOUT = 0.25
 # In bytes. The longest answers, streamed a token at a time, take about a third of it.
 REPLY_LIMIT = 128_000_000
 JSON_TYPE = {"Content-Type": "application/json"}
+_USER_AGENT = {"User-Agent": f"batchrun/{__version__}"}
+_POST_HEADERS = _USER_AGENT | JSON_TYPE
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    # The JSON of a 200, and the bytes of anything else.
+    body: Any
+
+    @property
+    def is_unauthorized(self) -> bool:
+        # AWS answers an expired token with 403.
+        return self.status == 401 or (self.status == 403 and b"expired" in self.body.lower())
 
 
 class Transport:
-    def __init__(self, base_url: str, path: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, base_url: str, path: str, credentials: Credentials) -> None:
         base = URL(base_url)
         # The address may be given with the start of the path, or all of it.
         root = base.path.rstrip("/").removesuffix(path).removesuffix(path.rpartition("/")[0])
         self._root, self._query = base.with_path(root), base.query
         self.url = self._address(path)
         # Never the session's own headers: aiohttp sends those to a proxy too, outside the tunnel.
-        self._headers = {"User-Agent": f"batchrun/{__version__}", **headers}
-        self._json_headers = self._headers | JSON_TYPE
+        self._credentials = credentials
         self._proxy = proxy_for(base_url)
         is_secure = "https" in (base.scheme, self._proxy and self._proxy.scheme)
         self._tls = tls_context() if is_secure else None
@@ -45,9 +59,13 @@ class Transport:
     def _address(self, path: str) -> URL:
         return self._root.with_path(self._root.path.rstrip("/") + path).with_query(self._query)
 
+    def beside_v1(self, path: str) -> URL:
+        root = self._root.path.rstrip("/").removesuffix("/v1")
+        return self._root.with_path(root + path).with_query(self._query)
+
     def _open(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True, socket_factory=kept_alive_socket),
             # The attempt's own deadline bounds the rest.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -56,13 +74,30 @@ class Transport:
         return self._session
 
     async def post(
-        self, body: Any, stream: Stream | None = None, idle_timeout: float = 0
-    ) -> tuple[Any, Mapping[str, str]]:
-        """The reply's JSON and headers. Raises Failure."""
+        self, body: Any, stream: Stream | None = None, idle_timeout: float = 0, url: URL | None = None
+    ) -> Response:
+        """Raises Failure if there is no reply."""
+        data, url = jsontext.encode(body), url or self.url
+        identity = await self._identity()
+        response = await self._post(url, data, identity, stream, idle_timeout)
+        if response.is_unauthorized and (renewed := await self._renewed(identity)):
+            return await self._post(url, data, renewed, stream, idle_timeout)
+        return response
+
+    async def _identity(self) -> dict[str, str]:
+        headers = self._credentials.headers
+        return await self._credentials.renew(None) if headers is None else headers
+
+    async def _renewed(self, stale: dict[str, str]) -> dict[str, str] | None:
+        """None if there is no other key to try."""
+        renewed = await self._credentials.renew(stale) if self._credentials.can_renew else stale
+        return None if renewed == stale else renewed
+
+    async def _post(
+        self, url: URL, data: bytes, identity: dict[str, str], stream: Stream | None, idle_timeout: float
+    ) -> Response:
         session = self._session or self._open()
-        request = session.post(
-            self.url, data=jsontext.encode(body), headers=self._json_headers, allow_redirects=False
-        )
+        request = session.post(url, data=data, headers=_POST_HEADERS | identity, allow_redirects=False)
         try:
             if stream:
                 response, content = await _follow(request, stream, idle_timeout)
@@ -71,20 +106,40 @@ class Transport:
                     content = await _read(response)
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error) from None
-        if response.status == 200:
-            try:
-                return jsontext.loads_reply(content) if isinstance(
-                    content, bytes
-                ) else content, response.headers
-            except (ValueError, RecursionError):
-                pass
-        raise classify_reply(response.status, response.headers, content, time.time())
+        if response.status == 200 and isinstance(content, bytes):
+            with contextlib.suppress(ValueError, RecursionError):
+                content = jsontext.loads_reply(content)
+        return Response(response.status, response.headers, content)
 
     async def exchange(self, method: str, path: str, into: IO[bytes] | None = None, **options: Any) -> Any:
         """Any other request to this server. Returns its JSON, or writes its body `into` a file."""
+        identity = await self._identity()
+        response = await self._exchange(method, path, into, identity, options)
+        if response.is_unauthorized and (renewed := await self._renewed(identity)):
+            if "data" in options:
+                # The upload has been read to its end, so the caller has to make it again.
+                raise Failure("Transient", "the key expired, and has been renewed", unsent=True)
+            response = await self._exchange(method, path, into, renewed, options)
+        if into and response.status == 200:
+            return None
+        with contextlib.suppress(ValueError, RecursionError):
+            if response.status < 300 and isinstance(body := jsontext.loads(response.body), dict):
+                return body
+        raise classify_reply(*response, time.time())
+
+    async def _exchange(
+        self,
+        method: str,
+        path: str,
+        into: IO[bytes] | None,
+        identity: dict[str, str],
+        options: dict[str, Any],
+    ) -> Response:
         session = self._session or self._open()
-        options["timeout"] = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT)
-        options["headers"] = self._headers | options.get("headers", {})
+        options = options | {
+            "timeout": aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT),
+            "headers": _USER_AGENT | identity | options.get("headers", {}),
+        }
         try:
             async with session.request(
                 method, self._address(path), allow_redirects=False, **options
@@ -92,23 +147,22 @@ class Transport:
                 if into and response.status == 200:
                     async for chunk in response.content.iter_any():
                         into.write(chunk)
-                    return None
-                content = await _read(response)
+                    return Response(200, response.headers, b"")
+                return Response(response.status, response.headers, await _read(response))
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error) from None
-        with contextlib.suppress(ValueError, RecursionError):
-            if response.status < 300 and isinstance(body := jsontext.loads(content), dict):
-                return body
-        raise classify_reply(response.status, response.headers, content, time.time())
 
     def _lost(self, error: Exception) -> Failure:
         failure = classify_exception(error, time.time())
         failure.traceback = None
         way = f"{self.url.origin()}" + (f" through the proxy {self._proxy.origin()}" if self._proxy else "")
         if isinstance(error, aiohttp.ClientSSLError):
-            is_untrusted = isinstance(error, aiohttp.ClientConnectorCertificateError)
-            remedy = ". To trust a private authority, name its certificate in SSL_CERT_FILE" * is_untrusted
-            return Failure("Fatal", f"no secure connection to {way}: {error.os_error}{remedy}", unsent=True)
+            message = f"no secure connection to {way}: {error.os_error}"
+            if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                remedy = "To trust a private authority, name its certificate in SSL_CERT_FILE"
+                return Failure("Fatal", f"{message}. {remedy}", unsent=True)
+            # A busy or restarting server breaks off handshakes, too.
+            return Failure("Connection", message, unsent=True)
         if isinstance(error, aiohttp.ClientHttpProxyError):
             message = f"cannot connect to {way}: HTTP {error.status} {error.message}"
             if error.status >= 500 or error.status in (408, 429):
@@ -142,17 +196,18 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
 
 async def _follow(request: Any, stream: Stream, idle_timeout: float) -> tuple[aiohttp.ClientResponse, Any]:
     """Keep-alives are not progress, so the socket's own timeout would never notice a stall."""
-    parser, clock = EventParser(), asyncio.get_running_loop().time
+    clock = asyncio.get_running_loop().time
     watch = asyncio.timeout(idle_timeout)
     try:
         async with watch, request as response:
             if response.status != 200 or response.content_type in ("application/json", "text/html"):
                 return response, await _read(response)
+            parser = LineParser() if response.content_type == "application/x-ndjson" else EventParser()
             while not stream.is_over:
                 chunk = await _next_chunk(response)
                 events = parser.feed(chunk or b"\n\n")
                 if sum(stream.feed(jsontext.loads(data)) for data in events if data.startswith(b"{")):
-                    watch.reschedule(clock() + idle_timeout)
+                    watch.reschedule(None if stream.is_thinking else clock() + idle_timeout)
                 if not chunk or b"[DONE]" in events:
                     break
             watch.reschedule(None)

@@ -1,6 +1,5 @@
 """What a wire protocol has to do. Messages stay in its own form, and go back exactly as they came."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -15,7 +14,6 @@ from .providers import Endpoint
 Json = dict[str, Any]
 
 MOST_TOKENS = 10**9
-_THOUGHTS = re.compile(r"\s*<think>.*?(</think>|\Z)", re.DOTALL)
 
 
 class ToolSpec(NamedTuple):
@@ -74,6 +72,8 @@ class Stream:
 
     # Nothing more is to come.
     is_over = False
+    # The model has said that it is reasoning, which it may do for long without a word.
+    is_thinking = False
 
     def body(self) -> Json | None:
         """None if it was cut off."""
@@ -84,21 +84,29 @@ class Wire:
     path: ClassVar[str]
     stream: ClassVar[type[Stream]]
     stream_fields: ClassVar[Json] = {"stream": True}
+    # The fields of a request that hold the conversation, and the section with the output's `format`.
+    conversation: ClassVar[str] = "messages"
+    format_section: ClassVar[str]
 
     def __init__(
         self, endpoint: Endpoint, params: Json, schema: Json | None, tools: Sequence[ToolSpec]
     ) -> None:
         self.endpoint = endpoint
         self.body: Json = {"model": endpoint.model}
+        # The ways to ask for structured output, the strictest first. None leaves it to the prompt.
+        self.formats: list[Json | None] = []
         enforceable = bool(schema) and (not tools or endpoint.provider.schemas_with_tools)
         is_shown = schema is not None and enforceable and self.hold_to(schema)
         when = "When you have the final answer, give it as" if tools else "Answer with"
+        self.schema_in_words = f"{when} JSON only, matching this JSON Schema: {jsontext.as_text(schema)}"
         # For a model that would otherwise never see the whole schema.
         self.instruction = (
-            f"{when} JSON only, matching this JSON Schema: {jsontext.as_text(schema)}"
+            self.schema_in_words
             if schema and not (is_shown and endpoint.provider.schemas == "native")
             else None
         )
+        if self.names_format(params):
+            self.formats = []
         if tools:
             self.body["tools"] = list(map(self.tool, tools))
         for name, value in params.items():
@@ -109,8 +117,42 @@ class Wire:
         shares_a_section = name in ("output_config", "text", "reasoning") and ours and isinstance(value, dict)
         self.body[name] = {**self.body[name], **value} if shares_a_section else value
 
-    def headers(self, key: str | None) -> dict[str, str]:
-        return {"Authorization": f"Bearer {key}"} if key else {}
+    def names_format(self, params: Json) -> bool:
+        """A format that the job has set itself is sent as it is."""
+        section = params.get(self.format_section, {})
+        return not isinstance(section, dict) or "format" in section
+
+    def with_format(self, request: Json, wanted: Json | None) -> Json:
+        section = replaced(request[self.format_section], "format", wanted)
+        return replaced(request, self.format_section, section)
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        """Adds to the system prompt."""
+        raise NotImplementedError
+
+    def opening_parts(self, request: Json) -> list[Json]:
+        """The attachments and the text of the first question; nothing if it is only text."""
+        content = request[self.conversation][self._opening(request)]["content"]
+        return content if isinstance(content, list) else []
+
+    def with_opening_parts(self, request: Json, parts: list[Json]) -> Json:
+        messages = list(request[self.conversation])
+        messages[self._opening(request)] = {"role": "user", "content": parts}
+        return request | {self.conversation: messages}
+
+    def _opening(self, request: Json) -> int:
+        return 1 if request[self.conversation][0]["role"] == "system" else 0
+
+    def image_address(self, part: Json) -> str | None:
+        raise NotImplementedError
+
+    @property
+    def takes_pdf_addresses(self) -> bool:
+        return True
+
+    def fit_part(self, part: Json) -> Json:
+        """A part of a message as this server wants it. Raises Failure if it takes it in no form."""
+        return part
 
     def token_cap(self, written: str) -> str:
         raise NotImplementedError
@@ -140,7 +182,7 @@ class Wire:
         """`shares_system` says that every row has this system prompt."""
         raise NotImplementedError
 
-    def usage(self, usage: Json) -> Usage:
+    def usage(self, usage: Json, body: Json) -> Usage:
         raise NotImplementedError
 
     def read(self, body: Json, reply: Reply) -> bool:
@@ -148,13 +190,15 @@ class Wire:
         raise NotImplementedError
 
     def text_of(self, messages: Sequence[Json]) -> str:
-        """The answer in a reply's messages."""
+        """The text of a reply's messages."""
         raise NotImplementedError
 
 
-def answer_text(text: str) -> str:
-    thoughts = _THOUGHTS.match(text)
-    return (text[thoughts.end() :] if thoughts else text).strip()
+def replaced(holder: Json, name: str, value: Json | None) -> Json:
+    """A copy with that field, or without it if the value is empty."""
+    if value:
+        return holder | {name: value}
+    return {other: entry for other, entry in holder.items() if other != name}
 
 
 def refusal(reason: Any) -> Failure:

@@ -27,6 +27,7 @@ _SHAPES = [
         r"(://)[^\s/:@]*:[^\s/?#'\"]+(?=@)",
     )
 ]
+SHORTEST_KEY = 4
 MESSAGE_LIMIT = 2_000
 TRACEBACK_LIMIT = 20_000
 
@@ -52,16 +53,25 @@ def _spellings(value: str) -> set[str]:
 
 class Redactor:
     def __init__(self, environment: Mapping[str, str], key_names: Collection[str]) -> None:
-        values = {
+        self._values = {
             spelling
             for name, padded in environment.items()
-            if (len(value := padded.strip()) >= 4 and name in key_names) or _is_secret(name, value)
+            if (len(value := padded.strip()) >= SHORTEST_KEY and name in key_names) or _is_secret(name, value)
             for spelling in _spellings(value)
         }
+        self._compile()
+
+    def hide(self, secret: str) -> None:
+        """For a secret that no variable's name gives away, such as a token that a command has printed."""
+        if len(secret) >= SHORTEST_KEY and secret not in self._values:
+            self._values |= _spellings(secret)
+            self._compile()
+
+    def _compile(self) -> None:
         # A stand-in key such as "test" goes only as a whole word, so that "latest" stays.
         patterns = [
             re.escape(value) if len(value) >= 8 else rf"(?<![^\W_]){re.escape(value)}(?![^\W_])"
-            for value in sorted(values, key=len, reverse=True)
+            for value in sorted(self._values, key=len, reverse=True)
         ]
         self._known = re.compile("|".join(patterns) or "(?!)")
         # Rows that fail for one reason share a traceback.

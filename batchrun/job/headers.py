@@ -1,0 +1,38 @@
+"""`task.headers`, as written. Its variables are read only when a run starts."""
+
+import re
+from typing import Any
+
+from ..errors import UsageError
+from . import values as v
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_CREDENTIAL = re.compile(r"authorization|(api|subscription)[-_]?key|(auth|token|secret|password|cookie)$")
+_SET_BY_CLIENT = ("content-length", "content-type", "transfer-encoding")
+
+
+def headers(value: Any, where: str) -> dict[str, str]:
+    """No message shows a value, since it may be a key."""
+    if not isinstance(value, dict):
+        raise UsageError(f'{where} must be a mapping, as in {{X-Team: "${{TEAM}}"}}.')
+    return {name: _header(name, text, where) for name, text in v.mapping(value, where).items()}
+
+
+def _header(name: str, value: Any, where: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise UsageError(f"{where} has a name that no header can have. Use letters, digits and '-'.")
+    where = f"{where}.{name}"
+    if name.lower() in _SET_BY_CLIENT:
+        raise UsageError(f"{where} is set by batchrun. Remove it.")
+    if isinstance(value, int | float):
+        value = str(value).lower()
+    if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+        raise UsageError(f"{where} must be one line of ASCII text, in quotes.")
+    if "${" in VARIABLE.sub("", value):
+        raise UsageError(f"{where} has a '${{' that names no variable. Write it as ${{NAME}}.")
+    if _CREDENTIAL.search(name.lower()) and not VARIABLE.search(value):
+        raise UsageError(
+            f"{where} holds a credential, which would be stored with the job. "
+            "Put it in an environment variable, and write ${NAME} in its place."
+        )
+    return value

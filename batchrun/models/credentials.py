@@ -1,0 +1,130 @@
+"""The headers that say who is calling: the key, and the job's own."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+from ..errors import Failure, UsageError
+from ..job import command_line
+from ..job.headers import VARIABLE
+from ..job.settings import TaskSettings
+from .providers import Endpoint
+
+# Later versions refuse `temperature` on every model.
+ANTHROPIC_VERSION = "2023-06-01"
+COMMAND_TIMEOUT = 60.0
+
+
+class Credentials:
+    def __init__(self, settings: TaskSettings, endpoint: Endpoint, folder: Path, where: str) -> None:
+        if settings.api_key_env and settings.api_key_command:
+            raise UsageError(f"{where} has both api_key_env and api_key_command. Keep one.")
+        self._endpoint, self._folder, self._where = endpoint, folder, where
+        self._secrets: list[str] = []
+        self._hide: Callable[[str], None] = self._secrets.append
+        self._own = {name: self._filled(name, value) for name, value in (settings.headers or {}).items()}
+        self._command = self._find_command(settings.api_key_command) if settings.api_key_command else ()
+        self._renewing = asyncio.Lock()
+        # None until the command has run, which a run that only replays never needs.
+        self.headers: dict[str, str] | None = None
+        if not self._command:
+            variable = endpoint.key_variable
+            self.headers = self._with_key(_read(variable, endpoint.model) if variable else None)
+
+    @property
+    def can_renew(self) -> bool:
+        return bool(self._command)
+
+    def hide_with(self, hide: Callable[[str], None]) -> None:
+        """`hide` is given every secret, now and whenever there is a new one."""
+        self._hide = hide
+        for secret in self._secrets:
+            hide(secret)
+
+    async def renew(self, stale: dict[str, str] | None) -> dict[str, str]:
+        """Calls that were turned away together share one run of the command."""
+        async with self._renewing:
+            if self.headers is None or self.headers is stale:
+                token = await self._run_command()
+                self._hide(token)
+                self.headers = self._with_key(token)
+            return self.headers
+
+    def _with_key(self, key: str | None) -> dict[str, str]:
+        usual, key_header = {}, self._endpoint.provider.key_header
+        if self._endpoint.protocol == "messages":
+            usual["anthropic-version"] = ANTHROPIC_VERSION
+            key_header = "x-api-key"
+        elif self._command:
+            key_header = None
+        if key and key_header:
+            usual[key_header] = key
+        # Clouds and gateways take a token that expires only as a bearer token.
+        if key and (self._command or not key_header):
+            usual["Authorization"] = f"Bearer {key}"
+        replaced = {name.lower() for name in self._own}
+        return {name: value for name, value in usual.items() if name.lower() not in replaced} | self._own
+
+    def _filled(self, name: str, written: str) -> str:
+        values = {
+            variable: _read(variable, f"{self._where}.headers.{name}")
+            for variable in VARIABLE.findall(written)
+        }
+        self._secrets += values.values()
+        return VARIABLE.sub(lambda found: values[found[1]], written)
+
+    def _find_command(self, written: str | tuple[str, ...]) -> tuple[str, ...]:
+        where = f"{self._where}.api_key_command"
+        program, *arguments = command_line.split(written, where)
+        if not (found := shutil.which(self._folder / program if "/" in program else program)):
+            raise UsageError(
+                f"{where}: there is no executable {program!r}. Check its name, or give its path."
+            )
+        return (os.path.abspath(found), *arguments)
+
+    async def _run_command(self) -> str:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *self._command,
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=self._folder,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise self._no_key(f"cannot be started: {error.strerror}") from None
+        try:
+            printed, complaint = await asyncio.wait_for(process.communicate(), COMMAND_TIMEOUT)
+        except (TimeoutError, asyncio.CancelledError) as error:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+            if isinstance(error, TimeoutError):
+                raise self._no_key(f"did not end within {COMMAND_TIMEOUT:g}s") from None
+            raise
+        token = printed.decode(errors="replace").strip()
+        if process.returncode:
+            self._hide(token)
+            said = complaint.decode(errors="replace").strip() or "no message"
+            raise self._no_key(f"ended with exit {process.returncode}: {said}")
+        if not (token and token.isascii() and token.isprintable()):
+            raise self._no_key("must print the key, on one line, and nothing else")
+        return token
+
+    def _no_key(self, problem: str) -> Failure:
+        return Failure("Auth", f"{self._where}.api_key_command {problem}", unsent=True)
+
+
+def _read(variable: str, needed_by: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not value:
+        raise UsageError(f"{variable} is not set, and {needed_by} needs it. Export it under that name.")
+    if not (value.isascii() and value.isprintable()):
+        raise UsageError(f"{variable} holds characters that no API key or header has. Copy it again.")
+    return value
