@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..job import command_line
 from ..job.load import Job, load_job
 from ..job.resolve import every_task
-from ..models.providers import find_endpoint
+from ..models.providers import variables_read
 from ..review.exports import check_target
 from . import options
 
@@ -70,9 +70,7 @@ def crontab_line(
         )
     advice = ["Add that line with `crontab -e`."]
     models = [task for task in every_task(job.settings.task, job.fallbacks) if task.model]
-    if not env_file and (
-        keys := sorted(set(filter(None, (find_endpoint(task, "task").key_variable for task in models))))
-    ):
+    if not env_file and (keys := sorted({name for task in models for name in variables_read(task)})):
         advice.append(
             f"cron will not have {', '.join(keys)}. Put NAME=value in a file, and add --env-file FILE."
         )
@@ -102,6 +100,7 @@ def _checked(schedule: str) -> str:
 def _program_homes(job: Job) -> Iterator[str]:
     tasks = list(every_task(job.settings.task, job.fallbacks))
     commands = [job.settings.notify, *(task.command for task in tasks)]
+    commands += [task.api_key_command for task in tasks]
     commands += [tool.mcp.command for task in tasks for tool in task.tools if tool.mcp]
     for command in filter(None, commands):
         program = command_line.split(command, "command")[0]

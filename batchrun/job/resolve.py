@@ -25,7 +25,8 @@ from .settings import (
 TOOL_TIMEOUT = 120.0
 
 _KINDS = ("prompt", "python", "command", "steps")
-_ADDRESS = ("base_url", "api_key_env", "protocol")
+_KEY_SOURCES = ("api_key_env", "api_key_command")
+_ADDRESS = ("base_url", *_KEY_SOURCES, "headers", "protocol")
 _ENDPOINT = ("model", *_ADDRESS, "params", "price", "stream", "idle_timeout")
 _BOUNDS = ("max_steps", "max_tool_errors", "max_tool_result")
 _CONVERSATION = ("prompt", "system", "attachments", "tools", "reflect", *_BOUNDS)
@@ -99,6 +100,8 @@ def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
     # Another provider's model must not get this one's address, nor its key.
     if "base_url" not in raw and (not slash or (parent.model or model).startswith(f"{provider}/")):
         keys += _ADDRESS
+    if raw.keys() & _KEY_SOURCES:
+        keys = [key for key in keys if key not in _KEY_SOURCES]
     return keys + ["price"] * (model == (parent.model or model))
 
 

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from .. import jsontext
 from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
 from . import values as v
+from .headers import headers
 from .input_settings import InputSettings
 from .output import output_schema
 from .values import setting
@@ -37,7 +38,7 @@ def folder_name(value: Any, where: str) -> str:
     return name
 
 
-def _url(value: Any, where: str) -> str:
+def web_address(value: Any, where: str) -> str:
     url = v.text(value, where)
     if "@" in url.partition("//")[2].partition("/")[0]:
         raise UsageError(
@@ -133,8 +134,10 @@ class TaskSettings:
     system: str | None = setting(v.text)
     attachments: tuple[str, ...] = setting(v.list_of(v.text), ())
     model: str | None = setting(v.text)
-    base_url: str | None = setting(_url)
+    base_url: str | None = setting(web_address)
     api_key_env: str | None = setting(variable)
+    api_key_command: str | tuple[str, ...] | None = setting(command_words)
+    headers: dict[str, str] | None = setting(headers)
     protocol: str | None = setting(v.one_of("chat", "messages", "responses"))
     params: dict[str, Any] | None = setting(_params)
     price: PriceSettings | None = setting(_price)
