@@ -194,6 +194,7 @@ class Courier:
             work_id, key, text = outcomes.input_at(self._db, self._batch, row)
             try:
                 body, _ = self._task.request(Row(jsontext.loads(text)))
+                sent = self._task.model.as_sent(body)
             except Failure:
                 local.add(row)  # it fails with no call, and says why
                 continue
@@ -204,7 +205,7 @@ class Courier:
             if replays.dedupes and request in requests_out:
                 repeats.add(row)
                 continue
-            line = jsontext.encode(self._api.entry(f"{token}-{work_id}", body))
+            line = jsontext.encode(self._api.entry(f"{token}-{work_id}", sent))
             cost = self._task.model.pricing.cost(Usage(len(line) // 3, longest)) or 0.0
             left -= (estimate := max(cost * BATCH_RATE, dearest))
             if left < 0 or (entries and file.tell() + len(line) > self._api.most_bytes):

@@ -78,6 +78,9 @@ class Plan:
         names = [provider.key_variable for provider in PROVIDERS.values()]
         names += [route.settings.api_key_env for route in self.routes]
         self.redactor = Redactor(os.environ, set(filter(None, names)))
+        for route in self.routes:
+            if route.is_model:
+                cast("PromptTask", route.task).model.credentials.hide_with(self.redactor.hide)
         for key in self._budgets():
             if not self._model_lanes:
                 raise UsageError(f"{key} needs a prompt task: only there is the cost known. Remove it.")

@@ -12,6 +12,7 @@ from ..job.settings import TaskSettings
 from ..job.templates import Template
 from ..models.attachments import load_attachment
 from ..models.model import Model
+from ..models.thoughts import without_thoughts
 from ..models.wire import Json, Reply
 from .call import Call, Draft, StoredReply, Task
 
@@ -35,7 +36,8 @@ class PromptTask(Task):
         self.templates = [self._prompt, *filter(None, [self._system]), *self._attachments.templates]
         self._shares_system = "{{" not in (settings.system or "")
         self._streams = settings.stream
-        self.model = Model(settings, where)
+        self._wants_json = bool(settings.output)
+        self.model = Model(settings, folder, where)
 
     def question(self, row: Row, steps: dict[str, Any] | None) -> tuple[str, str]:
         """The system prompt and the prompt."""
@@ -91,7 +93,7 @@ class PromptTask(Task):
             turn: Json = {"correction": [], "messages": [{"role": "assistant", "content": text}], "calls": []}
         else:
             turn = jsontext.loads(stored.turn)
-            text = self.model.wire.text_of(turn["messages"])
+            text = self._answer(call, self.model.wire.text_of(turn["messages"]))
         if not (dialogue := call.subject.arguments):
             return text
         return _draft(dialogue, self.question(call.row(), call.subject.steps)[1], text, turn)
@@ -104,10 +106,17 @@ class PromptTask(Task):
         ]
 
     def _text(self, call: Call, reply: Reply) -> str:
-        call.usage, call.allowances, call.answer = reply.usage, reply.allowances, reply.text
+        call.usage, call.allowances = reply.usage, reply.allowances
+        call.answer = self._answer(call, reply.text)
         if reply.failure:
             raise reply.failure
-        return reply.text
+        return call.answer
+
+    def _answer(self, call: Call, text: str) -> str:
+        def is_wanted(tag: str) -> bool:
+            return not self._wants_json and tag in "".join(self.question(call.row(), call.subject.steps))
+
+        return without_thoughts(text, is_wanted)
 
     def describe(self, call: Call) -> str:
         return f"send {jsontext.dumps(self.question(call.row(), call.subject.steps)[1])}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .. import command_line
 from ..code import load_function, module_of, modules_behind
+from ..output import ClassSchema
 from ..resolve import every_task
 from ..settings import TaskSettings
 from .credentials import is_credential_file
@@ -36,6 +37,10 @@ class Reach:
                 yield from ((f"{where}.{key}", *part) for part in self._reference(code))
             elif code:
                 yield from ((f"{where}.{key}", *p) for p in object_parts(code, self._folder, self._state))
+        if isinstance(task.output, ClassSchema):
+            # Its validators shape the results, and are no part of its schema.
+            model = task.output.model
+            yield from ((f"{where}.output", *p) for p in object_parts(model, self._folder, self._state))
         if task.command:
             words = command_line.split(task.command, f"{where}.command")
             yield from ((f"{where}.command", *part) for part in self._command(words))
