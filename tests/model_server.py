@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import socket
 import threading
 import time
@@ -49,7 +50,9 @@ class Call:
 
     @property
     def protocol(self):
-        return {"completions": "chat"}.get(last := self.request.path.rpartition("/")[2], last)
+        return {"completions": "chat", "chat": "ollama"}.get(
+            last := self.request.path.rpartition("/")[2], last
+        )
 
     @property
     def messages(self):
@@ -66,6 +69,12 @@ class Call:
         kinds = ("tool", "tool_result", "function_call_output")
         return [b.get("output") or b["content"] for b in blocks if b.get("type", b.get("role")) in kinds]
 
+    @property
+    def format(self):
+        """How structured output is asked for, in any protocol."""
+        section = self.body.get("text") or self.body.get("output_config") or {}
+        return self.body.get("response_format") or section.get("format") or {}
+
     def whole(self, say):
         return WHOLE[self.protocol](say, len(self.messages))
 
@@ -73,10 +82,37 @@ class Call:
         return list(EVENTS[self.protocol](self.whole(say)))
 
     async def stream(self, events):
+        if self.protocol == "ollama":
+            lines = "".join(f"{json.dumps(event)}\n" for event in events)
+            return web.Response(text=lines, content_type="application/x-ndjson")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(self.request)
         await response.write(b"".join(map(framed, events)))
         return response
+
+
+def as_openai(call, answer):
+    """A model of OpenAI's that does not reason, with the refusals that are reported of it."""
+    if "reasoning.encrypted_content" in call.body.get("include", ()):
+        return error(400, "Encrypted content is not supported with this model.", param="include")
+    wanted = call.format.get("json_schema", call.format)
+    if wanted.get("strict") and "\\" in json.dumps(wanted["schema"], ensure_ascii=False):
+        problem = '" is not allowed in string literals for structured outputs (strict=true)'
+        return error(400, f"Invalid schema for response_format 'output': {problem}", param="response_format")
+    return answer
+
+
+def as_ollama(call, answer, context=100):
+    """As Ollama 0.24 does: a prompt that is too long is cut in silence, unless /api/chat is told not to."""
+    if call.protocol == "chat":
+        body = call.whole(answer)
+        if call.body.get("stream"):
+            marked = {"system_fingerprint": "fp_ollama"}
+            return call.stream([e if e == "[DONE]" else e | marked for e in call.events(answer)])
+        return body | {"system_fingerprint": "fp_ollama"}
+    if len(call.prompt) > context and call.body.get("truncate") is call.body.get("shift") is False:
+        return web.json_response({"error": "the input length exceeds the context length"}, status=400)
+    return answer
 
 
 def first_prompt(body):

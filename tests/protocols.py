@@ -197,8 +197,40 @@ def responses_events(body):
     return [{**event, "sequence_number": number} for number, event in enumerate(events)]
 
 
-WHOLE = {"chat": chat, "messages": messages, "responses": responses}
-EVENTS = {"chat": chat_events, "messages": messages_events, "responses": responses_events}
+def ollama(say, turn):
+    """Ollama's own /api/chat."""
+    message = {"role": "assistant", "content": say.text}
+    if say.thought:
+        message["thinking"] = say.thought
+    if say.calls:
+        message["tool_calls"] = [
+            {"id": f"call_{turn}_{n}", "function": {"index": n, "name": name, "arguments": given}}
+            for n, (name, given) in enumerate(say.calls)
+        ]
+    return {
+        "model": "m",
+        "message": message,
+        "done": True,
+        "done_reason": "length" if say.is_cut else "stop",
+        "prompt_eval_count": say.tokens[0],
+        "eval_count": say.tokens[1],
+    }
+
+
+def ollama_events(body):
+    message = body["message"]
+    first, second = _halves(message["content"])
+    yield {"model": "m", "message": message | {"content": first}, "done": False}
+    yield body | {"message": {"role": "assistant", "content": second}}
+
+
+WHOLE = {"chat": chat, "messages": messages, "responses": responses, "ollama": ollama}
+EVENTS = {
+    "chat": chat_events,
+    "messages": messages_events,
+    "responses": responses_events,
+    "ollama": ollama_events,
+}
 
 
 def framed(event):

@@ -106,8 +106,8 @@ def test_a_model_is_asked_again_and_told_why(server):
     assert (result["status"], result["output"]) == ("retried", {"team": "no"})
     first, second = (call.body for call in server.calls)
     assert first["response_format"]["json_schema"]["strict"] is True
-    assert second["messages"][1] == {"role": "assistant", "content": '{"team": "nobody"}'}
-    assert "'nobody' is not one of" in second["messages"][2]["content"]
+    assert second["messages"][-2] == {"role": "assistant", "content": '{"team": "nobody"}'}
+    assert "'nobody' is not one of" in second["messages"][-1]["content"]
 
 
 def test_each_provider_gets_its_own_spelling(server):

@@ -1,12 +1,14 @@
 """Tokens, prices and budgets."""
 
 import asyncio
+import contextlib
 import random
 
 import genai_prices
 import pytest
+from batch_server import BatchServer
 from project import QUICK, rows
-from protocols import Say
+from protocols import Say, chat
 
 import batchrun
 
@@ -26,6 +28,78 @@ def test_cost_is_the_list_price_with_cached_tokens_counted_once(server, model, p
     usage = genai_prices.Usage(input_tokens=prompt, output_tokens=56, cache_read_tokens=1_000)
     listed = genai_prices.calc_price(usage, name, provider_id=provider).total_price
     assert batch.summary["cost_usd"] == pytest.approx(2 * float(listed))
+
+
+def cost_of(server, usage=None, body=None, **task):
+    def reply(call):
+        whole = call.whole(Say("ok"))
+        return whole | {"usage": whole["usage"] | (usage or {}), **(body or {})}
+
+    server.reply = reply
+    return batchrun.run({"task": server.task(**task)}, rows(1)).summary["cost_usd"]
+
+
+def listed(model, context=None, **usage):
+    provider, name = model.split("/")
+    price = genai_prices.calc_price(
+        genai_prices.Usage(**usage), name, provider_id=provider, price_context=context
+    )
+    return pytest.approx(float(price.total_price))
+
+
+@pytest.mark.parametrize(
+    ("cost", "upstream", "more", "expected"),
+    [
+        (0, 0.09, {}, 0.09),
+        (0.01, 0.2, {"is_byok": True}, 0.21),
+        (0.2, 0.2, {}, 0.2),
+        (0.2, 0.19, {"is_byok": False}, 0.2),
+        (0.2, None, {}, 0.2),
+    ],
+)
+def test_openrouter_costs_its_fee_and_what_ones_own_provider_bills(server, cost, upstream, more, expected):
+    usage = {"cost": cost, "cost_details": {"upstream_inference_cost": upstream}, **more}
+    assert cost_of(server, usage, model="openrouter/a/m") == pytest.approx(expected)
+
+
+def test_the_jobs_own_price_wins_over_what_is_billed(server):
+    assert cost_of(server, {"cost": 0}, model="openrouter/a/m", price=PRICE) == pytest.approx(0.00014)
+
+
+def test_one_hour_cache_writes_and_searches_are_counted(server):
+    usage = {
+        "cache_creation_input_tokens": 3000,
+        "cache_creation": {"ephemeral_5m_input_tokens": 1000, "ephemeral_1h_input_tokens": 2000},
+        "server_tool_use": {"web_search_requests": 3},
+    }
+    model = "anthropic/claude-sonnet-5-6"
+    counts = {"cache_write_tokens": 3000, "cache_write_1h_tokens": 2000, "web_searches": 3}
+    assert cost_of(server, usage, model=model) == listed(model, input_tokens=3010, output_tokens=2, **counts)
+
+
+def test_the_searches_in_a_response_are_counted(server):
+    said = {"type": "message", "content": [{"type": "output_text", "text": "ok"}]}
+    body = {"output": [{"type": "web_search_call"}, {"type": "file_search_call"}, said]}
+    assert cost_of(server, body=body, model="openai/gpt-6-luna", protocol="responses") == listed(
+        "openai/gpt-6-luna", input_tokens=10, output_tokens=2, web_searches=1, storage_searches=1
+    )
+
+
+@pytest.mark.parametrize(("model", "share"), [("openai/gpt-4.1", 1), ("openai/gpt-5.3", 0.5)])
+def test_a_batch_costs_its_list_price_or_half_where_it_has_none(model, share):
+    answer = Say("ok", tokens=(2000, 10, 1500))
+
+    class Caching(BatchServer):
+        def _result(self, entry):
+            response = {"status_code": 200, "body": chat(answer, 0)}
+            return super()._result(entry) | {"response": response}
+
+    with contextlib.closing(Caching()) as provider:
+        provider.script(answer)
+        batch = batchrun.run({"task": provider.task(model=model, via="batch")}, rows(5))
+    usage = {"input_tokens": 2000, "output_tokens": 10, "cache_read_tokens": 1500}
+    live, mailed = listed(model, **usage).expected, listed(model, {"processing": "batch"}, **usage).expected
+    assert batch.summary["cost_usd"] == pytest.approx(3 * live + 2 * mailed * share)
 
 
 def test_failed_attempts_are_paid_for_and_reused_rows_are_not(project, server):

@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import contextlib
+import gc
 import http.server
 import os
+import platform
 import select
 import shutil
 import socket
@@ -16,13 +18,16 @@ from urllib.parse import urlsplit
 
 import pytest
 import trustme
+import truststore
 from aiohttp import web
-from project import QUICK, nonzero, read_csv, rows
+from project import QUICK, nonzero, read_csv, read_json_lines, rows
 from protocols import PROTOCOLS, Say
 
+import batchrun
 from batchrun.models.network import proxy_for
 
 NAME = "models.test"
+INTERNAL_ERROR_ALERT = bytes([21, 3, 3, 0, 2, 2, 80])
 KEY = "key-0123456789abcdef"
 
 
@@ -55,10 +60,16 @@ def tls(project, server, monkeypatch):
 
     class Front(socketserver.BaseRequestHandler):
         def handle(self):
+            if front.alerts:
+                front.alerts -= 1
+                self.request.recv(65_536)
+                self.request.sendall(INTERNAL_ERROR_ALERT)
+                return
             with contextlib.suppress(OSError), context.wrap_socket(self.request, server_side=True) as near:
                 relay(near, server.port)
 
     with serving(Front) as front:
+        front.alerts = 0
         yield front
 
 
@@ -172,6 +183,41 @@ def test_a_private_authority_is_trusted_only_when_a_variable_names_it(project, s
         )
     project.run(env=given(**{variable: "trusted" if variable == "SSL_CERT_DIR" else "ca.pem"}))
     assert len(server.calls) == 1
+
+
+def test_a_broken_handshake_is_tried_again(server, tls, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+    tls.alerts = 1
+    task = server.task(base_url=f"https://127.0.0.1:{tls.port}/v1")
+    batch = batchrun.run({"task": task, "retry": QUICK, "breaker": {"cooldown": 0.01}}, rows(2))
+    assert (batch.state, batch.counts["failed"], tls.alerts, len(server.calls)) == ("complete", 0, 0, 2)
+
+
+def test_on_macos_the_system_is_asked_whom_to_trust(server, tls, monkeypatch):
+    class Keychain(truststore.SSLContext):
+        def __init__(self, protocol):
+            super().__init__(protocol)
+            self.load_verify_locations("ca.pem")
+
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(truststore, "SSLContext", Keychain)
+    batch = batchrun.run({"task": server.task(base_url=f"https://127.0.0.1:{tls.port}/v1")}, rows(1))
+    assert nonzero(batch.counts) == {"succeeded": 1}
+
+
+def test_a_waiting_connection_is_kept_alive(project, server):
+    def reply(call):
+        peer = call.request.transport.get_extra_info("peername")
+        for found in gc.get_objects():
+            if type(found) is socket.socket and found.fileno() >= 0 and found.getsockname() == peer:
+                return str(bool(found.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)))
+        return "no socket"
+
+    server.reply = reply
+    assert (
+        read_json_lines(batchrun.run({"task": server.task()}, rows(1)).files["results"])[0]["output"]
+        == "True"
+    )
 
 
 def subject_hash(path):
