@@ -215,7 +215,7 @@ class Chat(Wire):
             count(details, "cache_write_tokens"),
             # A reply does not count its searches, and a call that asks for them is charged for one.
             web_searches=1 if "web_search_options" in self.body else 0,
-            billed=_billed(usage) if self.endpoint.is_served_by("openrouter") else None,
+            billed=_billed(usage) if "cost" in usage and self.endpoint.is_served_by("openrouter") else None,
         )
 
     def read(self, body: Json, reply: Reply) -> bool:
@@ -223,12 +223,11 @@ class Chat(Wire):
         if choice.get("error"):
             return False
         # OpenRouter may report a plain stop, and pass on the provider's own word beside it.
-        ending, native = choice.get("finish_reason") or "", choice.get("native_finish_reason") or ""
-        if failure := _known_bad_ending(ending) or _known_bad_ending(native):
-            reply.failure = failure
-            return True
-        if ending.lower() not in _WHOLE:
-            return False
+        ending, native = choice.get("finish_reason") or "", choice.get("native_finish_reason")
+        if native or ending != "stop":
+            reply.failure = _known_bad_ending(ending) or _known_bad_ending(native or "")
+            if reply.failure or ending.lower() not in _WHOLE:
+                return reply.failure is not None
         message = choice["message"]
         reply.text, reply.messages = self.text_of([message]), [message]
         if message.get("refusal"):

@@ -109,8 +109,9 @@ class Model:
         try:
             if counted := body.get("usage"):
                 usage = reply.usage = wire.usage(counted, body)
-                service = Service(body.get("service_tier") or "", counted.get("speed") or "", is_batched)
-                usage.cost = self.pricing.cost(usage, service)
+                if self.pricing.has_prices or usage.billed is not None:
+                    service = Service(body.get("service_tier") or "", counted.get("speed") or "", is_batched)
+                    usage.cost = self.pricing.cost(usage, service)
             if not body.get("error") and wire.read(body, reply):
                 return reply
         except (AttributeError, LookupError, TypeError, ValueError):

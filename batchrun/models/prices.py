@@ -93,6 +93,7 @@ class Pricing:
     def __init__(self, endpoint: Endpoint, own: PriceSettings | None) -> None:
         self._own = _Rates.of(own) if own else None
         self._model, self._list = endpoint.model, endpoint.provider.price_list
+        self.has_prices = bool(own or self._list)
 
     @property
     def is_known(self) -> bool:

@@ -29,6 +29,9 @@ _ANSWER_TAGS = {
 def without_thoughts(text: str, is_wanted: Callable[[str], bool]) -> str:
     """`is_wanted` says whether the job has asked for a tag, which then belongs to the answer."""
     answer = whole = text.strip()
+    # Most replies have no tag at all, and this is on the path of every call.
+    if not ("<" in whole or "THINK]" in whole or "◁" in whole):
+        return whole
     while (opening := _OPENING.match(answer)) and (opening[0] == "<think>" or not is_wanted(opening[0])):
         answer = answer.partition(_TAGS[opening[0]])[2].lstrip()
     if answer == whole:
