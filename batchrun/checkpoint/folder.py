@@ -15,6 +15,9 @@ from ..errors import JobLocked, UsageError, WriteError
 from ..files.folder import STATE_MARKER
 from .leftovers import end_leftovers
 
+FRAME_SHAPE = "frame.json"
+# What a run keeps up to date in each batch's folder.
+BATCH_FILES = ("results.csv", "results.jsonl", "failures.csv", "summary.json", FRAME_SHAPE)
 MOUNTS = Path("/proc/self/mounts")
 # SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
 _NETWORK_FILE_SYSTEM = re.compile(
@@ -76,7 +79,7 @@ class JobFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.db"
 
-    def _create(self) -> None:
+    def create(self) -> None:
         state = self.path.parent
         # A folder that the user filled is theirs; then only the job's own is closed and ignored.
         private = self.path if _has_other_files(state) else state
@@ -97,7 +100,7 @@ class JobFolder:
             if self.path in _held:
                 raise self._busy(_held[self.path])
             try:
-                self._create()
+                self.create()
                 lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             except OSError as error:
                 raise self._unusable(error) from None

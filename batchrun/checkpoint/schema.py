@@ -49,6 +49,8 @@ CREATE TABLE batches (
     stop_message TEXT,
     signature TEXT,            -- of every setting in its last run
     files_stamp TEXT,          -- of the outcomes that its files show
+    is_exact INTEGER NOT NULL DEFAULT 0,  -- results.exact in its last run
+    escaped INTEGER,           -- the cells that got a ' in its results; null until they are written that way
     created_at REAL NOT NULL,
     used_at REAL NOT NULL,
     UNIQUE (lineage_id, input_digest)
@@ -187,7 +189,8 @@ CREATE TABLE actions (
     label TEXT NOT NULL,       -- of what ran it, which may be a fallback
     within TEXT,               -- the task, step or tool that it is part of
     code TEXT,                 -- a digest of its function's name or its command, to know it under a new name
-    state TEXT NOT NULL CHECK (state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined')),
+    state TEXT NOT NULL CHECK (
+        state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined', 'waived')),
     idempotency_key TEXT NOT NULL,
     row_idempotency_key TEXT NOT NULL,
     row TEXT NOT NULL,         -- JSON: the row as it was

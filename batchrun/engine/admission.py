@@ -19,9 +19,8 @@ from ..files.rows import input_digest, read_rows, with_keys_in_digests
 from ..files.source import STDIN, Data, copy_input, storable_path
 from ..job.load import Job
 from ..job.row import Row, find_column
-from . import guards, naming
+from . import earlier_work, guards, naming
 from .choices import Choices
-from .earlier_replies import store_earlier_replies
 from .plan import Plan
 
 DRIFT_SAMPLE = 500
@@ -51,16 +50,20 @@ def from_input(
     notes = []
     if choices.go_back:
         if not (earlier := batches.lineage_for_task(db, name, today.version)):
-            raise UsageError("--go-back: no batch of this job has had this task. Use --keep or --redo.")
+            raise UsageError(
+                "--go-back: no batch of this job has had this task, or it was pruned. Use --keep or --redo."
+            )
         lineage = earlier
-    elif choices.redo:
-        lineage, note = _redo(db, lineage, batches.latest_batch(db, name), job, today.version)
-        notes.append(note)
+    latest = batches.latest_batch(db, name)
     with copy_input(data, settings, job.source.folder) as source:
         digest, attached = input_digest(source, settings), attachments_of(job)
+        if choices.redo:
+            of_this_input = batches.latest_batch(db, name, input_digest=digest)
+            lineage, note = _redo(db, lineage, [latest, of_this_input], job, today.version)
+            notes.append(note)
         # The same rows may name files that have changed, so only reading them tells which batch this is.
         stored = None if attached else _find(db, lineage, digest)
-        if stored and not always_stage:
+        if stored and stored.layout.is_checked and not always_stage:
             layout = stored.layout
             input_rows.use_batch(db, stored)
         else:
@@ -68,11 +71,16 @@ def from_input(
             # An action follows the key, so rows that differ only in an ignored key each need their own.
             if find_column(settings.key, settings.ignore) and (plan.declares_actions or has_acted(db, name)):
                 rows = with_keys_in_digests(rows)
-            staging.stage_rows(db, attached.identify(rows) if attached else rows, keyed=bool(settings.key))
+            staging.stage_rows(db, attached.identify(rows) if attached else rows, layout, latest)
         if attached:
             digest = jsontext.digest([digest, attached.digest])
             stored = _find(db, lineage, digest)
+        # An earlier release may have misread this same file, and then its batch is not the one to go on with.
+        if stored and not stored.layout.is_checked and not staging.is_staged(db, stored):
+            digest = jsontext.digest([digest, "read again"])
+            stored = _find(db, lineage, digest)
     path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
+    notes += layout.notes
     if settings.key and not stored:
         notes += _drift(db, lineage)
     return _checked(db, plan, Candidate(lineage, stored, digest, path, layout, today, notes), choices)
@@ -80,14 +88,12 @@ def from_input(
 
 def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:
     """A column such as an export's date changes every row, and so every row is paid for again."""
-    earlier = batches.find_batches(db, lineage_id=lineage.id)
+    earlier = [batch for batch in batches.find_batches(db, lineage_id=lineage.id) if batch.layout.rows]
     pairs = staging.sample_known_keys(db, earlier[0], DRIFT_SAMPLE) if earlier else []
     changed = Counter[str]()
     for before, after in pairs:
         was, now = Row(jsontext.loads(before)), Row(jsontext.loads(after))
-        changed.update(
-            name for name in {*now, *(old for old in was if old not in now)} if was.get(name) != now.get(name)
-        )
+        changed.update(name for name in now if name in was and was[name] != now[name])
     if len(pairs) > 2 and (
         columns := sorted(name for name, count in changed.items() if count > len(pairs) / 2)
     ):
@@ -103,7 +109,7 @@ def from_batch(db: Checkpoint, plan: Plan, batch: StoredBatch, choices: Choices)
     lineage, today, notes = batches.lineage_of(db, batch), _today(db, plan.job), []
     if choices.redo:
         current = _current_lineage(db, lineage.name, today.version)
-        lineage, note = _redo(db, current, batch, plan.job, today.version)
+        lineage, note = _redo(db, current, [batch], plan.job, today.version)
         notes.append(note)
     if stored := _find(db, lineage, batch.input_digest):
         input_rows.use_batch(db, stored)
@@ -119,8 +125,10 @@ def admit(
     """Store the batch if it is new, and begin a run on it."""
     job, lineage, version = plan.job, candidate.lineage, candidate.today.version
     with db.transaction():
-        if versions.is_from_format_1(db, version):
-            store_earlier_replies(db, plan, version)
+        earlier_work.store_replies(db, plan, version)
+        if earlier_work.record_actions(db, plan, version):
+            identities.link_rows(db, lineage.name, candidate.layout)
+        earlier_work.note_code(db, plan)
         versions.put_task(db, version, job)
         latest = batches.latest_batch(db, lineage.name)
         batch = candidate.stored or batches.add_batch(
@@ -163,12 +171,13 @@ def _current_lineage(db: Checkpoint, name: str, version: str) -> Lineage:
 
 
 def _redo(
-    db: Checkpoint, current: Lineage, earlier: StoredBatch | None, job: Job, version: str
+    db: Checkpoint, current: Lineage, before: list[StoredBatch | None], job: Job, version: str
 ) -> tuple[Lineage, str]:
-    """The lineage for --redo after that batch, and what to say of it."""
+    """The lineage for --redo after those batches, and what to say of it."""
     if current.is_open_redo and current.version == version:
         return current, "--redo goes on with the redo that is not complete yet."
-    has_changed = earlier and {earlier.version, *batches.good_by_version(db, earlier)} != {version}
+    earlier = list(filter(None, before))
+    has_changed = any({batch.version, *batches.good_by_version(db, batch)} != {version} for batch in earlier)
     note = "--redo starts a new redo: every row runs again."
     if job.model and has_changed:
         note += " A model call that is the same as before is replayed, at no cost."
@@ -184,7 +193,8 @@ def _checked(
     db: Checkpoint, plan: Plan, candidate: Candidate, choices: Choices, *, is_resumed: bool = False
 ) -> Candidate:
     job, lineage, layout = plan.job, candidate.lineage, candidate.layout
-    plan.check_columns(layout.columns, layout.hidden)
+    if layout.rows or layout.columns:  # JSON with no rows names no columns either.
+        plan.check_columns(layout.columns, layout.hidden)
     if not (choices.keep or choices.go_back):
         guards.check_task(db, job, candidate.today.version, lineage, candidate.stored, is_resumed=is_resumed)
     identities.link_rows(db, lineage.name, layout)

@@ -9,6 +9,7 @@ from .. import jsontext
 from ..errors import Failure
 from ..job.code import label
 from ..job.settings import FallbackSettings, TaskSettings
+from ..policy.breaker import Breaker
 from ..policy.rules import Rules
 from ..tasks.acceptance import Acceptance
 from ..tasks.call import Task
@@ -17,6 +18,10 @@ from .lane import Lane
 
 if TYPE_CHECKING:
     from ..tasks.prompt import PromptTask
+
+
+def code_digest(function_name: str) -> str | None:
+    return None if function_name == "lambda" else jsontext.digest(function_name)
 
 
 @dataclass
@@ -53,8 +58,8 @@ class Route:
     def code_digest(self) -> str | None:
         """What knows an action again after the job has given it another name."""
         settings = self.settings
-        if settings.python and label(settings.python) != "lambda":
-            return jsontext.digest(label(settings.python))
+        if settings.python:
+            return code_digest(label(settings.python))
         return jsontext.digest(settings.command) if settings.command else None
 
 
@@ -72,6 +77,8 @@ class Chain:
     check: UserFunction | None
     # The task around it goes on if it fails.
     is_optional: bool = False
+    # Where a model has a fallback that can take over: it opens when the model's answers are of no use.
+    answer_breaker: Breaker | None = None
 
     @property
     def name(self) -> str:

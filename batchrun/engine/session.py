@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import batches, calls, fixes, journal, outcomes, stale, submissions
+from ..checkpoint import batches, calls, fixes, identities, journal, outcomes, stale, submissions
 from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
@@ -96,7 +97,7 @@ def run_batch(
                     with contextlib.closing(_progress(folder, batch, scheduler, request)) as progress:
                         drive(scheduler, signals, db.sync, progress)
                     records.commit()
-                    stop, unfinished = scheduler.floor.stop, scheduler.left_work
+                    stop, unfinished = scheduler.tally.final(scheduler.floor.stop), scheduler.left_work
             except WriteError as error:
                 stop = _write_failed(error)
             state = "partial" if not unfinished else "interrupted" if signals else "stopped"
@@ -141,6 +142,8 @@ def _prepare(
         job=job.source.to_json(),
         fields=list((job.settings.task.output or {}).get("properties", ())),
         output_path=output and str(output),
+        is_exact=job.settings.results.exact,
+        escaped=batch.escaped if batch.is_exact == job.settings.results.exact else None,
     )
     folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch
@@ -170,7 +173,7 @@ def _scheduler(
         batch.layout.key_column,
         settings.task.on_change,
         request.selection.overruled,
-        {(chain.kind, chain.name) for chain in plan.chains if chain.acts},
+        {(chain.kind, chain.name): chain.main.code_digest for chain in plan.chains if chain.acts},
         has_attachments=any(part.attachments for part in parts_of(settings.task)),
     )
     scheduler = Scheduler(
@@ -201,6 +204,9 @@ def _apply(db: Checkpoint, batch: StoredBatch, edits: Edits, records: journal.Jo
             for change in changes:
                 records.event(journal.Event("edit", "input", f"edited {change}", time.time(), work_id, key))
         fixes.show_fixes(db, batch)
+        if fixes.use_fixed_keys(db, batch, {row: fixed for row, _, fixed, _ in edits.fixes}):
+            identities.note_last_seen(db, batch)
+            identities.link_rows(db, batches.lineage_of(db, batch).name, batch.layout)
         records.commit()
         return batches.update_batch(db, batch, files_stamp=None)
 
@@ -224,6 +230,10 @@ def _finish(
         return {"state": state, "stop_reason": stop and stop.reason, "stop_message": stop and stop.message}
 
     totals = outcomes.totals(db, batch)
+    if db.is_gone:
+        values = ended("stopped", Stop("write_failed", f"{db.path} was deleted or replaced during the run."))
+        summary = summarize(folder, db, batches.update_batch(db, batch, **values), totals)
+        return summary | {"stop_message": f"{values['stop_message']}\n{_put_back(folder, db, run_id)}"}
     if state == "partial" and not totals.counts["pending"]:
         state = "complete"
     try:
@@ -232,7 +242,7 @@ def _finish(
             batches.end_run(db, run_id)
         db.sync()
         summary = publish(folder, db, batch, totals)
-        if state == "complete":
+        if state == "complete" and batch.layout.rows:
             batches.close_redo(db, batch.lineage_id)
         return summary
     except WriteError as error:
@@ -241,6 +251,24 @@ def _finish(
             with contextlib.suppress(WriteError):
                 batches.update_batch(db, batch, **failed)
         return summarize(folder, db, batch, totals) | failed
+
+
+def _put_back(folder: JobFolder, db: Checkpoint, run_id: int) -> str:
+    """This process has the only copy of results that were paid for. Returns what became of it."""
+    is_replaced = db.path.exists()
+    path = db.path.with_name(f"rescued-{os.getpid()}.db") if is_replaced else db.path
+    try:
+        folder.create()
+        batches.end_run(db, run_id)
+        # A log that is left of the old file would be taken for the new one's.
+        for suffix in ("-wal", "-shm"):
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+        db.save_as(path)
+    except (OSError, WriteError) as error:
+        return f"What it held could not be saved: {error}"
+    if is_replaced:
+        return f"What it held is saved as {path}."
+    return "It has been put back, with every result. Run again to go on, or delete it again to start afresh."
 
 
 @contextlib.contextmanager
