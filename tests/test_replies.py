@@ -63,12 +63,17 @@ def test_only_a_known_good_ending_succeeds(server):
         "content_filter: RECITATION": "Refused",
         "SAFETY": "Refused",
         "MAX_TOKENS": "Truncated",
-        "something_new": "Server",
     }
     routed = completion("half")
     routed["choices"][0]["native_finish_reason"] = "MAX_TOKENS"
     replies = [*(completion("half", ending) for ending in endings), routed]
     assert outcomes(server, replies) == [*endings.values(), "Truncated"]
+
+
+def test_an_unknown_ending_is_tried_again(server):
+    server.reply = lambda call: completion("half", "something_new") if call.repeat == 1 else "whole"
+    batch = batchrun.run({"task": server.task(), "retry": QUICK}, rows(1))
+    assert (read_json_lines(batch.files["results"])[0]["output"], len(server.calls)) == ("whole", 2)
 
 
 def test_json_is_accepted_where_it_has_one_reading(server):
