@@ -14,6 +14,7 @@ from ..job.settings import TaskSettings
 from ..job.templates import Template
 from ..models.attachments import load_attachment
 from ..models.model import Model
+from ..models.thoughts import without_thoughts
 from ..models.wire import Json, Reply
 from ..policy.exceptions import classify_exception, is_out_of_threads
 from .call import Call, Draft, StoredReply, Task
@@ -41,7 +42,8 @@ class PromptTask(Task):
         self._shares_system = not (self._system and "{{" in "".join(self._system.sources))
         self._reads_row = any(template.reads for template in self.templates)
         self._streams = settings.stream
-        self.model = Model(settings, where)
+        self._wants_json = bool(settings.output)
+        self.model = Model(settings, folder, where)
 
     def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
         super().check_columns(columns, hidden)
@@ -126,7 +128,7 @@ class PromptTask(Task):
             turn: Json = {"correction": [], "messages": [{"role": "assistant", "content": text}], "calls": []}
         else:
             turn = jsontext.loads(stored.turn)
-            text = self.model.wire.text_of(turn["messages"])
+            text = self._answer(call, self.model.wire.text_of(turn["messages"]))
         if not (dialogue := call.subject.arguments):
             return text
         return _draft(dialogue, self.question(call.row(), call.subject.steps)[1], text, turn)
@@ -139,10 +141,17 @@ class PromptTask(Task):
         ]
 
     def _text(self, call: Call, reply: Reply) -> str:
-        call.usage, call.allowances, call.answer = reply.usage, reply.allowances, reply.text
+        call.usage, call.allowances = reply.usage, reply.allowances
+        call.answer = self._answer(call, reply.text)
         if reply.failure:
             raise reply.failure
-        return reply.text
+        return call.answer
+
+    def _answer(self, call: Call, text: str) -> str:
+        def is_wanted(tag: str) -> bool:
+            return not self._wants_json and tag in "".join(self.question(call.row(), call.subject.steps))
+
+        return without_thoughts(text, is_wanted)
 
     def describe(self, call: Call) -> str:
         return f"send {jsontext.dumps(self.question(call.row(), call.subject.steps)[1])}"
