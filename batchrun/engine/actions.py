@@ -72,11 +72,16 @@ def conclude(item: Item, action_id: int, outcome: str | Failure) -> None:
         item.actions.put(action._replace(state=ActionState.DONE, output=outcome))
     elif outcome.uncertain:
         return
-    elif outcome.type in REJECTED_TYPES:  # a call whose output was unusable has still acted
+    elif _has_acted(outcome):
         item.actions.put(action._replace(state=ActionState.DONE))
     else:
         item.actions.put(action._replace(state=ActionState.NOT_DONE))
     item.floor.wake()
+
+
+def _has_acted(failure: Failure) -> bool:
+    """A call whose output was unusable has still acted. One that a server refused with a status has not."""
+    return failure.type in REJECTED_TYPES and not failure.status
 
 
 async def act(piece: Piece, route: Route, call: Call) -> Any:
@@ -85,7 +90,7 @@ async def act(piece: Piece, route: Route, call: Call) -> Any:
     try:
         output = storable(await route.task.run(call))
     except Failure as failure:
-        if piece.chain.kind != "tool" or failure.type not in REJECTED_TYPES or failure.uncertain:
+        if piece.chain.kind != "tool" or not _has_acted(failure) or failure.uncertain:
             conclude(piece.item, action.id, failure)
             raise
         # Told that it had failed, the model would ask for it again.

@@ -52,6 +52,7 @@ _BAD_KEY = _any_of("API_KEY_INVALID|valid API key|invalid_api_key")
 _NO_MODEL = _any_of("model_not_found|model not exist|is not a valid model|model identifier is invalid")
 _BAD_SETUP = _any_of(
     "unsupported_parameter|unsupported_value|unknown_parameter|invalid_json_schema|data_residency_mismatch",
+    "does not support (tools|thinking)",
     "Unrecognized request argument|Unknown name|Extra inputs are not permitted",
     r'"param":"(response_format|text\.format|tools|tool_choice|temperature|top_p|reasoning)',
     # Anthropic has no `param`, and begins its message with the field.

@@ -1,5 +1,6 @@
 """Whether an output is a result: storable, not empty, and true to the schema."""
 
+import re
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +96,7 @@ class Acceptance:
             return jsontext.loads(json_answers.with_backslashes_kept(text) if is_json_like else text)
         except (ValueError, RecursionError) as error:
             problem = str(error).removeprefix("JSON is malformed: ")
-            raise Failure("Invalid", f"the output is not JSON ({problem}): {text[:300]}") from None
+            raise Failure("Invalid", f"the output is not JSON ({problem}): {_start_of(text)}") from None
 
     def _only_answer(self, pieces: list[str]) -> str:
         answers: list[str] = []
@@ -154,3 +155,8 @@ def _replaced(value: Any, path: list[str | int], new: str) -> Any:
         return new
     value[path[0]] = _replaced(value[path[0]], path[1:], new)
     return value
+
+
+def _start_of(text: str) -> str:
+    """Cut between words: half of a key would get past the redactor."""
+    return text if len(text) <= 300 else re.sub(r"[\w-]+$", "", text[:300]) + "..."
