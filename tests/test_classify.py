@@ -408,3 +408,8 @@ REQUESTS, TOKENS = "x-ratelimit-{}-requests", "x-ratelimit-{}-tokens"
 )
 def test_rate_limit_headers(headers, expected):
     assert allowances(headers, NOW) == [Allowance(*fields) for fields in expected]
+
+
+def test_a_model_that_cannot_take_tools_fails_every_row_alike():
+    body = openai("registry.example/library/small:latest does not support tools", type="api_error")
+    assert classify_reply(400, {}, body, NOW).type == "Fatal"

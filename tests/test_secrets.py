@@ -5,6 +5,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
+import batchrun
 from batchrun.errors import Failure
 from batchrun.policy.secrets import MESSAGE_LIMIT, TRACEBACK_LIMIT, Redactor
 
@@ -123,3 +124,10 @@ def test_a_huge_error_takes_little_time(piece):
     started = time.process_time()
     BARE.text(piece * 50_000)
     assert time.process_time() - started < 2
+
+
+def test_a_key_is_not_cut_in_half_where_an_answer_is_quoted(project, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", KEY)
+    task = {"command": ["sh", "-c", "printf '%280s %s' x $SHOP_TOKEN | tr ' ' ."], "output": {"n": "integer"}}
+    (error,) = batchrun.run({"task": task}, [{"id": 1}]).summary["errors"]
+    assert error["type"] == "Invalid" and KEY[:8] not in error["message"]

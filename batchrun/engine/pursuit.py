@@ -1,7 +1,6 @@
 """The attempts on one route: wait for a turn, call, judge the error, wait, call again."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable
 from typing import Any
@@ -9,20 +8,19 @@ from typing import Any
 from .. import jsontext
 from ..checkpoint.actions import ActionState
 from ..checkpoint.calls import StoredCall
-from ..checkpoint.submissions import Mailed
 from ..errors import PERSON_TYPES, REJECTED_TYPES, Failure
 from ..files.suggestions import suggestion
 from ..job.values import show_duration
 from ..policy.gate import Ticket
 from ..policy.rules import Rule, Tries, suggests_outage
-from ..policy.silence import Blame
 from ..tasks.acceptance import storable
 from ..tasks.call import Call, Draft, StoredReply
 from ..tasks.python import UserFunction
 from . import actions
 from .floor import STUCK_GRACE, Withdrawn
-from .item import Good, Lost, Piece, calls_around, piece_of
-from .replay import request_digest, request_of
+from .item import Good, Lost, Piece
+from .probing import Probing
+from .replaying import replay_or_call, store_reply
 from .routes import Route
 
 # A row that keeps meeting outages may be their cause, so only this many of its calls are forgiven.
@@ -45,12 +43,9 @@ async def check(function: UserFunction, call: Call, output: str) -> None:
 class Pursuit:
     _tries: Tries | None = None
     _rejected: tuple[str, str] | None = None
-    _has_failed = False
     _forgiven = 0
-    # When its first call that may have met an outage began, and how often it has probed since its attempts
-    # ran out.
-    _first_failed_at = math.inf
-    _probes = 0
+    # Made at its first failure that may be an outage's.
+    _probing: Probing | None = None
 
     def __init__(self, piece: Piece, route: Route, error: Failure | None = None) -> None:
         """`error` is why a fallback is needed."""
@@ -67,36 +62,8 @@ class Pursuit:
             and self._route.prompt
             and not (item.mailed or item.wants_fresh_answers)
         ):
-            return self._replay_or_call(ticket)
+            return replay_or_call(self._piece, self._route, ticket, self._replay, self._call)
         return self._call(ticket)
-
-    async def _replay_or_call(self, ticket: Ticket | None) -> Good | Lost:
-        piece, route, replays = self._piece, self._route, self._floor.replays
-        # With `dedupe`, another row may have stored the reply since the scheduler looked.
-        lookup = piece.lookup if piece.lookup and not replays.dedupes else piece.look_up(route)
-        piece.lookup = None
-        while lookup.stored or lookup.request in replays.in_flight:
-            self._give_back(ticket)
-            ticket = None
-            if not lookup.stored:
-                await self._floor.sleep(self._item, math.inf, or_until=replays.in_flight[lookup.request])
-            elif ending := await self._replay(lookup.stored):
-                return ending
-            elif replays.dedupes:
-                replays.rejected.add(lookup.stored.id)
-            else:
-                break
-            lookup = piece.look_up(route)
-        if not (replays.dedupes and lookup.request):
-            return await self._call(ticket)
-        with replays.asking(lookup.request):
-            ending = await self._call(ticket)
-            await self._floor.committed()  # the rows that wait read its reply from the checkpoint
-        return ending
-
-    def _give_back(self, ticket: Ticket | None) -> None:
-        if ticket:
-            self._route.lane.gate.withdraw(ticket)
 
     async def _replay(self, stored: StoredCall) -> Good | Lost | None:
         """Returns None if today's schema or `check` rejects the reply."""
@@ -121,7 +88,8 @@ class Pursuit:
         route, item = self._route, self._item
         while True:
             if (route.needs_look_back or item.was_in_doubt) and (ending := await self._look_back()):
-                self._give_back(ticket)
+                if ticket:
+                    route.lane.gate.withdraw(ticket)
                 return ending
             if item.mailed:
                 ticket = Ticket(time.monotonic(), 0, 0, 0, probe=False)
@@ -145,23 +113,10 @@ class Pursuit:
                 self._leave(ticket, call)
                 self._use_attempt()
                 if route.prompt:
-                    self._store_reply(call, mailed)
+                    store_reply(self._piece, route, call, mailed)
                 if call.taken or item.has_actions:
                     return await self._last_doubt(None) or self._with_marks(call, output)
                 return Good(output, route.name, version=mailed.version if mailed else None)
-
-    def _store_reply(self, call: Call, mailed: Mailed | None) -> None:
-        piece, route, scope = self._piece, self._route, self._floor.replays.scope
-        assert route.prompt
-        if mailed:
-            request = mailed.request
-        elif call.request and not call.rejected:
-            request = request_digest(scope, route.prompt, call.request)
-        else:
-            # It answers the first request, so that a replay need not pay for the rejected reply again.
-            request = request_of(scope, piece.question(route), piece.input)
-        if request and call.reply:
-            self._floor.journal.put_call(request, piece.asker, *call.reply)
 
     async def _produce(self, call: Call) -> str:
         route = self._route
@@ -222,7 +177,7 @@ class Pursuit:
             return route.lane.gate.enter(time.monotonic(), counted=False)
         began, openings = time.monotonic(), breaker.openings - breaker.is_open
         counted, patient = (
-            self._item.is_witness and not self._has_failed,
+            self._item.is_witness and not self._probing,
             route.is_vital and self._piece.is_patient,
         )
         ticket = await self._floor.turn(self._item, route.lane, counted=counted, patient=patient)
@@ -293,8 +248,8 @@ class Pursuit:
         may_be_outage = suggests_outage(failure, rule) and not (route.has_parts or call.mailed)
         self._leave(ticket, call, failure, may_be_outage)
         if may_be_outage:
-            self._has_failed, self._first_failed_at = True, min(self._first_failed_at, ticket.started)
-            route.lane.gate.silence.failed(item.queued.row, ticket.started, item.queued.deferrals)
+            self._probing = self._probing or Probing(self._piece, route)
+            self._probing.note_failure(ticket.started)
         if failure.type in REJECTED_TYPES:
             self._reject(call, failure)
 
@@ -333,15 +288,10 @@ class Pursuit:
             resumed = self._is_the_item and item.queued.work_status == "pending" and not route.has_parts
             self._tries = Tries(ticket.started, item.queued.attempts if resumed else 0)
         wait = None if still_running else self._tries.next_wait(failure, rule, time.monotonic())
-        if wait is None and may_be_outage and not still_running and self._is_still_silent(failure, rule):
+        probing = self._probing if may_be_outage and not still_running else None
+        if wait is None and probing and probing.should_go_on(failure, rule):
             note("outage", "wait for the endpoint; no attempt used")
-            self._probes += 1
-            await self._floor.sleep(item, route.lane.gate.silence.pause(self._probes - 1))
-            # If the endpoint has come back meanwhile, only what the next call meets can be held against it.
-            if route.lane.gate.silence.answered_at >= self._first_failed_at:
-                self._first_failed_at = -math.inf
-            else:
-                self._first_failed_at = math.inf
+            await probing.wait()
             return None
         if rule.uses_attempts and (wait is not None or rule.then != "stop"):
             self._use_attempt()
@@ -382,29 +332,6 @@ class Pursuit:
             self._item.suspected = True
             return True
         return False
-
-    def _is_still_silent(self, failure: Failure, rule: Rule) -> bool:
-        """Whether a row that has run out of attempts is to probe again. Raises Withdrawn to stop the run."""
-        item, silence = self._item, self._route.lane.gate.silence
-        if silence.answered_at >= self._first_failed_at:
-            return False
-        # A job's own rule is obeyed, and a row that has failed before loses nothing by failing again.
-        may_wait = rule.name == "default" and item.queued.work_status != "failed" and self._has_nothing_else()
-        blame = silence.blame(failure, rule.retry, time.monotonic()) if may_wait else Blame.ROW
-        if blame is Blame.ROW:
-            item.is_unproven = silence.stops > 0
-            return False
-        item.suspected = True
-        if blame is Blame.ENDPOINT:
-            self._floor.halt_for_outage(self._floor.plan.job.settings.breaker.give_up, failure)
-            raise Withdrawn
-        return True
-
-    def _has_nothing_else(self) -> bool:
-        """A fallback's constant does not count: the real answer is worth waiting for."""
-        chains = [self._piece.chain, *(piece_of(call).chain for call in calls_around(self._piece.within))]
-        spares = (spare for chain in chains for spare in chain.fallbacks)
-        return self._route.is_vital and all(not isinstance(s, Route) and s.kind == "value" for s in spares)
 
     async def _has_ended(self, call: Call) -> bool:
         """A thread cannot be killed, and the same row must never run twice at once."""
