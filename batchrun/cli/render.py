@@ -163,7 +163,8 @@ def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[st
         )
         path = _near(summary["files"]["failures"])
         yield f"\n{rest}Every failed row: {path}"
-        yield f"Edit its cells, then: {_command(summary, 'retry', then=('--from', path))}"
+        if any(cause["type"] not in PERSON_TYPES for cause in causes):
+            yield f"Edit its cells, then: {_command(summary, 'retry', then=('--from', path))}"
 
 
 def list_lines(summaries: list[Summary]) -> Iterator[str]:
