@@ -102,20 +102,22 @@ def test_a_model_that_gives_only_blanks_is_passed_over_and_asked_again_in_the_ne
         "breaker": {"cooldown": 60},
     }
     assert run(server, rows(300), **settings).summary["fallbacks"] == 300
-    assert len(server.calls) < 3 * 50
+    assert len(server.calls) < 3 * 60
     server.reply = lambda call: "ok"
-    assert run(server, rows(301), **settings).summary["fallbacks"] < 50
+    assert run(server, rows(301), **settings).summary["fallbacks"] < 60
 
 
-def test_a_model_that_answers_again_is_used_again(server):
-    server.reply = lambda call: "" if int(call.prompt[4:]) < 40 else "ok"
+def test_a_stretch_of_blanks_costs_few_good_rows_their_answer(server):
+    server.reply = lambda call: "" if 50 <= int(call.prompt[4:]) < 90 else "ok"
+    batch = run(server, rows(400), fallback=[{"python": guess}], concurrency=2)
+    assert 40 <= batch.summary["fallbacks"] <= 50
 
-    async def slow_guess(row):
-        await asyncio.sleep(0.005)
-        return "guess"
 
-    batch = run(server, rows(300), fallback=[{"python": slow_guess}], concurrency=2)
-    assert read_json_lines(batch.files["results"])[-1]["output"] == "ok"
+def test_a_blank_row_is_skipped_even_while_its_model_is_down(server):
+    server.stop()
+    records = [*rows(3), {"id": "blank", "text": " "}]
+    batch = run(server, records, fallback=[{"python": guess}], concurrency=1, breaker={"cooldown": 60})
+    assert nonzero(batch.counts) == {"retried": 3, "skipped": 1}
 
 
 def test_a_functions_guess_from_an_outage_is_replaced_in_the_next_batch_and_no_other_is(server):

@@ -107,3 +107,26 @@ def test_nan_is_null_and_the_word_stays_a_word(read, name):
     found = read(json.dumps(row if name == "in.jsonl" else [row]), name)
     assert found == [row | {"a": None, "b": ["-inf"]}]
     assert json.loads(Path("out.jsonl").read_text())["input"] == found[0]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"texts": ["a", "b"], "warnings": [], "count": 2},
+        {"ticket": "T1", "message": "hi", "attachments": []},
+        {"error": "unauthorized", "errors": []},
+        {"status": "failed", "items": []},
+    ],
+)
+def test_an_empty_list_beside_other_content_is_no_quiet_night(read, value):
+    with pytest.raises(batchrun.UsageError, match=r"input\.records"):
+        read(value)
+
+
+def test_an_empty_list_that_is_only_described_is_a_quiet_night(read):
+    assert read({"status": "ok", "count": 0, "next": None, "exported_at": "2027-01-04", "items": []}) == []
+
+
+def test_numbered_inner_keys_do_not_say_which_way_a_table_lies(read):
+    with pytest.raises(batchrun.UsageError, match=r"input\.orient"):
+        read({"alice": {"q1": "a", "q2": "b"}, "bob": {"q1": "c", "q2": "d"}})

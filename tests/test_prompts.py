@@ -187,3 +187,10 @@ def test_the_command_line_takes_a_prompt_file(project, server):
     assert "--prompt '{file: prompt.txt}'" in project.cli(*run, "prompt.txt", code=2).stderr
     project.cli(*run, "{file: prompt.txt}")
     assert sent(server) == ["Say row 0"]
+
+
+def test_an_included_files_loop_variable_hides_no_column(project, server):
+    project.write("examples.txt", "{% for text in ['a', 'b'] %}{{ text }}{% endfor %}")
+    task = server.task(prompt="{% include 'examples.txt' %} {{ text }}{{ note }}")
+    batchrun.run({"task": task}, [{"text": "mine", "note": ""}])
+    assert sent(server) == ["ab mine"]

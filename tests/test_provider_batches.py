@@ -264,3 +264,15 @@ def test_submitted_rows_outlive_another_input_a_prune_and_a_changed_prompt(proje
     project.cli("resume", first, "--keep", "--set", "task.prompt=Now {{ text }}")
     lines = project.cli("export", first, "--format", "jsonl").stdout.splitlines()
     assert len({json.loads(line)["version"] for line in lines}) == 1
+
+
+def test_a_later_run_submits_in_the_form_that_the_server_was_found_to_take(provider):
+    refusal = {"message": "Unsupported value", "param": "response_format"}
+    provider.reply = lambda call: (
+        error(400, **refusal) if call.format["type"] == "json_schema" else '{"n": 1}'
+    )
+    provider.is_done = False
+    for count in (5, 8):
+        batchrun.run({"task": provider.task(via="batch", output={"n": "integer"})}, rows(count), wait=False)
+    uploads = [content for name, content in provider.files.items() if name.startswith("file")]
+    assert [upload.count(b'"json_object"') for upload in uploads] == [2, 3]

@@ -280,3 +280,17 @@ def test_a_key_command_that_fails_stops_the_run_with_no_call(server, script, sai
     batch = run(server, api_key_command=["sh", "-c", script])
     assert (nonzero(batch.counts), server.calls) == ({"pending": 3}, [])
     assert said in batch.summary["stop_message"]
+
+
+def test_a_passing_fault_that_names_the_grammar_does_not_weaken_the_format(server):
+    server.reply = lambda call: error(500, "grammar worker crashed") if len(server.calls) == 1 else BUG
+    run(server, output=TEAM)
+    assert {call.format["type"] for call in server.calls} == {"json_schema"}
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+def test_a_gateway_that_turns_out_to_front_ollama_costs_no_answer(server, status):
+    server.reply = lambda call: (
+        as_ollama(call, Say("ok")) if call.protocol == "chat" else web.Response(status=status)
+    )
+    assert (outcomes(run(server)), len(server.calls)) == (["ok"] * 3, 4)

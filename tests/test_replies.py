@@ -118,7 +118,14 @@ def test_other_shapes_of_output(server, output, cases):
 def test_a_single_backslash_is_never_stored_as_a_control_character(server):
     kept = [r"\frac{a}{2}", r"2 \times \beta", r"\alpha \neq \theta", r"\(\text{m}\right)", r"\underline{x}"]
     doubtful = [r"$\nu$", r"$E=h\nu$", r"x \to y", r"C:\temp", r"\frac{1}{2}\nu"]
-    right = ["one\ntwo\tthree\r\n", "\\frac{a}{2}\nso", "name\ttext", "Q:\nthe é", "end\n\fPage 2"]
+    right = [
+        "Styles:\nmid-century",
+        "one\ntwo\tthree\r\n",
+        "\\frac{a}{2}\nso",
+        "name\ttext",
+        "Q:\nthe é",
+        "end\n\fPage 2",
+    ]
     cases = {f'{{"text": "{text}"}}': {"text": text} for text in kept}
     cases |= {f'{{"text": "{text}"}}': "Invalid" for text in doubtful}
     check(server, cases | {json.dumps({"text": t}): {"text": t} for t in right}, output={"text": "string"})

@@ -235,6 +235,14 @@ CREATE TABLE remote_files (
     PRIMARY KEY (address, path)
 );
 
+CREATE TABLE request_forms (
+    -- The plainer form that a server wants a task's requests in, for runs that submit with no live call.
+    address TEXT NOT NULL,
+    version TEXT NOT NULL,
+    form TEXT NOT NULL,        -- JSON
+    PRIMARY KEY (address, version)
+);
+
 CREATE TABLE queue_limits (
     -- How many requests to submit at a time, where a provider's queue has been full.
     address TEXT NOT NULL,

@@ -154,6 +154,17 @@ def forget_file(db: Checkpoint, address: str, path: str) -> None:
         db.execute("DELETE FROM remote_files WHERE address = ? AND path = ?", (address, path))
 
 
+def request_form(db: Checkpoint, address: str, version: str) -> str | None:
+    query = "SELECT max(form) FROM request_forms WHERE address = ? AND version = ?"
+    form: str | None = db.execute(query, (address, version)).fetchone()[0]
+    return form
+
+
+def set_request_form(db: Checkpoint, address: str, version: str, form: str) -> None:
+    with db.transaction():
+        db.execute("INSERT OR REPLACE INTO request_forms VALUES (?, ?, ?)", (address, version, form))
+
+
 def queue_limit(db: Checkpoint, address: str, model: str, since: float) -> int | None:
     query = "SELECT max(size) FROM queue_limits WHERE address = ? AND model = ? AND learnt_at > ?"
     size: int | None = db.execute(query, (address, model, since)).fetchone()[0]

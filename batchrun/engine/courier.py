@@ -25,6 +25,7 @@ from ..files.suggestions import suggestion
 from ..job.row import Row
 from ..job.settings import TOKEN_CAPS
 from ..models.batch_apis import QueueFull, Remote, batch_api
+from ..models.forms import Form
 from ..models.prices import BATCH_RATE, Usage
 from ..policy.stop import FEWEST_ITEMS
 from ..tasks.prompt import PromptTask
@@ -171,6 +172,7 @@ class Courier:
 
     async def _submit(self) -> bool:
         """Returns whether another submission may follow at once."""
+        self._recall_form()
         token, before = secrets.token_hex(8), len(self._unsent)
         with _scratch() as file:
             entries = await self._write_requests(file, token)
@@ -196,6 +198,15 @@ class Courier:
                 raise
         self._adopt(submission, remote, f"submitted {submission.size:,} rows as")
         return True
+
+    def _recall_form(self) -> None:
+        """Live calls learn what form the server takes, and a later run may make none before it submits."""
+        model, place = self._task.model, (self._db, self._address, self._floor.journal.version)
+        if model.form != Form():
+            submissions.set_request_form(*place, jsontext.as_text(model.form[:2]))
+        elif stored := submissions.request_form(*place):
+            format, left_out = jsontext.loads(stored)
+            model.form = Form(max(min(format, len(model.wire.formats) - 1), 0), frozenset(left_out))
 
     async def _write_requests(self, file: IO[bytes], token: str) -> list[Entry]:
         """As many unsent rows as the provider and the budget allow."""

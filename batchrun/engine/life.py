@@ -8,9 +8,9 @@ from .. import jsontext
 from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
-from ..policy.breaker import Breaker
 from ..policy.gate import Note, Ticket
 from ..tasks.call import Call
+from .answer_watch import AnswerWatch
 from .item import Good, Lost, Piece
 from .pursuit import Pursuit, check
 from .routes import Route
@@ -18,34 +18,35 @@ from .routes import Route
 
 def obtain(piece: Piece, ticket: Ticket | None = None) -> Awaitable[Good | Lost]:
     """Raises Withdrawn if the run stops first."""
-    breaker = piece.chain.answer_breaker
-    return _obtain_watching_answers(piece, ticket, breaker) if breaker else _obtain(piece, ticket)
+    watch = piece.chain.answer_watch
+    return _obtain_watching_answers(piece, ticket, watch) if watch else _obtain(piece, ticket)
 
 
-async def _obtain_watching_answers(piece: Piece, ticket: Ticket | None, breaker: Breaker) -> Good | Lost:
+async def _obtain_watching_answers(piece: Piece, ticket: Ticket | None, watch: AnswerWatch) -> Good | Lost:
     """A model whose answers are all rejected is passed over, but for a probe now and then."""
-    main, item, now = piece.chain.main, piece.item, time.monotonic()
-    if breaker.cause and now < breaker.probe_at and not (item.mailed or _has_stored_reply(piece)):
+    main, item = piece.chain.main, piece.item
+    if cause := watch.cause:
+        if item.mailed or _has_stored_reply(piece):
+            return await _obtain(piece, ticket)
         if ticket:
             main.lane.gate.withdraw(ticket)
-        cause = Failure(breaker.cause.type, f"the model gives no usable answers: {breaker.cause.message}")
-        spare = await _fall_back(piece, cause, can_wait=True, could_pass=True)
-        if isinstance(spare, Good) or spare.then != "fallback":
-            return spare
-        return await _obtain(piece, None)
-    number = breaker.start(now, item.is_witness)
+            ticket = None
+        if await watch.passes_over(item):
+            error = Failure(cause.type, f"the model gives no usable answers: {cause.message}")
+            spare = await _fall_back(piece, error, can_wait=True, could_pass=True)
+            is_final = isinstance(spare, Good) or spare.then != "fallback"
+            return spare if is_final else await _obtain(piece, None)
+    with watch.asking(item.is_witness) as (number, started):
 
-    def judge(ending: Good | Lost) -> None:
-        was_open = breaker.is_open
-        if isinstance(ending, Good):
-            breaker.answered(now)
-        elif ending.failure.type in REJECTED_TYPES and ending.then == "fallback":
-            breaker.failed(number, ending.failure, now, time.monotonic())
-        if breaker.is_open != was_open:
-            change = "opened: rows take the fallback, and one at a time probes" if breaker.cause else "closed"
-            main.lane.gate.notes.append(Note("breaker", change, breaker.cause))
+        def judge(ending: Good | Lost) -> None:
+            if isinstance(ending, Lost) and ending.failure.type not in REJECTED_TYPES:
+                return
+            rejection = ending.failure if isinstance(ending, Lost) and ending.then == "fallback" else None
+            if watch.judge(number, started, rejection):
+                change = "opened: rows take the fallback, and some probe" if watch.cause else "closed"
+                main.lane.gate.notes.append(Note("breaker", change, watch.cause))
 
-    return await _obtain(piece, ticket, judge)
+        return await _obtain(piece, ticket, judge)
 
 
 def _has_stored_reply(piece: Piece) -> bool:
@@ -83,6 +84,8 @@ async def _fall_back(
     piece: Piece, error: Failure, *, can_wait: bool, could_pass: bool = False
 ) -> Good | Lost:
     """In an outage no constant is taken: the real answer is worth waiting for."""
+    if blank := _nothing_to_ask(piece):
+        return blank
     could_pass = could_pass or error.type in TRANSIENT_TYPES
     message = error.message
     for fallback in piece.chain.fallbacks:
@@ -104,6 +107,17 @@ async def _fall_back(
             return ending
         message += f"; fallback {fallback.name}: {ending.failure}"
     return Lost(dataclasses.replace(error, message=message), "fallback")
+
+
+def _nothing_to_ask(piece: Piece) -> Lost | None:
+    """A row that would be skipped for its blank prompt is skipped while its model is out of use too."""
+    if prompt := piece.chain.main.prompt:
+        try:
+            prompt.request(piece.item.row(), piece.steps, *piece.arguments or ())
+        except Failure as failure:
+            if failure.type == "Skip":
+                return Lost(failure, "skip")
+    return None
 
 
 async def _stand_in(piece: Piece, fallback: FallbackSettings, label: str) -> Good | Lost:

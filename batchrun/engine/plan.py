@@ -19,7 +19,6 @@ from ..job.settings import (
     ToolSettings,
 )
 from ..models.providers import PROVIDERS, find_endpoint
-from ..policy.breaker import Breaker
 from ..policy.gate import Gate
 from ..policy.rules import Predicate, Rules
 from ..policy.secrets import Redactor
@@ -28,6 +27,7 @@ from ..tasks.call import Task
 from ..tasks.python import PYTHON_CONCURRENCY, Check, Executors, PythonTask
 from ..tasks.sequence import SequenceTask
 from . import steps
+from .answer_watch import AnswerWatch
 from .lane import Lane
 from .routes import Chain, Route
 
@@ -183,7 +183,7 @@ class Plan:
                 ) from None
         self.chains.append(Chain(kind, main, place.rules, behind, acceptance, self._check(task, place)))
         if task.prompt and task.idempotent and any(isinstance(spare, Route) for spare in behind):
-            self.chains[-1].answer_breaker = Breaker(self.job.settings.breaker, one_address=False)
+            self.chains[-1].answer_watch = AnswerWatch(self.job.settings.breaker)
         return self.chains[-1]
 
     def _part(

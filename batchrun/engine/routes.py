@@ -9,11 +9,11 @@ from .. import jsontext
 from ..errors import Failure
 from ..job.code import label
 from ..job.settings import FallbackSettings, TaskSettings
-from ..policy.breaker import Breaker
 from ..policy.rules import Rules
 from ..tasks.acceptance import Acceptance
 from ..tasks.call import Task
 from ..tasks.python import UserFunction
+from .answer_watch import AnswerWatch
 from .lane import Lane
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Chain:
     # The task around it goes on if it fails.
     is_optional: bool = False
     # Where a model has a fallback that can take over: it opens when the model's answers are of no use.
-    answer_breaker: Breaker | None = None
+    answer_watch: AnswerWatch | None = None
 
     @property
     def name(self) -> str:

@@ -24,6 +24,11 @@ _OUTLINE_MEMBERS = 200
 _OUTLINE_DEPTH = 4
 _USUAL_COLUMNS = {"id", "text", "name", "title", "body", "content", "prompt", "question", "label", "url"}
 _INTEGER = re.compile(r"-?\d+")
+# The names under which a wrapper describes its rows in words.
+_ABOUT_ROWS = re.compile(
+    r"status|object|kind|source|version|next.*|prev.*|.*(cursor|token|date|time|stamp|_at)"
+)
+_TROUBLE = re.compile("error|warning|fail", re.IGNORECASE)
 _SPOOL_CHUNK = 16_384
 _AS_ONE_ROW = "If the file is one row, put it in [ ], or keep it on one line and set input.format=jsonl."
 
@@ -80,7 +85,7 @@ class _Document:
             return self._keyed(place, value)
         if _holds(value, list) and not lists:
             return self._transposed(place)
-        if len(lists) == 1 and not _value_at(outline, lists[0]) and _USUAL_COLUMNS & value.keys():
+        if len(lists) == 1 and not _value_at(outline, lists[0]) and not _is_empty_wrapper(value):
             raise self._row_or_wrapper(lists[0])
         if lists:
             return self._only_list(lists)
@@ -263,6 +268,24 @@ def _row_lists(outline: dict[str, Any], place: Place) -> list[Place]:
     return found
 
 
+def _is_empty_wrapper(outline: dict[str, Any]) -> bool:
+    """Whether an object says only that there are no rows, and is neither a row nor an error's report."""
+    for name, value in outline.items():
+        if name.casefold() in _USUAL_COLUMNS or (
+            isinstance(value, list) and (value or _TROUBLE.search(name))
+        ):
+            return False
+        if (
+            isinstance(value, str)
+            and value
+            and (_TROUBLE.search(value) or not _ABOUT_ROWS.fullmatch(name.lower()))
+        ):
+            return False
+        if isinstance(value, dict) and not _is_empty_wrapper(value):
+            return False
+    return True
+
+
 def _orient(table: dict[str, dict[str, Any]], key: str | None) -> str | None:
     """Whether the outer keys are `columns` or the `index` of the rows. None where nothing tells."""
     outer, inner = list(table), list(next(iter(table.values())))
@@ -277,12 +300,13 @@ def _orient(table: dict[str, dict[str, Any]], key: str | None) -> str | None:
         lambda names, _: not all(map(_INTEGER.fullmatch, names)),
         lambda _, columns: all(len(set(map(type, column)) - {type(None)}) < 2 for column in columns),
         lambda names, _: any(name == key or name.casefold() in _USUAL_COLUMNS for name in names),
-        lambda names, _: not all(re.search(r"\d", name) for name in names),
     ]
     for sign in signs:
         if (is_outer := sign(outer, by_outer)) != sign(inner, by_inner):
             return "columns" if is_outer else "index"
-    return None
+    # Outer keys with digits are ids. Inner ones with digits may just as well be columns such as q1.
+    are_ids = [all(re.search(r"\d", name) for name in names) for names in (outer, inner)]
+    return "index" if are_ids == [True, False] else None
 
 
 def _name(text: str) -> str:

@@ -27,9 +27,14 @@ class _RowCode:
             trees = {where: JINJA.parse(source)}
             trees |= {f"{where} ({name})": JINJA.parse(text) for name, text in files.items()}
             for place, tree in trees.items():
-                shared = {
-                    name for other in trees.values() if other is not tree for name in names_set_in(other)
-                }
+                # A file sees the names of those that include or extend it, or that it extends.
+                sharers = (
+                    other
+                    for other in trees.values()
+                    if other is not tree and (tree.find(nodes.Extends) or _uses_files(other))
+                )
+                is_alone = place == where and not tree.find(nodes.Extends)
+                shared = set() if is_alone else {name for other in sharers for name in names_set_in(other)}
                 self.reads += reads_in(tree, shared if place == where else {*shared, "loop"})
                 self._names |= {node.name for node in tree.find_all(nodes.Name)} - {"row"}
         except jinja2.TemplateSyntaxError as error:
@@ -56,6 +61,10 @@ class _RowCode:
         variables = {name: row[name] for name in self._names if name in row}
         variables["row"] = row
         return variables
+
+
+def _uses_files(tree: nodes.Template) -> bool:
+    return any(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)))
 
 
 class Template(_RowCode):

@@ -13,6 +13,11 @@ from .wire import Json, Wire
 
 # How servers report a part of a request that they do not support.
 _REFUSALS = ("BadRequest", "Fatal", "Server", "ModelNotFound")
+# A 5xx counts only with such words, since a passing fault may name the same part.
+_UNSUPPORTED = re.compile(
+    r"support|invalid|unknown|unrecognized|not (allowed|implemented|available)|pars(e|ing)|compil|conver",
+    re.IGNORECASE,
+)
 _ABOUT_FORMAT = re.compile(
     r"response.?format|output.?(config|format)|text\.format|schema|grammar|json.?(object|mode)"
     r"|structured.?output|guided.?(json|decoding)|requested parameters",
@@ -60,7 +65,7 @@ def _guessed_address(wire: Wire, part: Json) -> str | None:
 
 def next_form(wire: Wire, request: Json, form: Form, failure: Failure, error: str) -> Form | None:
     """What to try after this error; None if it is not about the form. `error` is the reply's whole body."""
-    if failure.type not in _REFUSALS:
+    if failure.type not in _REFUSALS or (failure.type == "Server" and not _UNSUPPORTED.search(error)):
         return None
     for name, wording in _EXTRAS.items():
         is_ours = name in request and name not in wire.body

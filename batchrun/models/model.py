@@ -51,14 +51,14 @@ class Model:
         self.wire = WIRES[self.endpoint.protocol](
             self.endpoint, settings.params or {}, settings.output, tools
         )
-        self._form = Form()
+        self.form = Form()
 
     def as_sent(self, request: Json) -> Json:
         """The request in the form that the server is known to take. Raises Failure."""
-        return in_form(self.wire, request, self._form)
+        return in_form(self.wire, request, self.form)
 
     async def ask(self, request: Json, *, streamed: bool) -> Reply:
-        form = known = self._form
+        form = known = self.form
         if streamed:
             request = request | self.wire.stream_fields
         while True:
@@ -66,7 +66,7 @@ class Model:
             if status == 200 and not (isinstance(body, dict) and body.get("error")):
                 # A form is kept only once it has worked, so one row's error cannot change it for the rest.
                 if form is not known:
-                    self._form = form._replace(second_guess=False)
+                    self.form = form._replace(second_guess=False)
                 return self.read(body, headers)
             failure = classify_reply(status, headers, body, time.time())
             error = body.decode(errors="replace") if isinstance(body, bytes) else jsontext.as_text(body)
@@ -87,7 +87,9 @@ class Model:
         if self._ollama_api is not _OllamaApi.ABSENT and ollama.is_from_ollama(response):
             # That answer may have been made from part of the prompt.
             self._ollama_api = _OllamaApi.IN_USE
-            return await self._post(request, streamed)
+            if checked := await ollama.post(self.transport, request, idle_timeout):
+                return checked
+            self._ollama_api = _OllamaApi.ABSENT
         return response
 
     def _explained(self, failure: Failure) -> Failure:

@@ -36,7 +36,8 @@ async def post(transport: Transport, request: Json, idle_timeout: float) -> Resp
     body = response.body
     if response.status != 200:
         error = _error_in(body)
-        if response.status in (403, 404, 405) and "model" not in error:
+        is_unknown_path = response.status in (401, 403, 404, 405) or (response.status == 400 and not error)
+        if is_unknown_path and "model" not in error:
             return None
         return response._replace(body=_error(error) if error else body)
     # A body that cannot be read is passed on as it is, to be reported like any other.

@@ -9,13 +9,14 @@ from ..errors import Failure
 _FENCED = re.compile(
     r"```(?:[A-Za-z][\w-]*(?=[\s{\[]))?(.*?)```(?=[ \t\r]*$|[^\"\n]*$)", re.DOTALL | re.MULTILINE
 )
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
+# One that is never closed runs to the end, or each quote in it would start the search again.
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _TOKEN = re.compile(rf"{_STRING.pattern}|[\[\]{{}}]", re.DOTALL)
 # A list counts only where it is set apart or holds text or objects, since "[1]" may be a footnote.
 _START = re.compile(r"""\{(?=\s*["'}]|\s*\w+\s*:)|\[(?=\s*["{\[])|(?:^|[:`])[ \t]*\[""", re.MULTILINE)
 # LaTeX commands that JSON would read as a line break or a tab, followed by something that is no word.
 _COMMANDS = (
-    r"n(?:abla|eq|otin|ewline|leq|geq|mid|onumber|oindent)|r(?:ho|ight(?:arrow|leftharpoons)?|angle|ceil|floor|vert)"
+    r"n(?:abla|eq|otin|ewline|leq|geq|onumber|oindent)|r(?:ho|ight(?:arrow|leftharpoons)?|angle|ceil|floor|vert)"
     r"|t(?:imes|heta|ilde|frac|riangle|herefore|ext(?:bf|it|rm|tt|sf|style|(?=\{)))"
 )
 # The second group is a backslash that cannot have been meant as an escape.
@@ -23,7 +24,7 @@ _BACKSLASH = re.compile(
     rf"(\\\\|\\u[0-9a-fA-F]{{4}})|(\\)(?=[bf][a-z]|(?:{_COMMANDS})(?![A-Za-z])|[ac-eg-mo-qsu-zA-Z()\[\]{{}}])"
 )
 _MAY_BE_TEXT = re.compile(r"\\[nrt][a-z]")
-_SHORT_COMMAND = r"\\(?:nu|ne|neg|rm|to|top|tau|tan|tanh)(?![A-Za-z.])"
+_SHORT_COMMAND = r"\\(?:nu|ne|neg|nmid|rm|to|top|tau|tan|tanh)(?![A-Za-z.])"
 # A short command where one would stand or between dollar signs, or a Windows path.
 _LIKELY_TEXT = re.compile(
     rf'(?<=[ $({{=^_"]){_SHORT_COMMAND}|\$[^$]{{0,200}}{_SHORT_COMMAND}[^$]{{0,200}}\$'
