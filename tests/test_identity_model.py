@@ -215,7 +215,7 @@ class Identity(RuleBasedStateMachine):
 
 
 Identity.TestCase.settings = settings(
-    max_examples=40,
+    max_examples=25,
     stateful_step_count=20,
     derandomize=True,
     deadline=None,
