@@ -131,3 +131,18 @@ def test_a_quiet_night_does_not_hide_what_the_last_input_had(project):
     batchrun.run(job, [])
     # Row 0 has acted and is gone, but row 1 was there before, so it cannot be an edit of row 0.
     assert nonzero(batchrun.run(job, rows(1, start=1)).counts) == {"succeeded": 1}
+
+
+def test_an_exports_error_message_is_no_quiet_night(project):
+    def run(content, code=0):
+        project.write("in.csv", content)
+        return project.cli("run", "in.csv", "--command", "echo ok", code=code).stderr
+
+    denied = "ERROR 1045 (28000): Access denied for user 'x'@'localhost'"
+    said = run(denied + "\n", code=2)
+    assert "in.csv has no rows" in said and denied in said and "Check that the export worked" in said
+    run("Customer review text\n")
+    run("What should we change?\nNothing\n")
+    assert "latest batch's columns ('What should we change?')" in run("Timeout, sorry\n", code=2)
+    run("what should we change?\n")
+    run("id,What should we change?\n")

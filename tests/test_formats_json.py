@@ -130,3 +130,13 @@ def test_an_empty_list_that_is_only_described_is_a_quiet_night(read):
 def test_numbered_inner_keys_do_not_say_which_way_a_table_lies(read):
     with pytest.raises(batchrun.UsageError, match=r"input\.orient"):
         read({"alice": {"q1": "a", "q2": "b"}, "bob": {"q1": "c", "q2": "d"}})
+
+
+def test_a_wrapped_list_of_plain_values_is_not_taken_for_one_row(project):
+    command = ("run", "in.json", "--command", "echo {{ texts }}")
+    project.write("in.json", '{"version":2,"texts":["a","b"]}')
+    said = project.cli(*command, code=2).stderr
+    assert "'texts' in it is a list of plain values" in said and '{"texts": [...]}' in said
+    assert project.json(*command, "--set", "input.format=jsonl")["counts"]["total"] == 1
+    project.write("in.json", '{"texts":["a","b"]}')
+    assert project.json(*command)["counts"]["total"] == 2

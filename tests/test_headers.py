@@ -150,3 +150,20 @@ def test_a_binary_file_is_named_for_what_it_is(project, settings):
         with pytest.raises(batchrun.UsageError, match=kind) as refusal:
             rows_seen(name, **settings)
         assert "cp1252" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "total", "is_left_out"),
+    [
+        ("Respondent ID,Collector ID,Start Date,Why?\n,,,Open-Ended Response\n", 0, True),
+        ("id,collector,Happy?,Again?\n,,Response,Response\n1,2,Yes,No\n", 1, True),
+        ("Respondent ID,Collector ID,Happy?,Which?,\n,,Response,Kettle,Lamp\n1,2,Yes,,Lamp\n", 1, True),
+        ("id,parent,kind,text\n,,Response,Thanks\na,b,Request,Hello\n", 2, False),
+        (",,from,to\n,,Response,Response\n,,Request,Response\n", 2, False),
+    ],
+)
+def test_surveymonkeys_second_header_line_is_left_out(project, content, total, is_left_out):
+    project.write("in.csv", content)
+    summary = project.json("run", "in.csv", "--command", "echo ok")
+    assert summary["counts"]["total"] == total
+    assert any("line 2" in note and "left out" in note for note in summary["input_notes"]) == is_left_out

@@ -76,7 +76,7 @@ def find_header(sample: list[Split], source: Source, settings: InputSettings) ->
     notes = [f"{source.name}: {line} is left out, as a title." for line in title]
     if settings.header_rows:
         extra = body[: settings.header_rows - 1]
-    elif extra := _survey_lines(body):
+    elif extra := _survey_lines(names, body):
         notes += (f"{source.name}: {line} is left out, as part of the header." for line in extra)
     elif body:
         if not settings.header_line:
@@ -133,12 +133,26 @@ def _refuse_title_of_one_column(lines: list[_Line], blanks: set[int], source: So
         )
 
 
-def _survey_lines(body: list[_Line]) -> list[_Line]:
-    """Qualtrics writes each column's question below its name, and then its id."""
+def _survey_lines(names: list[str], body: list[_Line]) -> list[_Line]:
+    if body and _is_surveymonkey_line(body[0].cells, names):
+        return body[:1]
+    # Qualtrics writes each column's question below its name, and then its id.
     for count, line in enumerate(body[:2], 1):
         if all(re.match(r"""\{["']ImportId["']:""", cell) for cell in line.cells if cell):
             return body[:count]
     return []
+
+
+def _is_surveymonkey_line(cells: list[str], names: list[str]) -> bool:
+    """It has the kind of answer, or the choices, below each question, and nothing below the ids."""
+    named = [index for index, name in enumerate(names) if name.strip()]
+    if any(_cell_at(cells, index).strip() for index in named[:2]):
+        return False
+    labels = set(filter(None, map(str.strip, cells)))
+    if "Open-Ended Response" in labels or labels == {"Response"}:
+        return True
+    # Beside other text, `Response` may be an ordinary value.
+    return "Response" in labels and "respondentid" in map(_letters, names)
 
 
 def _typed_columns(lines: list[_Line]) -> dict[int, re.Pattern[str]]:

@@ -231,6 +231,14 @@ class _Document:
         for name, value in outline.items():
             if _holds(value, dict) and _are_alike(value):
                 raise self._row_or_wrapper((*place, name))
+        lists = [name for name, value in outline.items() if isinstance(value, list)]
+        if len(lists) == 1 and _USUAL_COLUMNS.isdisjoint(map(str.casefold, outline)):
+            # input.records is no remedy here, as it needs a list of objects or arrays.
+            raise UsageError(
+                f"{self._source.name} is one JSON object, and {lists[0]!r} in it is a list of plain values. "
+                "If each value is a row, remove the object's other keys, as in "
+                f"{{{json.dumps(lists[0], ensure_ascii=False)}: [...]}}. {_AS_ONE_ROW}"
+            )
         if outline:
             self._say("it is one JSON object, and so one row. If its keys are ids, set input.orient=index.")
             for window in self._at(place):
