@@ -60,6 +60,30 @@ def test_an_outage_that_spans_runs_leaves_nothing_stuck(server, count, status):
     assert (batch.state, batch.counts["failed"]) == ("complete", 0)
 
 
+def test_an_answer_to_a_call_that_was_under_way_does_not_show_that_an_outage_is_over(server):
+    refusals, all_sent = [], asyncio.Barrier(4)
+
+    async def reply(call):
+        if call.prompt != "row 0" and call.repeat == 1:
+            await all_sent.wait()
+        if call.prompt in ("row 0", "row 4") or len(refusals) > 18:
+            return "ok"
+        refusals.append(call)
+        return error(503)
+
+    server.reply = reply
+    batch = run(server, rows(5), concurrency=5)
+    assert (batch.state, batch.counts["failed"]) == ("complete", 0)
+
+
+def test_many_rows_that_always_get_a_500_hold_the_job_up_for_few_runs(server):
+    server.reply = lambda call: error(500) if int(call.prompt.split()[1]) >= 10 else "ok"
+    settings = {"breaker": {"cooldown": 0.005, "give_up": 0.3}, "retry": {"wait": 0.001}, "concurrency": 8}
+    # Two runs to try every row, and three that stop over them.
+    batches = [run(server, rows(40), **settings) for _ in range(5)]
+    assert nonzero(batches[-1].counts) == {"succeeded": 10, "failed": 30}
+
+
 def stops(rate, items, seed, minimum=None):
     judge, chance = FailureRate(0.5, 200, minimum), random.Random(seed)
     for _ in range(items):

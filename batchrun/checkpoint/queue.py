@@ -170,6 +170,21 @@ class Queue:
         self.remaining -= 1
         return far.pop()
 
+    def defer_the_rest(self) -> None:
+        """Count a stop against the rows left in the queue that an earlier run stopped over.
+
+        Otherwise they would take turns, a few in each run, and hold the job up for many runs.
+        """
+        taken_to = self._page[0].position - 1 if self._page else self._read_to
+        with self._db.transaction():
+            self._db.execute(
+                """UPDATE work SET deferrals = deferrals + 1
+                WHERE deferrals > 0 AND status = 'pending' AND id IN (
+                    SELECT work_id FROM queue CROSS JOIN items ON batch_id = ? AND row = queued_row
+                    WHERE position > ?)""",
+                (self._batch_id, taken_to),
+            )
+
     def _read(self, order: str, most: int) -> deque[QueuedItem]:
         cursor = self._db.execute(
             f"""SELECT position, row, work_id, key, r.input, content_id, digest, occurrence, status,

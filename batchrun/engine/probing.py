@@ -19,9 +19,11 @@ class Probing:
         self._failing_since = math.inf
         self._probes = 0
 
-    def note_failure(self, started: float) -> None:
-        self._failing_since = min(self._failing_since, started)
-        self._silence.failed(self._item.queued.row, started, self._item.queued.deferrals)
+    def note_failure(self, failure: Failure, started: float) -> None:
+        # A call that was already under way when the server said it was down does not show that it is back.
+        since = time.monotonic() if self._silence.says_down(failure) else started
+        self._failing_since = min(self._failing_since, since)
+        self._silence.failed(self._item.queued.row, since, self._item.queued.deferrals)
 
     def should_go_on(self, failure: Failure, rule: Rule) -> bool:
         """Raises Withdrawn where it is time to stop the run."""

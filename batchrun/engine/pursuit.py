@@ -249,7 +249,7 @@ class Pursuit:
         self._leave(ticket, call, failure, may_be_outage)
         if may_be_outage:
             self._probing = self._probing or Probing(self._piece, route)
-            self._probing.note_failure(ticket.started)
+            self._probing.note_failure(failure, ticket.started)
         if failure.type in REJECTED_TYPES:
             self._reject(call, failure)
 

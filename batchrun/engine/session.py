@@ -98,6 +98,8 @@ def run_batch(
                         drive(scheduler, signals, db.sync, progress)
                     records.commit()
                     stop, unfinished = scheduler.tally.final(scheduler.floor.stop), scheduler.left_work
+                    if stop and stop.reason == "outage":
+                        scheduler.queue.defer_the_rest()
             except WriteError as error:
                 stop = _write_failed(error)
             state = "partial" if not unfinished else "interrupted" if signals else "stopped"

@@ -30,7 +30,7 @@ class Silence:
         self._settings, self._one_address = settings, one_address
         # When the latest call that was answered began.
         self.answered_at = -math.inf
-        # By row, when its first call since then that failed began.
+        # By row, the time after which an answer would show that its failure is its own.
         self._failures: dict[int, float] = {}
         # The most runs that have stopped over any of those rows.
         self.stops = 0
@@ -42,16 +42,19 @@ class Silence:
                 self.stops = 0
                 self._failures = {row: at for row, at in self._failures.items() if at > started}
 
-    def failed(self, row: int, started: float, stops: int) -> None:
+    def says_down(self, failure: Failure) -> bool:
+        return self._one_address and failure.status in _DOWN_STATUSES
+
+    def failed(self, row: int, since: float, stops: int) -> None:
         """`stops` counts the earlier runs that stopped over this row."""
-        if started > self.answered_at:
-            self._failures.setdefault(row, started)
+        if since > self.answered_at:
+            self._failures.setdefault(row, since)
             self.stops = max(self.stops, stops)
 
     def blame(self, failure: Failure, retry: RetrySettings, now: float) -> Blame:
         """For a row that no answer has come since."""
         several, waits = len(self._failures) > 1, retry.wait > 0
-        is_down = self._one_address and failure.status in _DOWN_STATUSES and (several or waits)
+        is_down = self.says_down(failure) and (several or waits)
         is_same_outage = self.stops > 0 and self.answered_at == -math.inf
         silent_for = now - min(self._failures.values(), default=now)
         if is_down or is_same_outage:
