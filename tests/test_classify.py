@@ -287,6 +287,7 @@ def test_the_message_is_the_servers_own_words(status, body, message):
     [
         ({"retry-after": "86000"}, "Quota"),
         ({"retry-after": "600"}, "RateLimit"),
+        ({"x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "23h59m"}, "Quota"),
         *(
             (
                 {

@@ -118,6 +118,7 @@ def test_other_shapes_of_output(server, output, cases):
 def test_a_single_backslash_is_never_stored_as_a_control_character(server):
     kept = [r"\frac{a}{2}", r"2 \times \beta", r"\alpha \neq \theta", r"\(\text{m}\right)", r"\underline{x}"]
     doubtful = [r"$\nu$", r"$E=h\nu$", r"x \to y", r"C:\temp", r"\frac{1}{2}\nu"]
+    doubtful += [r"C:\new\table", r"use \text here"]
     right = [
         "Styles:\nmid-century",
         "one\ntwo\tthree\r\n",

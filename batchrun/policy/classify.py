@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import OUTAGE_TYPES, TRANSIENT_TYPES, Failure
 from ..job.values import show_duration
-from .headers import allowances, retry_after, seconds_until
+from .headers import retry_after, seconds_until, used_up_for
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -167,8 +167,7 @@ def _is_long_quota(evidence: str) -> bool:
 
 def _reset(headers: Mapping[str, str], evidence: str, wall_time: float) -> float:
     """The longest wait that the reply names for a limit that is used up."""
-    waits = [retry_after(headers, wall_time)]
-    waits += [allowance.full_in for allowance in allowances(headers, wall_time) if not allowance.remaining]
+    waits = [retry_after(headers, wall_time), *used_up_for(headers, wall_time)]
     for in_words, in_field in _STATED_WAIT.findall(evidence):
         # "2 hours 5 minutes" becomes "2h5m".
         short = "".join(map("".join, re.findall(r"([\d.]+) ?(ms|[smhd])", in_words.replace("milli", "ms"))))

@@ -71,6 +71,15 @@ def retry_after(headers: Mapping[str, str], wall_time: float) -> float | None:
     return _wait(headers, "retry-after", wall_time)
 
 
+def used_up_for(headers: Mapping[str, str], wall_time: float) -> list[float | None]:
+    """The time until each limit that has nothing left is reset. The server need not say how large it is."""
+    return [
+        _wait(headers, reset_name, wall_time)
+        for _, (remaining_name, _, reset_name) in _NAMES
+        if _number(headers.get(remaining_name)) == 0
+    ]
+
+
 def allowances(headers: Mapping[str, str], wall_time: float) -> list[Allowance]:
     found = []
     for unit, (remaining_name, limit_name, reset_name) in _NAMES:

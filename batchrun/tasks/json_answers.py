@@ -24,11 +24,11 @@ _BACKSLASH = re.compile(
     rf"(\\\\|\\u[0-9a-fA-F]{{4}})|(\\)(?=[bf][a-z]|(?:{_COMMANDS})(?![A-Za-z])|[ac-eg-mo-qsu-zA-Z()\[\]{{}}])"
 )
 _MAY_BE_TEXT = re.compile(r"\\[nrt][a-z]")
-_SHORT_COMMAND = r"\\(?:nu|ne|neg|nmid|rm|to|top|tau|tan|tanh)(?![A-Za-z.])"
+_SHORT_COMMAND = r"\\(?:nu|ne|neg|nmid|rm|to|top|tau|tan|tanh|text)(?![A-Za-z.])"
 # A short command where one would stand or between dollar signs, or a Windows path.
 _LIKELY_TEXT = re.compile(
     rf'(?<=[ $({{=^_"]){_SHORT_COMMAND}|\$[^$]{{0,200}}{_SHORT_COMMAND}[^$]{{0,200}}\$'
-    r"|\b[CD]:\\(?:[rt][a-z]+|n[a-z][\w\\]*\.\w)"
+    r"|\b[CD]:\\(?:[rt][a-z]+|n[a-z][\w\\]*\.\w|n[a-z]+\\[trbf][a-z])"
 )
 
 

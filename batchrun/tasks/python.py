@@ -137,7 +137,11 @@ class Check(UserFunction):
         except Exception as error:  # An array is neither true nor false.
             raise classify_exception(error, time.time()) from None
         if verdict is None and not self._passes_by_silence:
-            raise Failure("Invalid", "it returned None, and must return a true value to accept")
+            raise Failure(
+                "Invalid",
+                "it returned None, and must return a true value to accept. "
+                "If it only raises to reject, annotate it with -> None",
+            )
         return verdict is not False
 
 
