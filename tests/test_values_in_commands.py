@@ -85,6 +85,55 @@ def test_an_attachment_stays_in_its_folder_unless_the_job_says(project, server):
     assert batchrun.run({"task": trusting}, [{"v": values[1]}], name="b").counts["succeeded"] == 1
 
 
+BUILT_PATHS = [
+    "{{ 'scans/%s'|format(v) }}",
+    "{{ 'scans/{}'.format(v) }}",
+    "{{ 'scans/%s' % v }}",
+    "{{ ['scans', v]|join('/') }}",
+    "{{ '/'.join(['scans', v]) }}",
+    "{{ ['scans', v]|map('trim')|join('/') }}",
+    "{{ 'scans/%(v)s' % row }}",
+    "{{ '{0}/{name:.20}'.format('scans', name=v|trim) }}",
+    "{{ 'SCANS/%s'|format(v)|lower }}",
+    "{{ 'scans/NAME'|replace('NAME', v) }}",
+    "{{ ('scans/' + v)[:21] }}",
+    "{% set path = 'scans/' ~ v %}{{ path }}",
+]
+
+
+@pytest.mark.parametrize("path", BUILT_PATHS)
+@pytest.mark.parametrize("place", ["argument", "script", "attachment"])
+def test_a_value_does_not_leave_a_folder_that_an_expression_names(project, server, place, path):
+    project.write("scans/a..b.pdf", "%PDF- seen")
+    project.write("secret.pdf", "%PDF- secret")
+    server.reply = lambda call: "%PDF- seen"
+    task = {
+        "argument": {"command": ["cat", path]},
+        "script": {"command": ["sh", "-c", f"cat {path}"]},
+        "attachment": server.task(prompt="Read", attachments=path),
+    }[place]
+    assert outcomes(task, ["a..b.pdf", "../secret.pdf"]) == ["%PDF- seen", "BadRow"]
+
+
+@pytest.mark.parametrize(
+    ("word", "value", "output"),
+    [
+        ("{{ 'a/%s'|format(v|trusted) }}", "../c", "a/../c"),
+        ("{{ 'a/%s'|format(v)|trusted }}", "../c", "a/../c"),
+        ("{{ 'a/%s'|format(v.split('/')[-1]) }}", "../c..d", "a/c..d"),
+        ("{{ '../%03d'|format(v|int) }}", "7", "../007"),
+        ("{{ '--name=%s'|format(v) }}", "-x", "--name=-x"),
+        ("{{ v|replace('2', 'x') }}", "../2", "../x"),
+        ("{{ v|replace('_', '-') }}", "_x", "BadRow"),
+        ("{{ '%s'|format(v) }}", "-x", "BadRow"),
+        ("{{ '%s.pdf'|format(v) }}", "/private/tax", "BadRow"),
+        ("{{ '%s/cache'|format(v) }}", None, "BadRow"),
+    ],
+)
+def test_an_expression_is_judged_like_the_same_text_written_out(word, value, output):
+    assert outcomes({"command": ["printf", "%s", word]}, [value]) == [output]
+
+
 @pytest.mark.parametrize("stream", [1, 2])
 def test_a_key_is_removed_before_a_commands_last_words_are_cut(monkeypatch, stream):
     monkeypatch.setenv("SHOP_TOKEN", "q1" * 30)

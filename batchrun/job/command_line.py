@@ -9,8 +9,9 @@ from ..errors import Failure, UsageError
 from .jinja import JINJA
 from .row import Row
 from .shell_script import by_reference, commands_in, script_position
+from .template_marks import mark
 from .templates import Template
-from .value_guard import check_folder, check_options, mark, marking_template, may_offend
+from .value_guard import check_folder, check_options, marking_template, may_offend
 
 _TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}

@@ -26,6 +26,11 @@ class Read(NamedTuple):
         return str(self.keys[0]) if self.keys else None
 
     @property
+    def source(self) -> str | None:
+        """The column, or the step."""
+        return f"steps.{self.keys[0]}" if self.name == "steps" and self.keys else self.column
+
+    @property
     def label(self) -> str:
         return ".".join(map(str, (self.name, *self.keys))).removeprefix("row.")
 
@@ -44,6 +49,56 @@ def reads_in(tree: nodes.Template, set_elsewhere: Collection[str]) -> list[Read]
     # A column may be called `range` or `namespace`, as one of Jinja's own functions is.
     free = meta.find_undeclared_variables(tree) | (JINJA.globals.keys() - names_set_in(tree))
     return [read for read in _reads(tree) if read.name in free and read.name not in set_elsewhere]
+
+
+def sources_with_alternative(tree: nodes.Template) -> set[str | None]:
+    """The columns and steps for which the template has words of its own, to use if they are blank."""
+    tested: list[nodes.Node] = []
+    for node in tree.find_all((nodes.Filter, nodes.Or, nodes.CondExpr, nodes.If, nodes.For)):
+        match node:
+            case nodes.Filter(name="default" | "d", node=nodes.Node() as value):
+                named = [option.value for option in node.kwargs if option.key == "default_value"]
+                if _has_words(*node.args[:1], *named):
+                    tested.append(value)
+            case nodes.Or() if _has_words(node.right):
+                tested.append(node.left)
+            case nodes.CondExpr() if _has_words(node.expr1 if _asks_if_blank(node.test) else node.expr2):
+                tested.append(node.test)
+            case nodes.If() if _has_words(*(node.body if _asks_if_blank(node.test) else node.else_)):
+                tested += [branch.test for branch in (node, *node.elif_)]
+            case nodes.For() if _has_words(*node.else_):
+                tested.append(node.iter)
+    return {read.source for node in tested for read in _reads(node)}
+
+
+def _asks_if_blank(test: nodes.Node) -> bool:
+    match test:
+        case nodes.Not():
+            return not _asks_if_blank(test.node)
+        case nodes.Compare(ops=[nodes.Operand(op="eq", expr=nodes.Const(value="" | None))]):
+            return True
+    return isinstance(test, nodes.Test) and test.name in ("none", "undefined")
+
+
+def _has_words(*parts: nodes.Node | None) -> bool:
+    """Whether these give text of the template's own. A key or a filter's argument is none."""
+    for part in parts:
+        match part:
+            case nodes.TemplateData(data=text) | nodes.Const(value=text):
+                found = text is not None and bool(str(text).strip())
+            case nodes.Output() | nodes.Concat() | nodes.Or():
+                found = _has_words(*part.iter_child_nodes())
+            case nodes.Filter(name="default" | "d"):
+                found = _has_words(*part.args[:1])
+            case nodes.If():
+                found = _has_words(*part.else_)
+            case nodes.CondExpr():
+                found = _has_words(part.expr2)
+            case _:
+                found = isinstance(part, nodes.Include)
+        if found:
+            return True
+    return False
 
 
 def _reads(node: nodes.Node) -> Iterator[Read]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from .value_guard import MARKED
+from .template_marks import MARKED
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 # A marked value, an escaped character, the start of a sub-command, a run of plain text, or any character.

@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from ..errors import Failure, UsageError, nearest
 from .includes import included_files, invalid_jinja
 from .jinja import JINJA
-from .reads import Read, names_set_in, reads_in
+from .reads import Read, names_set_in, reads_in, sources_with_alternative
 from .row import Row, find_column
 
 
@@ -21,6 +21,7 @@ class _RowCode:
     def __init__(self, source: str, where: str, files: Mapping[str, str]) -> None:
         self.where = where
         self.reads: list[Read] = []
+        self.with_alternative: set[str | None] = set()
         self._names: set[str] = set()
         place = where
         try:
@@ -36,6 +37,7 @@ class _RowCode:
                 is_alone = place == where and not tree.find(nodes.Extends)
                 shared = set() if is_alone else {name for other in sharers for name in names_set_in(other)}
                 self.reads += reads_in(tree, shared if place == where else {*shared, "loop"})
+                self.with_alternative |= sources_with_alternative(tree)
                 self._names |= {node.name for node in tree.find_all(nodes.Name)} - {"row"}
         except jinja2.TemplateSyntaxError as error:
             raise invalid_jinja(error, place) from None

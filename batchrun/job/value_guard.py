@@ -7,28 +7,18 @@ import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import Frame
 
 from ..errors import Failure
-from .jinja import JINJA, Compiler, filtered, to_text
+from .jinja import JINJA, Compiler, filtered
+from .template_marks import MARKED, TRACING_FILTERS, Tracer, unmark
 from .templates import Template
 
-# No argument or path can hold a NUL, and hexadecimal digits mean nothing to a shell.
-MARKED = re.compile(r"\0([0-9a-f]*)\0", re.IGNORECASE)
 # No program has an option that is a space, so "- a point" is text.
 _NO_OPTION = re.compile(r"-\s.*|-[\d.,]*\d([eE][+-]?\d+)?", re.DOTALL)
 _EXTENSION = re.compile(r"[\w-]*\.\w")
-
-
-def mark(value: Any) -> str:
-    return f"\0{to_text(value).encode().hex()}\0"
-
-
-def unmark(text: str) -> str:
-    return MARKED.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
 
 
 def _marking(node: nodes.Expr) -> nodes.Expr:
@@ -54,17 +44,12 @@ class _MarkingCompiler(Compiler):
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         for output in list(node.find_all(nodes.Output)):
             output.nodes = list(map(_marking, output.nodes))
-        super().visit_Template(node, frame)
+        super().visit_Template(Tracer().visit(node), frame)
 
 
 _MARKING = JINJA.overlay()
 _MARKING.code_generator_class = _MarkingCompiler
-_MARKING.filters = JINJA.filters | {
-    # What a macro gives has been marked once already.
-    "_mark": lambda value: mark(unmark(to_text(value))),
-    # A trusted value counts as the job's own text, but its quotes must not be taken for a shell's.
-    "_plain": lambda value: re.sub(r"[^\w/.=-]", "_", to_text(value)),
-}
+_MARKING.filters = TRACING_FILTERS
 
 
 def marking_template(source: str, where: str, folder: Path) -> Template:

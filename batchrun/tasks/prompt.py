@@ -41,6 +41,8 @@ class PromptTask(Task):
         self.templates = [self._prompt, *filter(None, [self._system]), *self._attachments.templates]
         self._shares_system = not (self._system and "{{" in "".join(self._system.sources))
         self._reads_row = any(template.reads for template in self.templates)
+        sources = {read.source for template in self.templates for read in template.reads}
+        self._needs_content = bool(sources.difference(*(each.with_alternative for each in self.templates)))
         self._streams = settings.stream
         self._wants_json = bool(settings.output)
         self.model = Model(settings, folder, where)
@@ -84,7 +86,7 @@ class PromptTask(Task):
             if template.finds_content(row, steps):
                 break
         else:
-            if self._reads_row:
+            if self._needs_content:
                 labels = dict.fromkeys(read.label for template in self.templates for read in template.reads)
                 reason = f"every value that {self._prompt.where} reads is blank: {', '.join(labels)}"
                 raise Failure(self._blank_error, reason)
