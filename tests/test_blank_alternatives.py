@@ -11,7 +11,8 @@ pytestmark = pytest.mark.usefixtures("project")
     ("prompt", "is_sent"),
     [
         ("About {{ x|default('none', true) }}", True),
-        ("About {{ x|default('none') }}", True),
+        ("About {{ absent|default('none') }}", True),
+        ("About {{ x|default('none') }}", False),
         ("About {{ row['x']|trim or 'none' }}", True),
         ("About {{ x or y or 'none' }}", True),
         ("About {{ x if x else 'none' }}", True),

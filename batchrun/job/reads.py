@@ -56,10 +56,8 @@ def sources_with_alternative(tree: nodes.Template) -> set[str | None]:
     tested: list[nodes.Node] = []
     for node in tree.find_all((nodes.Filter, nodes.Or, nodes.CondExpr, nodes.If, nodes.For)):
         match node:
-            case nodes.Filter(name="default" | "d", node=nodes.Node() as value):
-                named = [option.value for option in node.kwargs if option.key == "default_value"]
-                if _has_words(*node.args[:1], *named):
-                    tested.append(value)
+            case nodes.Filter(node=nodes.Node() as value) if _is_default(node) and _fills_blanks(node):
+                tested.append(value)
             case nodes.Or() if _has_words(node.right):
                 tested.append(node.left)
             case nodes.CondExpr() if _has_words(node.expr1 if _asks_if_blank(node.test) else node.expr2):
@@ -69,6 +67,23 @@ def sources_with_alternative(tree: nodes.Template) -> set[str | None]:
             case nodes.For() if _has_words(*node.else_):
                 tested.append(node.iter)
     return {read.source for node in tested for read in _reads(node)}
+
+
+def sources_with_default(tree: nodes.Template) -> set[str | None]:
+    """The columns for which the template has words of its own, to use if the row lacks them."""
+    values = [node.node for node in tree.find_all(nodes.Filter) if node.node and _is_default(node)]
+    return {read.source for value in values for read in _reads(value)}
+
+
+def _is_default(node: nodes.Filter) -> bool:
+    named = [option.value for option in node.kwargs if option.key == "default_value"]
+    return node.name in ("default", "d") and _has_words(*node.args[:1], *named)
+
+
+def _fills_blanks(default: nodes.Filter) -> bool:
+    """Without its second argument, Jinja's filter leaves an empty or null value as it is."""
+    flags = [*default.args[1:], *(option.value for option in default.kwargs if option.key == "boolean")]
+    return any(isinstance(flag, nodes.Const) and flag.value for flag in flags)
 
 
 def _asks_if_blank(test: nodes.Node) -> bool:

@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from ..errors import Failure, UsageError, nearest
 from .includes import included_files, invalid_jinja
 from .jinja import JINJA
-from .reads import Read, names_set_in, reads_in, sources_with_alternative
+from .reads import Read, names_set_in, reads_in, sources_with_alternative, sources_with_default
 from .row import Row, find_column
 
 
@@ -22,6 +22,7 @@ class _RowCode:
         self.where = where
         self.reads: list[Read] = []
         self.with_alternative: set[str | None] = set()
+        self.with_default: set[str | None] = set()
         self._names: set[str] = set()
         place = where
         try:
@@ -38,6 +39,7 @@ class _RowCode:
                 shared = set() if is_alone else {name for other in sharers for name in names_set_in(other)}
                 self.reads += reads_in(tree, shared if place == where else {*shared, "loop"})
                 self.with_alternative |= sources_with_alternative(tree)
+                self.with_default |= sources_with_default(tree)
                 self._names |= {node.name for node in tree.find_all(nodes.Name)} - {"row"}
         except jinja2.TemplateSyntaxError as error:
             raise invalid_jinja(error, place) from None

@@ -42,7 +42,8 @@ class PromptTask(Task):
         self._shares_system = not (self._system and "{{" in "".join(self._system.sources))
         self._reads_row = any(template.reads for template in self.templates)
         sources = {read.source for template in self.templates for read in template.reads}
-        self._needs_content = bool(sources.difference(*(each.with_alternative for each in self.templates)))
+        self._with_no_alternative = sources.difference(*(each.with_alternative for each in self.templates))
+        self._with_default = {source for template in self.templates for source in template.with_default}
         self._streams = settings.stream
         self._wants_json = bool(settings.output)
         self.model = Model(settings, folder, where)
@@ -86,7 +87,8 @@ class PromptTask(Task):
             if template.finds_content(row, steps):
                 break
         else:
-            if self._needs_content:
+            filled_in = {column for column in self._with_default if column not in row}
+            if self._with_no_alternative - filled_in:
                 labels = dict.fromkeys(read.label for template in self.templates for read in template.reads)
                 reason = f"every value that {self._prompt.where} reads is blank: {', '.join(labels)}"
                 raise Failure(self._blank_error, reason)
