@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import math
 import os
 import secrets
 import tempfile
@@ -30,7 +29,8 @@ from ..models.prices import BATCH_RATE, Usage
 from ..policy.stop import FEWEST_ITEMS
 from ..tasks.prompt import PromptTask
 from .floor import Floor, Withdrawn
-from .replay import Question, request_digest, request_of
+from .replay import Question, request_digest
+from .submission_limit import SubmissionLimit
 from .tally import Tally
 
 # Nothing is submitted until the task has given this many good results in live calls.
@@ -42,10 +42,6 @@ CLOCK_ERROR = 86_400.0
 RESULTS_KEPT = 29 * 86_400.0
 # Submissions in a row that came to nothing, before the run gives up.
 FRUITLESS_LIMIT = 5
-# An account's limit rises, and other jobs may have been filling its queue, so it is then learnt afresh.
-QUEUE_LIMIT_KEPT = 7 * 86_400.0
-# The share of a stated limit that is filled, since the next rows may be longer than those so far.
-QUEUE_SHARE = 0.9
 
 
 class Courier:
@@ -64,11 +60,8 @@ class Courier:
                 "to collect them, or start again with --redo."
             )
         self._task, self._api = task, batch_api(task.model)
-        self._address, self._model = str(task.model.transport.url), task.model.endpoint.model
-        # It is None until the provider's queue has been full.
-        self._queue_limit = submissions.queue_limit(
-            db, self._address, self._model, time.time() - QUEUE_LIMIT_KEPT
-        )
+        self._address = str(task.model.transport.url)
+        self._limit = SubmissionLimit(db, batch, self._address, task.model.endpoint.model)
         out = submissions.rows_out(db, batch)
         chosen = queue.hand_over()
         self._unsent = deque(row for row in chosen if row not in out)
@@ -133,7 +126,7 @@ class Courier:
                 "outage", f"{self._fruitless} submissions in a row brought no result. Try again later."
             )
         # After a full queue at the provider, one at a time.
-        while self._unsent and not self._floor.stop and not (self._queue_limit and self._open):
+        while self._unsent and not self._floor.stop and not (self._limit.rows and self._open):
             await self._prove()
             if self._unsent and not await self._submit():
                 break
@@ -193,7 +186,7 @@ class Courier:
                 if not failure.uncertain:
                     self._close(submission)
                     await self._delete_files()
-                if isinstance(failure, QueueFull) and self._submit_fewer(submission, failure):
+                if isinstance(failure, QueueFull) and self._limit.lower(submission, failure):
                     return True
                 raise
         self._adopt(submission, remote, f"submitted {submission.size:,} rows as")
@@ -217,7 +210,7 @@ class Courier:
         entries: list[Entry] = []
         requests_out = submissions.requests_out(self._db, self._batch)
         local, repeats = set(), set()
-        for row in list(itertools.islice(self._unsent, self._queue_limit or self._api.most_requests)):
+        for row in list(itertools.islice(self._unsent, self._limit.rows or self._api.most_requests)):
             work_id, key, text = outcomes.input_at(self._db, self._batch, row)
             try:
                 body, _ = self._task.request(Row(jsontext.loads(text)))
@@ -322,27 +315,13 @@ class Courier:
             submissions.note_files(self._db, self._address, submission.token, remote.files)
             replies = self._close(submission, file)
         self._note(f"{remote.id} ended with {replies:,} of {submission.size:,} replies", remote.failure)
-        if isinstance(remote.failure, QueueFull) and self._submit_fewer(submission, remote.failure):
+        if isinstance(remote.failure, QueueFull) and self._limit.lower(submission, remote.failure):
             return
         if remote.failure:
             await self._delete_files()
             await self._judging()
             raise remote.failure
         self._fruitless = 0 if replies else self._fruitless + 1
-
-    def _submit_fewer(self, refused: Submission, failure: QueueFull) -> bool:
-        """From now on, and in later runs. Returns False if there can be no fewer."""
-        if refused.size == 1:
-            # So the size was never the trouble, and must not hold back later runs.
-            submissions.forget_queue_limit(self._db, self._address, self._model)
-            return False
-        size = math.ceil(refused.size / 2)
-        if failure.most_tokens and (tokens := submissions.usual_input_tokens(self._db, self._batch)):
-            fitting = max(int(QUEUE_SHARE * failure.most_tokens / tokens), 1)
-            size = fitting if fitting < refused.size else size
-        self._queue_limit = min(size, self._queue_limit or size)
-        submissions.set_queue_limit(self._db, self._address, self._model, self._queue_limit, time.time())
-        return True
 
     async def _delete_files(self) -> None:
         """Those of closed submissions. No row depends on it, so a failure stops nothing."""
@@ -388,20 +367,6 @@ class Courier:
             Event("provider", "task", action, time.time(), error_type=error_type, message=message)
         )
         self._floor.wake()
-
-
-def take_over_requests(
-    db: Checkpoint, batch: StoredBatch, task: PromptTask, scope: str, version: str
-) -> None:
-    """A row that has changed while its request is with the provider waits for that one, if it is the same."""
-    others = submissions.requests_of_other_batches(db, batch, str(task.model.transport.url))
-    if not others:
-        return
-    moves = []
-    for work_id, row_json in submissions.unsubmitted_rows(db, batch):
-        if senders := others.get(request_of(scope, Question(task), row_json) or b""):
-            moves.append((senders.popleft(), work_id))
-    submissions.hand_over(db, moves, version)
 
 
 @contextlib.contextmanager

@@ -33,6 +33,7 @@ from .forecast import repeat_notes
 from .notify import is_news
 from .plan import Plan
 from .replay import Replays
+from .request_takeover import take_over_requests
 from .row_actions import ActionRules
 from .scheduler import Scheduler
 
@@ -190,8 +191,6 @@ def _scheduler(
         Replays(calls.CallStore(db, replays_from), scope, dedupe=settings.task.dedupe),
     )
     if plan.main.prompt and not replays_from and submissions.left_behind(db, batch.name):
-        from .courier import take_over_requests
-
         take_over_requests(db, batch, plan.main.prompt, scope, batch.version)
     if (settings.task.via == "batch" and not plan.stage) or submissions.standing(db, batch).rows:
         from .courier import Courier
