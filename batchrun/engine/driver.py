@@ -112,8 +112,13 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
             loop.call_soon_threadsafe(action, *arguments)
 
     thread = threading.Thread(target=serve, name="batchrun-loop", daemon=True)
-    with needing_a_thread():
-        thread.start()
+    try:
+        with needing_a_thread():
+            thread.start()
+    except BaseException:
+        # Left to the garbage collector, the loop may print an error as the program exits.
+        loop.close()
+        raise
     synced_at, abort_at = time.monotonic(), None
     try:
         while thread.is_alive():
