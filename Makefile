@@ -29,7 +29,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 soak: .venv/installed-dev
-	$(BIN)/python tests/soak.py 1000
+	$(BIN)/python tests/support/soak.py 1000
 
 # SUITE is peers, scale or wide.
 bench: .venv/installed

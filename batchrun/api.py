@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .batch import Batch, PathLike
 from .checkpoint import staging, submissions
 from .checkpoint.batches import StoredBatch
 from .checkpoint.calls import CallStore
@@ -22,20 +23,19 @@ from .engine.plan import Plan
 from .engine.replay import Replays
 from .engine.session import Request, run_batch
 from .errors import Interrupted, UsageError
-from .files.folder import find_file_set
-from .files.formats import check_room, output_format
-from .files.source import STDIN, Data, named_after, storable_path
+from .executors.context import Context
 from .job import values
 from .job.input_settings import InputSettings
 from .job.load import Job, JobSource, is_job_file, load_job
 from .review import picking, policy
-from .review.batch import Batch, PathLike
 from .review.edits import read_edits
 from .review.locate import State, locate
 from .review.summary import summarize
 from .review.targets import Kept, check_target, earlier_inputs, inputs, job_files
-from .review.text import inert
-from .tasks.context import Context
+from .sources.folder import find_file_set
+from .sources.formats import check_room, output_format
+from .sources.source import STDIN, Data, named_after, storable_path
+from .text import inert
 
 if TYPE_CHECKING:
     from .engine.rehearsal import Rehearsal

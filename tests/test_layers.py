@@ -1,43 +1,83 @@
-"""Imports point down the list in docs/architecture.md."""
+"""Imports point down the list in docs/architecture.md, and never go round in a circle."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 PACKAGE = Path(__file__).parents[1] / "batchrun"
 LAYERS = [
     "__main__",
     "cli",
     "api",
-    "engine",
+    "batch",
+    "publish",
+    "web",
     "review",
+    "exports",
+    "engine",
+    "feeds",
     "tasks",
+    "executors",
     "checkpoint",
-    "files",
+    "sources",
+    "sinks",
     "models",
+    "limits",
     "policy",
     "job",
+    "plugins",
+    "marks",
+    "text",
+    "jsontext",
+    "streams",
+    "events",
+    "errors",
 ]
-LAYERS += ["marks", "jsontext", "streams", "errors", "__version__"]
 
 
-def imports():
-    for path in PACKAGE.rglob("*.py"):
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level and parts != ("__init__",):
-                name = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), ".".join(["batchrun", *parts[:-1]])
+def import_graph(package):
+    """For each module, those that it imports. Imports inside functions and for types count too."""
+    paths = {path.relative_to(package).with_suffix("").parts: path for path in package.rglob("*.py")}
+    names = {".".join(parts).removesuffix(".__init__"): parts for parts in paths if parts != ("__init__",)}
+    graph = {name: set() for name in names}
+    for name, parts in names.items():
+        for node in ast.walk(ast.parse(paths[parts].read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), ".".join(["top", *parts[:-1]])
                 )
-                yield from ((parts[0], f"{name}.{alias.name}".split(".")[1]) for alias in node.names)
+                for alias in node.names:
+                    candidates = (found.removeprefix("top.") for found in (f"{base}.{alias.name}", base))
+                    graph[name].update([found for found in candidates if found in names][:1])
+    return graph
+
+
+def level(module):
+    return LAYERS.index(module.partition(".")[0])
 
 
 def test_imports_point_down():
-    found = set(imports())
-    assert ("engine", "policy") in found and ("tasks", "checkpoint") not in found
-    assert [pair for pair in found if LAYERS.index(pair[0]) > LAYERS.index(pair[1])] == []
+    pairs = [(module, other) for module, others in import_graph(PACKAGE).items() for other in others]
+    assert ("api", "engine.plan") in pairs
+    assert [(module, other) for module, other in pairs if level(module) > level(other)] == []
+
+
+def test_imports_make_no_circle():
+    order = list(graphlib.TopologicalSorter(import_graph(PACKAGE)).static_order())
+    assert order.index("errors") < order.index("engine.scheduler") < order.index("api")
+
+
+def test_a_circle_inside_a_folder_is_found(tmp_path):
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/a.py").write_text("from . import b")
+    (tmp_path / "engine/b.py").write_text("def late():\n    from .a import name")
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph(tmp_path)).prepare()
 
 
 def test_help_loads_nothing_heavy():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import jsontext
-from ..files.records import Layout
+from ..sources.records import Layout
 from .database import Checkpoint
 
 GOOD = "('succeeded', 'retried')"

@@ -2,8 +2,8 @@
 
 from .. import jsontext
 from ..errors import UsageError
-from ..files.likeness import by_column, key_in
-from ..files.records import Layout
+from ..sources.likeness import by_column, key_in
+from ..sources.records import Layout
 from .batches import StoredBatch
 from .database import Checkpoint
 from .input_rows import pair_alike

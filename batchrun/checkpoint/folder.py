@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import JobLocked, UsageError, WriteError
-from ..files.folder import STATE_MARKER
+from ..sources.folder import STATE_MARKER
 from .leftovers import end_leftovers
 
 FRAME_SHAPE = "frame.json"

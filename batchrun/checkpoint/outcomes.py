@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import jsontext
-from ..files.results import Columns, Result
+from ..events import STATUSES
+from ..sinks.results import Columns, Result
 from .batches import StoredBatch
 from .database import Checkpoint
 from .versions import task_facts
 
-STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")
 # Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
 FIELD_LIMIT = 200
 _RESULTS = (

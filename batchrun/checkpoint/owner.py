@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import jsontext
-from ..files.source import storable_path
+from ..sources.source import storable_path
 from .database import Checkpoint
 
 

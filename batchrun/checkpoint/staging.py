@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import jsontext
-from ..files.records import Layout
-from ..files.rows import InputRow
+from ..sources.records import Layout
+from ..sources.rows import InputRow
 from . import fixes
 from .batches import GOOD, Lineage, StoredBatch, update_batch
 from .database import Checkpoint

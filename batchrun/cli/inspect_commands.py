@@ -134,8 +134,8 @@ def write_results(
     exact: bool = False,
 ) -> int:
     """Returns how many cells were escaped."""
-    from ..review.exports import export
-    from ..review.text import InertStream
+    from ..exports import export
+    from ..text import InertStream
 
     escaped = 0
     with _opened(batch, state, exact) as (_, db, stored), contextlib.suppress(BrokenPipeError):
@@ -178,9 +178,9 @@ def export(
     \b
     batchrun export triage -o results.jsonl
     """
-    from ..files.formats import output_format
-    from ..review.exports import escape_notes, export_to
+    from ..exports import escape_notes, export_to
     from ..review.targets import check_target, stored_files
+    from ..sources.formats import output_format
 
     if output == "-":
         escaped = write_results(sys.stdout, batch, state, format, status, exact)
@@ -228,10 +228,10 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
     \b
     batchrun report triage -o triage.html
     """
-    from ..files.atomic import replacing
-    from ..review.report.page import render_page
     from ..review.summary import summarize
     from ..review.targets import check_report_target, check_target, stored_files
+    from ..sinks.atomic import replacing
+    from ..web.page import render_page
     from .render import next_steps
 
     if output == "-":

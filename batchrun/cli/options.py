@@ -154,9 +154,9 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
     """Remove the flags that make up the job. Returns it, and the input."""
     from pathlib import Path
 
-    from ..files.source import named_after
-    from ..files.writers import watch_since
     from ..job.load import JobSource, is_job_file
+    from ..sources.source import named_after
+    from ..sources.writers import watch_since
 
     watch_since(_BEGAN)
     paths, found = list(flags.pop("paths")), take_settings(flags)

@@ -68,7 +68,7 @@ def reserve_stdout() -> TextIO:
 
 
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
-    from ..review.text import inert
+    from ..text import inert
 
     with contextlib.suppress(BrokenPipeError):
         click.echo(inert("\n".join(lines)), file=stream)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.folder import find_state, jobs_in
-from ..checkpoint.outcomes import STATUSES
 from ..errors import PERSON_TYPES, UsageError
+from ..events import STATUSES
+from ..exports import escape_notes
 from ..job.values import show_duration
-from ..review.exports import escape_notes
 from ..review.provenance import task_lines
 from ..review.story import tell
 from ..review.summary import Summary
-from ..review.text import count_list, dollars, one_line, plural, usage_text
+from ..text import count_list, dollars, one_line, plural, usage_text
 
 if TYPE_CHECKING:
     from ..engine.rehearsal import Rehearsal

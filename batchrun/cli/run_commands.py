@@ -28,8 +28,8 @@ def _carry_out(
     **flags: Any,
 ) -> int:
     from ..engine.notify import is_news
+    from ..executors.children import claim_process
     from ..review.summary import no_batch_summary
-    from ..tasks.children import claim_process
     from . import render
     from .inspect_commands import write_results
 
@@ -213,7 +213,7 @@ def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, 
     batchrun try job.yaml --inject Timeout=0.5
     """
     from .. import api
-    from ..tasks.children import claim_process
+    from ..executors.children import claim_process
     from . import render
 
     try:

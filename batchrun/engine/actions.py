@@ -10,7 +10,7 @@ from typing import Any
 from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
 from ..errors import REJECTED_TYPES, Failure
-from ..tasks.acceptance import storable
+from ..job.storable import storable
 from ..tasks.call import Call
 from .floor import STUCK_GRACE
 from .item import Item, Piece, calls_around, piece_of

@@ -13,12 +13,12 @@ from ..checkpoint.database import Checkpoint
 from ..checkpoint.owner import put_owner
 from ..checkpoint.stale import Today
 from ..errors import UsageError
-from ..files.attached import attachments_of
-from ..files.records import Layout
-from ..files.rows import input_digest, read_rows, with_keys_in_digests
-from ..files.source import STDIN, Data, Source, copy_input, storable_path
 from ..job.load import Job
 from ..job.row import Row, find_column
+from ..sources.attached import attachments_of
+from ..sources.records import Layout
+from ..sources.rows import input_digest, read_rows, with_keys_in_digests
+from ..sources.source import STDIN, Data, Source, copy_input, storable_path
 from . import earlier_work, guards, naming
 from .choices import Choices
 from .plan import Plan

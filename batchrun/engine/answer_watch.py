@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import Failure
 from ..job.settings import BreakerSettings
-from ..policy.breaker import Breaker
+from ..limits.breaker import Breaker
 
 if TYPE_CHECKING:
     from .item import Item

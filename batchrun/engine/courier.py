@@ -20,13 +20,13 @@ from ..checkpoint.journal import Event
 from ..checkpoint.queue import Queue
 from ..checkpoint.submissions import Entry, Mailed, Submission
 from ..errors import TRANSIENT_TYPES, Failure, UsageError, WriteError
-from ..files.suggestions import suggestion
 from ..job.row import Row
 from ..job.settings import TOKEN_CAPS
 from ..models.batch_apis import QueueFull, Remote, batch_api
 from ..models.forms import Form
 from ..models.prices import BATCH_RATE, Usage
 from ..policy.stop import FEWEST_ITEMS
+from ..policy.suggestions import suggestion
 from ..tasks.prompt import PromptTask
 from .floor import Floor, Withdrawn
 from .replay import Question, request_digest
@@ -61,7 +61,7 @@ class Courier:
             )
         self._task, self._api = task, batch_api(task.model)
         self._address = str(task.model.transport.url)
-        self._limit = SubmissionLimit(db, batch, self._address, task.model.endpoint.model)
+        self._limit = SubmissionLimit(db, batch, self._address, task.model.deployment.model)
         out = submissions.rows_out(db, batch)
         chosen = queue.hand_over()
         self._unsent = deque(row for row in chosen if row not in out)

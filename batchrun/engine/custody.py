@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..checkpoint import leftovers
 from ..checkpoint.folder import JobFolder
-from ..tasks import children, programs
+from ..executors import children, programs
 from .plan import Plan
 
 

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..errors import Interrupted, WriteError
-from ..policy.concurrency import AUTO_CEILING
+from ..executors import children
+from ..executors.threads import needing_a_thread
+from ..limits.concurrency import AUTO_CEILING
 from ..review.progress import Progress
-from ..tasks import children
-from ..tasks.threads import needing_a_thread
 from .plan import Plan
 from .scheduler import Scheduler
 

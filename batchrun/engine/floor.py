@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from ..checkpoint.journal import Journal
 from ..errors import Failure
 from ..job.values import show_duration
+from ..limits.budget import Purse
+from ..limits.pacer import Permit
 from ..models.prices import Usage
-from ..policy.gate import Ticket
-from ..policy.purse import Purse
 from ..tasks.call import Call
 from .item import Item, piece_of
 from .lane import Lane, Turn
@@ -83,7 +83,7 @@ class Floor:
                 item.waits = [other for other in item.waits if other is not wait]
             self._waits.discard(wait)
 
-    async def turn(self, item: Item, lane: Lane, *, counted: bool, patient: bool) -> Ticket | None:
+    async def turn(self, item: Item, lane: Lane, *, counted: bool, patient: bool) -> Permit | None:
         if not self.makes_calls:
             raise Withdrawn
         turn = Turn(asyncio.get_running_loop().create_future(), counted, patient)

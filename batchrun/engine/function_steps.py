@@ -7,8 +7,8 @@ from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
 from ..checkpoint.journal import Step
 from ..errors import Failure
+from ..executors.context import ConfirmFirst, Recorded, RunIt, StepAsked
 from ..tasks.call import Call
-from ..tasks.context import ConfirmFirst, Recorded, RunIt, StepAsked
 from . import actions
 from .item import piece_of
 from .routes import code_digest

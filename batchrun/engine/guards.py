@@ -5,9 +5,9 @@ from ..checkpoint.actions import has_acted
 from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..errors import UsageError
-from ..files.records import UNRECORDED_KEY, Layout
 from ..job.load import Job
-from ..review.text import plural
+from ..sources.records import UNRECORDED_KEY, Layout
+from ..text import plural
 
 
 def check_task(

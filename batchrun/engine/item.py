@@ -16,7 +16,7 @@ from ..checkpoint.submissions import Mailed
 from ..errors import Failure
 from ..job.row import Row
 from ..models.prices import Usage
-from ..tasks.call import Call
+from ..tasks.call import Call, StepStore
 from .records import Records
 from .replay import Lookup, Question
 from .routes import Chain, Route
@@ -170,6 +170,10 @@ class Piece:
     @property
     def idempotency_key(self) -> str:
         return self.action_key or step_idempotency_key(self.item.idempotency_key, self.name)
+
+    @property
+    def store(self) -> StepStore:
+        return self.item.floor.plan.store
 
     @property
     def asker(self) -> Asker:

@@ -6,20 +6,20 @@ from collections import deque
 from typing import NamedTuple
 
 from ..errors import Failure
-from ..policy.gate import Gate, Ticket
+from ..limits.pacer import Pacer, Permit
 from ..tasks.call import Call
 
 
 class Turn(NamedTuple):
     """A place in line. It gives a ticket, or None if the endpoint is down and the item will not wait."""
 
-    granted: "asyncio.Future[Ticket | None]"
+    granted: "asyncio.Future[Permit | None]"
     counted: bool
     patient: bool
 
 
 class Lane:
-    def __init__(self, name: str, gate: Gate, *, takes_slot: bool, is_model: bool) -> None:
+    def __init__(self, name: str, gate: Pacer, *, takes_slot: bool, is_model: bool) -> None:
         """`takes_slot` says that its calls count towards `limits.concurrency`."""
         self.name, self.gate, self.takes_slot, self.is_model = name, gate, takes_slot, is_model
         self.turns: deque[Turn] = deque()
@@ -34,7 +34,7 @@ class Lane:
         return self.gate.opens_at()
 
     def leave(
-        self, ticket: Ticket, call: Call, now: float, failure: Failure | None = None, outage: bool = False
+        self, ticket: Permit, call: Call, now: float, failure: Failure | None = None, outage: bool = False
     ) -> None:
         if not call.reached:
             self.gate.withdraw(ticket)

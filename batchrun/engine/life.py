@@ -8,7 +8,7 @@ from .. import jsontext
 from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
-from ..policy.gate import Note, Ticket
+from ..limits.pacer import Note, Permit
 from ..tasks.call import Call
 from .answer_watch import AnswerWatch
 from .item import Good, Lost, Piece
@@ -16,13 +16,13 @@ from .pursuit import Pursuit, check
 from .routes import Route
 
 
-def obtain(piece: Piece, ticket: Ticket | None = None) -> Awaitable[Good | Lost]:
+def obtain(piece: Piece, ticket: Permit | None = None) -> Awaitable[Good | Lost]:
     """Raises Withdrawn if the run stops first."""
     watch = piece.chain.answer_watch
     return _obtain_watching_answers(piece, ticket, watch) if watch else _obtain(piece, ticket)
 
 
-async def _obtain_watching_answers(piece: Piece, ticket: Ticket | None, watch: AnswerWatch) -> Good | Lost:
+async def _obtain_watching_answers(piece: Piece, ticket: Permit | None, watch: AnswerWatch) -> Good | Lost:
     """A model whose answers are all rejected is passed over, but for a probe now and then."""
     main, item = piece.chain.main, piece.item
     if cause := watch.cause:
@@ -56,7 +56,7 @@ def _has_stored_reply(piece: Piece) -> bool:
 
 
 async def _obtain(
-    piece: Piece, ticket: Ticket | None, on_main_ending: Callable[[Good | Lost], None] | None = None
+    piece: Piece, ticket: Permit | None, on_main_ending: Callable[[Good | Lost], None] | None = None
 ) -> Good | Lost:
     chain, pursuit = piece.chain, Pursuit(piece, piece.chain.main)
     while isinstance(ending := await pursuit.run(ticket), Lost) and ending.then == "outage":

@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 
+from ..executors.children import start_apart
+from ..executors.processes import kill_group
 from ..job import command_line
 from ..job.load import Job
 from ..review.summary import Summary
-from ..tasks.children import start_apart
-from ..tasks.processes import kill_group
 
 TIMEOUT = 60.0
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ..errors import Failure, UsageError
+from ..executors.executors import PYTHON_CONCURRENCY, Executors
 from ..job.code import load_function, takes_extra
 from ..job.load import Job
 from ..job.settings import (
@@ -18,13 +19,13 @@ from ..job.settings import (
     TaskSettings,
     ToolSettings,
 )
-from ..models.providers import PROVIDERS, find_endpoint
-from ..policy.gate import Gate
+from ..limits.pacer import Pacer
+from ..models.providers import PROVIDERS, find_deployment
 from ..policy.rules import Predicate, Rules
 from ..policy.secrets import Redactor
 from ..tasks.acceptance import Acceptance
-from ..tasks.call import Task
-from ..tasks.python import PYTHON_CONCURRENCY, Check, Executors, PythonTask
+from ..tasks.call import StepStore, Task
+from ..tasks.python import Check, PythonTask
 from ..tasks.sequence import SequenceTask
 from . import steps
 from .answer_watch import AnswerWatch
@@ -34,7 +35,7 @@ from .routes import Chain, Route
 if TYPE_CHECKING:
     from ..tasks.agent import AgentTask
     from ..tasks.prompt import PromptTask
-    from ..tasks.tools import Tool
+    from ..tasks.tools.tool import Tool
 
 
 class _Place(NamedTuple):
@@ -60,13 +61,14 @@ class Plan:
 
     def __init__(self, job: Job) -> None:
         self.job, settings = job, job.settings
-        self.executors = Executors(job.source.folder, settings.executor, steps)
+        self.executors = Executors(job.source.folder, settings.executor)
+        self.store: StepStore = steps
         # Parts come before the task that they are part of, and a task before its fallbacks.
         self.routes: list[Route] = []
         self.chains: list[Chain] = []
         self._model_lanes: dict[tuple[str, str], Lane] = {}
         # How each lane of Python functions makes its gate, given the usual concurrency.
-        self._python_gates: dict[Lane, Callable[[int], Gate]] = {}
+        self._python_gates: dict[Lane, Callable[[int], Pacer]] = {}
         self._agents: list[AgentTask] = []
         # By where the job names them, so that a fallback agent shares the task's.
         self._tools: dict[str, list[tuple[Tool, Chain]]] = {}
@@ -109,7 +111,7 @@ class Plan:
         with contextlib.ExitStack() as stack:
             for settings, place in self._servers:
                 try:
-                    from ..tasks.mcp_tools import McpServer
+                    from ..tasks.tools.mcp import McpServer
                 except ImportError:
                     raise UsageError(
                         f"{settings.where} needs the MCP SDK. Install batchrun with its `mcp` extra."
@@ -235,7 +237,7 @@ class Plan:
     def _function(self, code: Code, place: _Place, key: str) -> Task:
         if not place.tool:
             return PythonTask(code, self.executors, f"{place.where}.{key}")
-        from ..tasks.python_tools import ToolCompanion
+        from ..tasks.tools.python import ToolCompanion
 
         return ToolCompanion(code, self.executors, place.tool, f"{place.where}.{key}")
 
@@ -278,7 +280,7 @@ class Plan:
 
         inner, reviews = place._replace(name=None), None
         turn = dataclasses.replace(
-            settings, tools=(), reflect=None, protocol=find_endpoint(settings, place.where).protocol
+            settings, tools=(), reflect=None, protocol=find_deployment(settings, place.where).protocol
         )
         turns = self._chain("turn", turn, (), inner, "")
         if settings.reflect:
@@ -296,7 +298,7 @@ class Plan:
         if not (code := settings.task.python):
             self._servers.append((settings, place))
             return
-        from ..tasks.python_tools import PythonTool
+        from ..tasks.tools.python import PythonTool
 
         idempotent, where = settings.task.idempotent, f"{settings.where}.python"
         tool = PythonTool(code, self.executors, settings.name, settings.description, idempotent, where)
@@ -331,8 +333,8 @@ class Plan:
         if not takes_slot and (has_parts or job.executor == "thread"):
             limits = dataclasses.replace(limits, concurrency=MAX_CONCURRENCY)
 
-        def make_gate(usual: int | None) -> Gate:
-            return Gate(
+        def make_gate(usual: int | None) -> Pacer:
+            return Pacer(
                 dataclasses.replace(limits, concurrency=limits.concurrency or usual),
                 job.breaker,
                 timeout=settings.timeout,
@@ -353,4 +355,4 @@ class Plan:
                     f"{key} needs the price of {settings.model}, which is unknown. Give it in dollars for a "
                     f"million tokens, as in {place.where}.price: {{input: 0.25, output: 2}}."
                 )
-        return self._model_lanes.setdefault((model.endpoint.base_url, model.endpoint.model), lane)
+        return self._model_lanes.setdefault((model.deployment.base_url, model.deployment.model), lane)

@@ -4,8 +4,8 @@ import math
 import time
 
 from ..errors import Failure
+from ..limits.silence import Blame
 from ..policy.rules import Rule
-from ..policy.silence import Blame
 from .floor import Withdrawn
 from .item import Piece, calls_around, piece_of
 from .routes import Route

@@ -9,11 +9,11 @@ from .. import jsontext
 from ..checkpoint.actions import ActionState
 from ..checkpoint.calls import StoredCall
 from ..errors import PERSON_TYPES, REJECTED_TYPES, Failure
-from ..files.suggestions import suggestion
+from ..job.storable import storable
 from ..job.values import show_duration
-from ..policy.gate import Ticket
+from ..limits.pacer import Permit
 from ..policy.rules import Rule, Tries, suggests_outage
-from ..tasks.acceptance import storable
+from ..policy.suggestions import suggestion
 from ..tasks.call import Call, Draft, StoredReply
 from ..tasks.python import UserFunction
 from . import actions
@@ -55,7 +55,7 @@ class Pursuit:
         self._is_the_item = route.name is None and not piece.within
         self._attempts = piece.item.attempts if self._is_the_item else 0
 
-    def run(self, ticket: Ticket | None = None) -> Awaitable[Good | Lost]:
+    def run(self, ticket: Permit | None = None) -> Awaitable[Good | Lost]:
         item = self._item
         if (
             self._floor.replays.may_find
@@ -84,7 +84,7 @@ class Pursuit:
         self._use_attempt()
         return await self._last_doubt(None) or Good(output, route.name)
 
-    async def _call(self, ticket: Ticket | None) -> Good | Lost:
+    async def _call(self, ticket: Permit | None) -> Good | Lost:
         route, item = self._route, self._item
         while True:
             if (route.needs_look_back or item.was_in_doubt) and (ending := await self._look_back()):
@@ -92,7 +92,7 @@ class Pursuit:
                     route.lane.gate.withdraw(ticket)
                 return ending
             if item.mailed:
-                ticket = Ticket(time.monotonic(), 0, 0, 0, probe=False)
+                ticket = Permit(time.monotonic(), 0, 0, 0, probe=False)
             elif not (ticket := ticket or await self._take_turn()):
                 if cause := route.lane.gate.breaker.cause:
                     return self._meet_outage(cause)
@@ -171,7 +171,7 @@ class Pursuit:
             Failure("Limit", f"${spent:.4g} spent; another call would pass max_item_cost (${most:g})")
         )
 
-    async def _take_turn(self) -> Ticket | None:
+    async def _take_turn(self) -> Permit | None:
         route, breaker = self._route, self._route.lane.gate.breaker
         if route.has_parts and not self._floor.stop:
             return route.lane.gate.enter(time.monotonic(), counted=False)
@@ -192,7 +192,7 @@ class Pursuit:
         return Lost(failure, "outage")
 
     def _leave(
-        self, ticket: Ticket, call: Call, failure: Failure | None = None, outage: bool = False
+        self, ticket: Permit, call: Call, failure: Failure | None = None, outage: bool = False
     ) -> None:
         lane, now = self._route.lane, time.monotonic()
         if mailed := self._item.mailed:
@@ -217,7 +217,7 @@ class Pursuit:
             lane.stuck += 1
             call.abandoned.add_done_callback(free_slot)
 
-    def _abandon(self, ticket: Ticket, call: Call) -> None:
+    def _abandon(self, ticket: Permit, call: Call) -> None:
         """The run is stopping, or the task around this one has run out of time."""
         failure = Failure("Timeout", "no result in time", uncertain=True)
         self._leave(ticket, call, failure, outage=not self._route.has_parts)
@@ -235,7 +235,7 @@ class Pursuit:
         self._floor.plan.redactor.clean(failure)
         return rule
 
-    async def _recover(self, failure: Failure, call: Call, ticket: Ticket) -> Good | Lost | None:
+    async def _recover(self, failure: Failure, call: Call, ticket: Permit) -> Good | Lost | None:
         """Decide what follows a failed call. Returns None once it is time for another."""
         item, route, failed_at = self._item, self._route, time.monotonic()
         if failure.ending and route.has_parts:
@@ -316,7 +316,7 @@ class Pursuit:
         if call.taken and (step := self._item.records.get(next(reversed(call.taken)))):
             self._item.records.forget(step)
 
-    async def _is_forgiven(self, failure: Failure, ticket: Ticket) -> bool:
+    async def _is_forgiven(self, failure: Failure, ticket: Permit) -> bool:
         """Whether the call fell into an outage, and so costs no attempt."""
         lane = self._route.lane
         breaker = lane.gate.breaker

@@ -15,13 +15,13 @@ from ..checkpoint.folder import JobFolder
 from ..checkpoint.history import History
 from ..checkpoint.queue import Selection
 from ..errors import ERROR_TYPES, OUTAGE_TYPES, Failure, Interrupted, UsageError, nearest
-from ..files.source import Data
+from ..executors.executors import PYTHON_CONCURRENCY
 from ..models.prices import BATCH_RATE
 from ..policy.classify import classify_reply
 from ..review.story import Story, story_of
 from ..review.summary import Summary
+from ..sources.source import Data
 from ..tasks.call import Call, Task
-from ..tasks.python import PYTHON_CONCURRENCY
 from .admission import from_input
 from .choices import Choices
 from .plan import Plan

@@ -32,7 +32,7 @@ class Lookup(NamedTuple):
 
 def request_digest(scope: str, task: "PromptTask", body: dict[str, Any]) -> bytes:
     """`scope` is the name from --batch. The provider counts, as two of them may call their models alike."""
-    text = jsontext.canonical((scope, task.model.endpoint.provider_name, body))
+    text = jsontext.canonical((scope, task.model.deployment.provider_name, body))
     return hashlib.blake2b(text, digest_size=16).digest()
 
 

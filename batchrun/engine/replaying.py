@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from ..checkpoint.calls import StoredCall
 from ..checkpoint.submissions import Mailed
-from ..policy.gate import Ticket
+from ..limits.pacer import Permit
 from ..tasks.call import Call
 from .item import Good, Lost, Piece
 from .replay import request_digest, request_of
@@ -15,9 +15,9 @@ from .routes import Route
 async def replay_or_call(
     piece: Piece,
     route: Route,
-    ticket: Ticket | None,
+    ticket: Permit | None,
     replay: Callable[[StoredCall], Awaitable[Good | Lost | None]],
-    call: Callable[[Ticket | None], Awaitable[Good | Lost]],
+    call: Callable[[Permit | None], Awaitable[Good | Lost]],
 ) -> Good | Lost:
     """`replay` gives None for a reply that no longer passes, and `call` asks the model."""
     floor, replays = piece.item.floor, piece.item.floor.replays

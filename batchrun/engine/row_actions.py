@@ -19,10 +19,10 @@ from ..checkpoint.actions import (
 from ..checkpoint.journal import Journal
 from ..checkpoint.queue import QueuedItem
 from ..errors import Failure
-from ..files.likeness import by_column, changed_columns
 from ..job.settings import OnChange
-from ..review.text import one_line
+from ..sources.likeness import by_column, changed_columns
 from ..tasks.call import Call
+from ..text import one_line
 
 _CHANGES_NAMED = 3
 

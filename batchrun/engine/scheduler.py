@@ -14,8 +14,8 @@ from ..checkpoint.journal import Event, Journal, Ledger
 from ..checkpoint.queue import Queue, QueuedItem
 from ..errors import WriteError
 from ..job.values import show_duration
-from ..policy.gate import Ticket
-from ..policy.purse import Purse
+from ..limits.budget import Purse
+from ..limits.pacer import Permit
 from .clock import AwakeLoop
 from .floor import STUCK_GRACE, Floor, Withdrawn
 from .item import Item, Piece
@@ -279,7 +279,7 @@ class Scheduler:
         self.tally.start(item)
         self._live[item] = self.loop.create_task(self._see_through(piece, ticket))
 
-    async def _see_through(self, piece: Piece, ticket: Ticket | None) -> None:
+    async def _see_through(self, piece: Piece, ticket: Permit | None) -> None:
         item = piece.item
         try:
             self.tally.record(item, await obtain(piece, ticket))

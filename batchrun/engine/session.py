@@ -20,10 +20,11 @@ from ..errors import UsageError, WriteError
 from ..job.resolve import parts_of
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
+from ..publish import publish
 from ..review.edits import Edits
 from ..review.progress import Progress, progress_for
 from ..review.story import event_line
-from ..review.summary import Summary, publish, summarize
+from ..review.summary import Summary, summarize
 from .admission import Candidate, admit
 from .choices import Choices
 from .custody import custody

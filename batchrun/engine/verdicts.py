@@ -13,8 +13,9 @@ from ..checkpoint.folder import JobFolder
 from ..checkpoint.history import History, Record
 from ..checkpoint.journal import Event, Journal
 from ..errors import Failure, UsageError
-from ..review.summary import Summary, publish
-from ..tasks.acceptance import storable
+from ..job.storable import storable
+from ..publish import publish
+from ..review.summary import Summary
 
 
 def resolve_items(

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from .. import jsontext
 from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
 from . import values as v
-from .headers import headers
 from .input_settings import InputSettings
 from .output import output_schema
+from .request_headers import headers
 from .values import setting
 
 Code = str | Callable[..., Any]

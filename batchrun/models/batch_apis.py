@@ -66,7 +66,7 @@ class BatchApi:
     _cursor: ClassVar[str]
 
     def __init__(self, model: Model) -> None:
-        self._exchange, self._endpoint = model.transport.exchange, f"/v1{model.wire.path}"
+        self._exchange, self._path = model.transport.exchange, f"/v1{model.wire.path}"
 
     def entry(self, custom_id: str, request: Json) -> Json:
         raise NotImplementedError
@@ -130,13 +130,13 @@ class OpenAiBatches(BatchApi):
     framing = b"", b"\n", b"\n"
 
     def entry(self, custom_id: str, request: Json) -> Json:
-        return {"custom_id": custom_id, "method": "POST", "url": self._endpoint, "body": request}
+        return {"custom_id": custom_id, "method": "POST", "url": self._path, "body": request}
 
     async def prepare(self, requests: IO[bytes], token: str) -> Prepared:
         form = aiohttp.FormData({"purpose": "batch"})
         form.add_field("file", requests, filename=f"batchrun-{token}.jsonl")
         uploaded = await self._exchange("POST", "/files", data=form)
-        body = {"input_file_id": uploaded.get("id"), "endpoint": self._endpoint, "completion_window": "24h"}
+        body = {"input_file_id": uploaded.get("id"), "endpoint": self._path, "completion_window": "24h"}
         return Prepared({"json": body | {"metadata": {"batchrun": token}}}, _files(uploaded, "id"))
 
     def remote(self, body: Json) -> Remote:
@@ -210,4 +210,4 @@ def _cancelled(remote_id: str) -> Failure:
 
 
 def batch_api(model: Model) -> BatchApi:
-    return (AnthropicBatches if model.endpoint.protocol == "messages" else OpenAiBatches)(model)
+    return (AnthropicBatches if model.deployment.protocol == "messages" else OpenAiBatches)(model)

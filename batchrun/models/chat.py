@@ -133,14 +133,14 @@ class Chat(Wire):
 
     def token_cap(self, written: str) -> str:
         # Providers reject, or silently drop, the other name. An unknown server gets what the job says.
-        endpoint, cap = self.endpoint, self.endpoint.provider.token_cap
-        is_known = endpoint.provider_name and (
-            endpoint.base_url == endpoint.provider.base_url or cap == "max_tokens"
+        deployment, cap = self.deployment, self.deployment.provider.token_cap
+        is_known = deployment.provider_name and (
+            deployment.base_url == deployment.provider.base_url or cap == "max_tokens"
         )
         return cap if is_known or written == "max_output_tokens" else written
 
     def hold_to(self, schema: Json) -> bool:
-        is_object, support = schema.get("type") == "object", self.endpoint.provider.schemas
+        is_object, support = schema.get("type") == "object", self.deployment.provider.schemas
         if support == "object" and is_object:
             self.body["response_format"] = _JSON_MODE
             self.formats = [_JSON_MODE, None]
@@ -168,13 +168,13 @@ class Chat(Wire):
 
     @property
     def takes_pdf_addresses(self) -> bool:
-        return self.endpoint.is_served_by("openrouter")
+        return self.deployment.is_served_by("openrouter")
 
     def fit_part(self, part: Json) -> Json:
         if part["type"] != "file":
             return part
         address = part["file"]["file_data"]
-        if self.endpoint.is_served_by("gemini"):
+        if self.deployment.is_served_by("gemini"):
             return {"type": "image_url", "image_url": {"url": address}}
         if address.startswith("data:") or self.takes_pdf_addresses:
             return part
@@ -215,7 +215,7 @@ class Chat(Wire):
             count(details, "cache_write_tokens"),
             # A reply does not count its searches, and a call that asks for them is charged for one.
             web_searches=1 if "web_search_options" in self.body else 0,
-            billed=_billed(usage) if "cost" in usage and self.endpoint.is_served_by("openrouter") else None,
+            billed=_billed(usage) if "cost" in usage and self.deployment.is_served_by("openrouter") else None,
         )
 
     def read(self, body: Json, reply: Reply) -> bool:

@@ -75,7 +75,7 @@ class Messages(Wire):
             self.body["output_config"] = {"format": {"type": "json_schema", "schema": sent}}
             self.formats = [self.body["output_config"]["format"], None]
         # Other servers that speak this protocol may ignore the format.
-        return sent == schema and self.endpoint.provider_name == "anthropic"
+        return sent == schema and self.deployment.provider_name == "anthropic"
 
     def with_instruction(self, request: Json, text: str) -> Json:
         return request | {"system": [*request.get("system", ()), self.text_part(text)]}

@@ -10,14 +10,14 @@ from .. import jsontext
 from ..errors import Failure, UsageError
 from ..job.settings import TaskSettings
 from ..policy.classify import classify_reply
-from ..policy.headers import allowances
+from ..policy.rate_headers import allowances
 from . import ollama
 from .chat import Chat
 from .credentials import Credentials
 from .forms import Form, in_form, next_form
 from .messages import Messages
 from .prices import Pricing, Service
-from .providers import find_endpoint
+from .providers import find_deployment
 from .responses import Responses
 from .transport import Response, Transport
 from .wire import Json, Reply, ToolSpec, Wire
@@ -35,21 +35,21 @@ class Model:
     def __init__(self, settings: TaskSettings, folder: Path, where: str) -> None:
         _refuse_wasted_params(settings.params or {}, f"{where}.params")
         self._settings = settings
-        self.endpoint = find_endpoint(settings, where)
-        self.pricing = Pricing(self.endpoint, settings.price)
+        self.deployment = find_deployment(settings, where)
+        self.pricing = Pricing(self.deployment, settings.price)
         self.offer([])
-        self.credentials = Credentials(settings, self.endpoint, folder, where)
-        self.transport = Transport(self.endpoint.base_url, self.wire.path, self.credentials)
+        self.credentials = Credentials(settings, self.deployment, folder, where)
+        self.transport = Transport(self.deployment.base_url, self.wire.path, self.credentials)
         self._ollama_api = _OllamaApi.UNKNOWN
-        if self.endpoint.protocol != "chat":
+        if self.deployment.protocol != "chat":
             self._ollama_api = _OllamaApi.ABSENT
-        elif self.endpoint.provider_name == "ollama":
+        elif self.deployment.provider_name == "ollama":
             self._ollama_api = _OllamaApi.IN_USE
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
         settings = self._settings
-        self.wire = WIRES[self.endpoint.protocol](
-            self.endpoint, settings.params or {}, settings.output, tools
+        self.wire = WIRES[self.deployment.protocol](
+            self.deployment, settings.params or {}, settings.output, tools
         )
         self.form = Form()
 
@@ -93,11 +93,11 @@ class Model:
         return response
 
     def _explained(self, failure: Failure) -> Failure:
-        written, endpoint = self._settings.model, self.endpoint
-        if failure.type == "ModelNotFound" and endpoint.provider_name and self._settings.base_url:
+        written, deployment = self._settings.model, self.deployment
+        if failure.type == "ModelNotFound" and deployment.provider_name and self._settings.base_url:
             failure.message = (
-                f"{failure.message.rstrip('.')}. The name was sent as {endpoint.model!r}. "
-                f"If this server calls it {written!r}, write `model: {endpoint.provider_name}/{written}`"
+                f"{failure.message.rstrip('.')}. The name was sent as {deployment.model!r}. "
+                f"If this server calls it {written!r}, write `model: {deployment.provider_name}/{written}`"
             )
         return failure
 

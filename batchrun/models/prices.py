@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..job.settings import PriceSettings
-from .providers import Endpoint
+from .providers import Deployment
 
 # The share of the usual price that a batch API charges, where the list has no price for it.
 BATCH_RATE = 0.5
@@ -90,9 +90,9 @@ _USUAL = Service()
 
 
 class Pricing:
-    def __init__(self, endpoint: Endpoint, own: PriceSettings | None) -> None:
+    def __init__(self, deployment: Deployment, own: PriceSettings | None) -> None:
         self._own = _Rates.of(own) if own else None
-        self._model, self._list = endpoint.model, endpoint.provider.price_list
+        self._model, self._list = deployment.model, deployment.provider.price_list
         self.has_prices = bool(own or self._list)
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from ..errors import UsageError, nearest
-from ..job.headers import VARIABLE
+from ..job.request_headers import VARIABLE
 from ..job.settings import TaskSettings, web_address
 
 
@@ -87,7 +87,9 @@ _SPELLINGS = {"llama.cpp": "llamacpp", "llama-cpp": "llamacpp", "llama_cpp": "ll
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Deployment:
+    """A model, and where it is served."""
+
     # None for a server that is known only by its address.
     provider_name: str | None
     provider: Provider
@@ -113,10 +115,10 @@ class Endpoint:
 
 def variables_read(task: TaskSettings) -> list[str]:
     """The environment variables that a model task needs."""
-    endpoint = find_endpoint(task, "task")
-    address = None if task.base_url else endpoint.provider.address_variable
+    deployment = find_deployment(task, "task")
+    address = None if task.base_url else deployment.provider.address_variable
     in_headers = VARIABLE.findall(" ".join((task.headers or {}).values()))
-    return [name for name in (endpoint.key_variable, address, *in_headers) if name]
+    return [name for name in (deployment.key_variable, address, *in_headers) if name]
 
 
 def _account_address(variable: str, where: str) -> str:
@@ -129,7 +131,7 @@ def _account_address(variable: str, where: str) -> str:
     return web_address(address, variable).removesuffix("/v1").removesuffix("/openai") + "/openai/v1"
 
 
-def find_endpoint(task: TaskSettings, where: str) -> Endpoint:
+def find_deployment(task: TaskSettings, where: str) -> Deployment:
     full_name = task.model or ""
     prefix, _, model = full_name.partition("/")
     name = _SPELLINGS.get(prefix.lower(), prefix.lower())
@@ -151,9 +153,9 @@ def find_endpoint(task: TaskSettings, where: str) -> Endpoint:
         # OpenAI's newest models take tools only through Responses.
         is_openai = url.rstrip("/") == PROVIDERS["openai"].base_url or (name == "azure" and not task.base_url)
         usual = "responses" if task.tools and is_openai else provider.protocol
-        return Endpoint(name, provider, model, url, variable, task.protocol or usual)
+        return Deployment(name, provider, model, url, variable, task.protocol or usual)
     if task.base_url:
-        return Endpoint(
+        return Deployment(
             None, Provider(task.base_url), full_name, task.base_url, task.api_key_env, task.protocol or "chat"
         )
     raise UsageError(

@@ -14,8 +14,8 @@ from ..errors import Failure
 from ..policy.classify import classify_reply
 from ..policy.exceptions import classify_exception
 from .credentials import Credentials
-from .events import EventParser, LineParser
 from .network import kept_alive_socket, proxy_for, tls_context
+from .sse import EventParser, LineParser
 from .wire import Stream
 
 CONNECT_TIMEOUT = 10.0

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 from .. import jsontext
 from ..errors import Failure
 from ..job.settings import TOKEN_CAPS
-from ..policy.headers import Allowance
+from ..policy.rate_headers import Allowance
 from .prices import Usage
-from .providers import Endpoint
+from .providers import Deployment
 
 Json = dict[str, Any]
 
@@ -89,20 +89,20 @@ class Wire:
     format_section: ClassVar[str]
 
     def __init__(
-        self, endpoint: Endpoint, params: Json, schema: Json | None, tools: Sequence[ToolSpec]
+        self, deployment: Deployment, params: Json, schema: Json | None, tools: Sequence[ToolSpec]
     ) -> None:
-        self.endpoint = endpoint
-        self.body: Json = {"model": endpoint.model}
+        self.deployment = deployment
+        self.body: Json = {"model": deployment.model}
         # The ways to ask for structured output, the strictest first. None leaves it to the prompt.
         self.formats: list[Json | None] = []
-        enforceable = bool(schema) and (not tools or endpoint.provider.schemas_with_tools)
+        enforceable = bool(schema) and (not tools or deployment.provider.schemas_with_tools)
         is_shown = schema is not None and enforceable and self.hold_to(schema)
         when = "When you have the final answer, give it as" if tools else "Answer with"
         self.schema_in_words = f"{when} JSON only, matching this JSON Schema: {jsontext.as_text(schema)}"
         # For a model that would otherwise never see the whole schema.
         self.instruction = (
             self.schema_in_words
-            if schema and not (is_shown and endpoint.provider.schemas == "native")
+            if schema and not (is_shown and deployment.provider.schemas == "native")
             else None
         )
         if self.names_format(params):

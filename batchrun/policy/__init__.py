@@ -1,1 +1,1 @@
-"""What happens after a failure, and how fast calls go. No I/O here: time is passed in."""
+"""What follows a failure. Nothing here does I/O, and time is passed in."""

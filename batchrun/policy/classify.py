@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import OUTAGE_TYPES, TRANSIENT_TYPES, Failure
 from ..job.values import show_duration
-from .headers import retry_after, seconds_until, used_up_for
+from .rate_headers import retry_after, seconds_until, used_up_for
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import jsontext
-from ..files.suggestions import suggestion
+from ..policy.suggestions import suggestion
 
 # What differs between rows that fail for one reason: quoted values, addresses, and anything with a digit.
 # An HTTP status or an exit code is a cause, and stays.

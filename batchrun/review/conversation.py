@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
-from .text import timestamp
+from ..text import timestamp
 
 Record = dict[str, Any]
 

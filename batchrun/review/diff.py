@@ -11,9 +11,9 @@ from ..checkpoint.database import open_checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.outcomes import results_by_version
 from ..errors import UsageError
+from ..text import one_line
 from .locate import State, batches_of, locate
 from .provenance import provenance, task_lines
-from .text import one_line
 
 LISTED = 50
 

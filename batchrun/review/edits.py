@@ -14,13 +14,13 @@ from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..errors import PERSON_TYPES, UsageError
-from ..files.mangling import could_be_mangled, looks_mangled
-from ..files.results import Result, failure_names, unescaped
-from ..files.rows import open_table
-from ..files.source import copy_input
 from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
-from .text import one_line, plural
+from ..sinks.results import Result, failure_names, unescaped
+from ..sources.mangling import could_be_mangled, looks_mangled
+from ..sources.rows import open_table
+from ..sources.source import copy_input
+from ..text import one_line, plural
 
 
 @dataclass

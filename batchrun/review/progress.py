@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TextIO
 
 from ..job.values import show_duration
-from .text import count_list, dollars, plural
+from ..text import count_list, dollars, plural
 
 FIRST_LINE_AFTER = 10.0
 LONGEST_SILENCE = 900.0

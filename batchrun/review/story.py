@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
-from ..files.suggestions import suggestion
 from ..job.values import show_duration
+from ..policy.suggestions import suggestion
+from ..text import one_line, plural, timestamp, usage_text
 from .conversation import conversation, step_lines
 from .provenance import task_text
-from .text import one_line, plural, timestamp, usage_text
 
 if TYPE_CHECKING:
     from ..checkpoint.history import History

@@ -1,26 +1,23 @@
 """A batch's summary and its files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint import outcomes
-from ..checkpoint.batches import StoredBatch, update_batch
+from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.journal import ledger_of
 from ..checkpoint.outcomes import Totals
 from ..checkpoint.submissions import standing
-from ..files import results
-from ..files.atomic import replacing
-from .exports import export_to
+from ..events import STATUSES
 from .provenance import provenance
 
 Summary = dict[str, Any]
 ERRORS_LISTED = 5
 
 
-def _paths(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
+def batch_files(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
     home = folder.path / batch.name
     return {
         "checkpoint": folder.checkpoint,
@@ -57,7 +54,7 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
             "cached": ledger.cached_tokens,
         },
         "cost_usd": ledger.cost_usd and round(ledger.cost_usd, 10),
-        "files": {name: str(path) for name, path in _paths(folder, batch).items()},
+        "files": {name: str(path) for name, path in batch_files(folder, batch).items()},
         "replayed": ledger.replayed,
         **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"]),
         "escaped": batch.escaped or 0,
@@ -73,7 +70,7 @@ def no_batch_summary(error: BaseException) -> Summary:
         "state": "interrupted" if interrupted else "stopped",
         "stop_reason": None if interrupted else "write_failed",
         "stop_message": str(error) or None,
-        "counts": dict.fromkeys(("total", *outcomes.STATUSES), 0),
+        "counts": dict.fromkeys(("total", *STATUSES), 0),
         **dict.fromkeys(("reused", "submitted", "fallbacks", "new_failures"), 0),
         "errors": [],
         "tokens": dict.fromkeys(("input", "output", "cached"), 0),
@@ -84,22 +81,3 @@ def no_batch_summary(error: BaseException) -> Summary:
         "escaped": 0,
         "input_notes": [],
     }
-
-
-def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals) -> Summary:
-    """Write the files that are missing or stale. Notes that a person made in a current one stay."""
-    paths, is_stale = _paths(folder, batch), batch.files_stamp != totals.stamp
-    if is_stale or not paths["failures"].exists():
-        failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
-        with replacing(paths["failures"]) as file:
-            results.write_failures(file, failed, batch.layout)
-    escaped = batch.escaped if batch.layout.format == "csv" else 0
-    if is_stale or escaped is None or not paths["results"].exists():
-        escaped = export_to(paths["results"], db, batch)
-    batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)
-    if "output" in paths and (in_output := export_to(paths["output"], db, batch)) > escaped:
-        batch = update_batch(db, batch, escaped=in_output)
-    summary = summarize(folder, db, batch, totals)
-    with replacing(paths["summary"]) as file:
-        file.write(json.dumps(summary, indent=2) + "\n")
-    return summary

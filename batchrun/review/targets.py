@@ -14,9 +14,9 @@ from ..checkpoint.folder import BATCH_FILES
 from ..checkpoint.leftovers import NOTE
 from ..checkpoint.owner import read_owner
 from ..errors import UsageError
-from ..files.folder import STATE_MARKER, find_file_set
-from ..files.source import STDIN, storable_path
 from ..job.load import JobSource
+from ..sources.folder import STATE_MARKER, find_file_set
+from ..sources.source import STDIN, storable_path
 
 # No result, log or report has such a name, so these are safe whichever job they belong to.
 _SOURCE_NAME = re.compile(

@@ -8,25 +8,11 @@ from .. import jsontext
 from ..errors import Failure
 from ..job.output import ClassSchema, Shorthand
 from ..job.settings import TaskSettings
+from ..job.storable import storable
 from . import json_answers
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
-
-OUTPUT_LIMIT = 64_000_000
-
-
-def storable(value: Any) -> str:
-    try:
-        text = jsontext.dumps(value)
-    except Exception as error:
-        raise Failure("Invalid", f"the output cannot be stored as JSON: {error}") from None
-    if len(text) > OUTPUT_LIMIT:
-        raise Failure(
-            "Invalid",
-            f"the output is over {OUTPUT_LIMIT:,} characters; write it to a file and return the path",
-        )
-    return text
 
 
 class Acceptance:

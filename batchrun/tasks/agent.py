@@ -12,7 +12,7 @@ from ..models.wire import Attachment, Json, ToolCall, ToolResult
 from . import reflection
 from .call import Call, StepStore, Taken, Task
 from .prompt import Dialogue, PromptTask
-from .tools import Tool, observation, text_and_attachments
+from .tools.tool import Tool, observation, text_and_attachments
 
 _BRIEFING = "These tool calls have been made already. Use their results, and do not make them again."
 
@@ -38,7 +38,7 @@ class AgentTask(Task):
         self.speaker.model.offer([tool.spec for tool, _ in tools.values()])
         model = self.speaker.model
         self.basis = jsontext.digest(
-            [model.endpoint.protocol, model.wire.body, self.settings.prompt, self.settings.system]
+            [model.deployment.protocol, model.wire.body, self.settings.prompt, self.settings.system]
         )
 
     async def run(self, call: Call) -> Any:

@@ -1,13 +1,13 @@
 """One call of a task: what it is given, and what it reports besides its output."""
 
-import asyncio
 from collections.abc import Collection, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import jsontext
 from ..errors import Failure
+from ..executors.execution import Execution
 from ..job.row import Row
-from ..policy.headers import Allowance
+from ..policy.rate_headers import Allowance
 
 if TYPE_CHECKING:
     from ..job.templates import Template
@@ -28,6 +28,9 @@ class Subject(Protocol):
     steps: dict[str, Any] | None
 
     @property
+    def store(self) -> "StepStore": ...
+
+    @property
     def idempotency_key(self) -> str: ...
 
     @property
@@ -35,7 +38,7 @@ class Subject(Protocol):
         """The tasks that this item no longer streams from."""
 
 
-class Call:
+class Call(Execution):
     # Class-level defaults keep the usual call cheap to make.
     # The model's last answer and why it was turned down.
     rejected: tuple[str, str] | None = None
@@ -51,9 +54,6 @@ class Call:
     allowances: Sequence[Allowance] = ()
     # False if it ended before it reached the endpoint, and so says nothing about it.
     reached = True
-    timed_out = False
-    # Set when it gave up on a thread, and done once that thread has ended.
-    abandoned: "asyncio.Future[None] | None" = None
 
     def __init__(
         self, subject: Subject, attempt: int, error: Failure | None, timeout: float, now: float
@@ -61,10 +61,12 @@ class Call:
         self.subject = subject
         self.attempt = attempt
         self.error = error
-        self.timeout = timeout
-        self.deadline = now + timeout
+        super().__init__(timeout, now)
         # The names of the steps that it has taken, in order.
         self.taken: dict[str, None] = {}
+
+    async def serve(self, *request: Any) -> Any:
+        return await self.subject.store.serve(self, *request)
 
     def row(self) -> Row:
         """A fresh one each time, so that no attempt sees another's changes."""

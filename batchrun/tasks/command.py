@@ -6,18 +6,17 @@ import shlex
 import shutil
 import signal
 import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..errors import Failure, UsageError
+from ..executors import children
+from ..executors.processes import describe_death, kill_group
 from ..job.command_line import CommandLine
 from ..job.settings import TaskSettings
-from . import children
-from .acceptance import OUTPUT_LIMIT
+from ..job.storable import OUTPUT_LIMIT
 from .call import Call, Task
-from .processes import describe_death, kill_group
 from .running import QUIET_TIME, STDERR_KEPT, Running
 
 TRANSIENT_EXIT = 75
@@ -80,7 +79,7 @@ class CommandTask(Task):
             code = await running.exit_code(call.subject.input.encode() + b"\n")
             if code == 0:
                 # A command that has exited in time must not time out in the wait for its output.
-                call.deadline = max(call.deadline, time.monotonic() + 2 * QUIET_TIME)
+                call.allow_at_least(2 * QUIET_TIME)
                 await running.rest_of_stdout()
             return _output(running, code, self._redact)
         except BaseException:

@@ -4,67 +4,23 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import os
 import re
 import time
 import types
-from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
 
+from .. import jsontext
 from ..errors import Failure, UsageError
-from ..job.code import label, load_function, located, module_of, source_text, takes_extra
+from ..executors.context import Context
+from ..executors.executors import Executors
+from ..executors.programs import Programs
+from ..job.code import label, load_function, located, source_text, takes_extra
 from ..job.settings import Code
 from ..policy.exceptions import classify_exception
-from .blocking import BlockingWatch
-from .call import Call, StepStore, Task
+from .call import Call, Task
 from .checks import passes_by_silence, verdict_of
-from .context import Context
-from .programs import Programs
-from .threads import Threads
-
-if TYPE_CHECKING:
-    from .processes import Pool
-
-PYTHON_CONCURRENCY = 8
-
-
-class Executors:
-    def __init__(self, folder: Path, executor: str, store: StepStore) -> None:
-        self.folder, self.store, self._executor = folder, store, executor
-        self.always_isolates = executor != "thread"
-        self.threads, self.blocking = Threads(), BlockingWatch()
-        self.codes: list[Code] = []
-        # How many calls run at once unless the job says. A cluster's is known once it is opened.
-        self.concurrency = max(PYTHON_CONCURRENCY, (os.cpu_count() or 1) * self.always_isolates)
-        self._pool: Pool | None = None
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Reach the Ray cluster, if there is anything for one to run."""
-        if self._executor != "ray" or not self.codes:
-            yield
-            return
-        from .processes import Pool
-        from .ray_cluster import open_cluster
-
-        modules = filter(None, (module_of(code, self.folder) for code in self.codes))
-        with open_cluster(self.folder, modules) as cluster:
-            self._pool, self.concurrency = Pool(self.store, cluster.new_worker), cluster.cpus
-            yield
-
-    @property
-    def pool(self) -> "Pool":
-        if not self._pool:
-            from .processes import Pool
-
-            self._pool = Pool(self.store)
-        return self._pool
-
-    def close(self) -> None:
-        self.threads.close()
-        if self._pool:
-            self._pool.close()
 
 
 class UserFunction:
@@ -115,7 +71,15 @@ class UserFunction:
                 raise classify_exception(error, time.time()) from None
 
     def context(self, call: Call) -> Context:
-        return Context.of(call, self._executors.store)
+        subject, loop = call.subject, asyncio.get_running_loop()
+
+        def link(*request: Any) -> Future[Any]:
+            return asyncio.run_coroutine_threadsafe(call.serve(*request), loop)
+
+        steps = jsontext.loads(jsontext.encode(subject.steps)) if subject.steps else {}
+        return Context(
+            subject.key, call.attempt, subject.idempotency_key, call.error, steps, subject.input, link
+        )
 
     def with_row(self, call: Call) -> Awaitable[Any]:
         return self(call, call.row(), self.context(call)) if self.takes_extra else self(call, call.row())

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import IO
 
-from .acceptance import OUTPUT_LIMIT
+from ..job.storable import OUTPUT_LIMIT
 
 # Far more than is shown, so that a key which is partly in view is known as a whole.
 STDERR_KEPT = 16_000

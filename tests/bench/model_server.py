@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 from protocols import Say, chat, chat_events, framed, use
 
 LATENCY = 0.05

@@ -1,0 +1,88 @@
+"""A batch, as the library hands it out."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .checkpoint import outcomes
+from .checkpoint.batches import StoredBatch, find_batches
+from .checkpoint.database import Checkpoint, open_checkpoint
+from .checkpoint.folder import FRAME_SHAPE, JobFolder
+from .errors import WriteError
+from .events import STATUSES
+from .exports import export_to
+from .job import values
+from .job.load import JobSource
+from .review.summary import Summary
+from .review.targets import check_target, stored_files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+
+class Batch:
+    """A batch as it stood when this was returned. Its rows are read from the checkpoint on demand."""
+
+    def __init__(
+        self, folder: JobFolder, summary: Summary, source: JobSource | None = None, notes: Sequence[str] = ()
+    ) -> None:
+        self._folder, self._source = folder, source
+        # The DataFrame that was the input, where this program gave one.
+        self._frame: pd.DataFrame | None = None
+        # What the run had to say besides its outcomes, such as the cells that an edited file changed.
+        self.notes = list(notes)
+        self.summary = summary
+        self.id: str = summary["batch"]
+        self.job: str = summary["job"]
+        self.state: str = summary["state"]
+        self.stop_reason: str | None = summary["stop_reason"]
+        self.counts: dict[str, int] = summary["counts"]
+        self.files = {name: Path(path) for name, path in summary["files"].items()}
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.job}/{self.id} {self.state} {self.counts}>"
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Checkpoint, StoredBatch]]:
+        with open_checkpoint(self._folder.checkpoint) as db:
+            yield db, find_batches(db, name=self.id)[0]
+
+    @property
+    def _shape_file(self) -> Path:
+        return self._folder.path / self.id / FRAME_SHAPE
+
+    def _remember(self, frame: "pd.DataFrame | None") -> None:
+        """The same rows are the same batch, whether they come with another index or with none."""
+        if frame is None:
+            with suppress(OSError):
+                self._shape_file.unlink()
+            return
+        from .sources.frames import save_shape
+
+        self._frame = frame
+        # The run has reported a disk that is full, and this object has the frame itself.
+        with suppress(WriteError):
+            save_shape(self._shape_file, frame)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """The columns of results.csv, with nothing escaped. A DataFrame's index and dtypes come back."""
+        from .sources.frames import results_frame
+
+        with self._opened() as (db, batch), db.transaction():
+            frame = self._frame
+            if frame is not None and outcomes.has_fixes(db):  # The stored cells have a person's edits.
+                frame = frame[[]]
+            columns = outcomes.result_columns(db, batch)
+            return results_frame(outcomes.results(db, batch), columns, self._shape_file, frame)
+
+    def export(self, path: PathLike, status: str | None = None, *, exact: bool = False) -> None:
+        """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet."""
+        with self._opened() as (db, batch):
+            check_target(target := Path(path).expanduser(), "-o", stored_files(db, batch))
+            batch = dataclasses.replace(batch, is_exact=exact or batch.is_exact)
+            export_to(target, db, batch, status and values.one_of(*STATUSES)(status, "status"))

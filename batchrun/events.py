@@ -1,0 +1,3 @@
+"""What a run reports of itself."""
+
+STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")

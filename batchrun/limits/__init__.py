@@ -1,0 +1,1 @@
+"""When a call may go: endpoints, pacing, the breaker and the budget."""

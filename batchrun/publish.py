@@ -1,0 +1,32 @@
+"""A batch's own files: its results, its failures and its summary."""
+
+import json
+
+from .checkpoint import outcomes
+from .checkpoint.batches import StoredBatch, update_batch
+from .checkpoint.database import Checkpoint
+from .checkpoint.folder import JobFolder
+from .checkpoint.outcomes import Totals
+from .exports import export_to
+from .review.summary import Summary, batch_files, summarize
+from .sinks import results
+from .sinks.atomic import replacing
+
+
+def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals) -> Summary:
+    """Write the files that are missing or stale. Notes that a person made in a current one stay."""
+    paths, is_stale = batch_files(folder, batch), batch.files_stamp != totals.stamp
+    if is_stale or not paths["failures"].exists():
+        failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
+        with replacing(paths["failures"]) as file:
+            results.write_failures(file, failed, batch.layout)
+    escaped = batch.escaped if batch.layout.format == "csv" else 0
+    if is_stale or escaped is None or not paths["results"].exists():
+        escaped = export_to(paths["results"], db, batch)
+    batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)
+    if "output" in paths and (in_output := export_to(paths["output"], db, batch)) > escaped:
+        batch = update_batch(db, batch, escaped=in_output)
+    summary = summarize(folder, db, batch, totals)
+    with replacing(paths["summary"]) as file:
+        file.write(json.dumps(summary, indent=2) + "\n")
+    return summary

@@ -1,0 +1,102 @@
+"""DataFrames in and out."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pandas as pd
+
+from .. import jsontext
+from ..errors import UsageError
+from ..sinks.atomic import replacing
+from ..sinks.results import Columns, Result
+
+
+def frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
+    # A named index is data, most often the key.
+    if levels := _levels_in_rows(frame):
+        frame = frame.reset_index(level=levels)
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise UsageError(f"The DataFrame has two columns called {repeated!r}. Rename one.")
+    for values in frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None):
+        yield dict(zip(frame.columns, values, strict=True))
+
+
+def _levels_in_rows(frame: pd.DataFrame) -> list[Any]:
+    return [name for name in frame.index.names if name and name not in frame.columns]
+
+
+def save_shape(path: Path, frame: pd.DataFrame) -> None:
+    """Keep the index and the dtypes, which the rows lack, for a program that loads the batch later."""
+    index = frame.index
+    levels = []
+    if index.names != [None] or not index.equals(pd.RangeIndex(len(index))):
+        for level in map(index.get_level_values, range(index.nlevels)):
+            labels = level.astype(object).where(level.notna(), None).tolist()
+            levels.append([level.name, _described(level.dtype), labels])
+    dtypes = {str(name): _described(dtype) for name, dtype in frame.dtypes.items()}
+    with replacing(path) as file:
+        file.write(msgspec.json.encode([levels, dtypes], enc_hook=_label).decode())
+
+
+def _label(value: Any) -> Any:
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _described(dtype: Any) -> Any:
+    return (
+        [dtype.categories.tolist(), dtype.ordered] if isinstance(dtype, pd.CategoricalDtype) else str(dtype)
+    )
+
+
+def _restored(values: Any, dtype: Any) -> "pd.Series[Any]":
+    """Values that JSON could not hold as that dtype stay as they were stored."""
+    series = pd.Series(values, dtype=object)
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(dtype, list):
+            categories = dict.fromkeys([*dtype[0], *series.dropna()])
+            return series.astype(pd.CategoricalDtype(list(categories), dtype[1]))
+        if dtype.startswith("datetime64"):
+            return pd.to_datetime(series, format="ISO8601", utc="," in dtype).astype(dtype)
+        return series.astype(dtype)
+    return series
+
+
+def results_frame(
+    results: Iterable[Result], columns: Columns, shape: Path, original: pd.DataFrame | None
+) -> pd.DataFrame:
+    """`original` is the input, if this program has it. Its columns stand in for the stored ones."""
+    frame = pd.DataFrame([columns.values(result) for result in results], columns=columns.names, dtype=object)
+    levels, dtypes = jsontext.loads(shape.read_bytes() if shape.exists() else b"[[], {}]")
+    given: dict[Any, Any] = (
+        {} if original is None else {str(name): column for name, column in original.items()}
+    )
+    names = dict(zip(columns.names, columns.layout.columns, strict=False))
+    if not names:  # With no rows, nothing else has recorded the input's columns.
+        names = {name: name for name in dtypes if name not in frame}
+        frame = frame.reindex(columns=[*names, *frame.columns])
+    for name in frame:
+        if (column := names.get(str(name))) in given:
+            frame[name] = given[column].set_axis(frame.index)
+        elif column in dtypes:
+            frame[name] = _restored(frame[name], dtypes[column])
+        else:
+            frame[name] = _inferred(frame[name])
+    if original is not None:
+        frame.index = original.index
+    elif levels:
+        arrays = [pd.Index(_restored(labels, dtype), name=name) for name, dtype, labels in levels]
+        frame.index = arrays[0] if len(arrays) == 1 else pd.MultiIndex.from_arrays(arrays)
+    # The rows had a named index as columns, and now it is the index again.
+    in_index = {str(name) for name in frame.index.names if name} - dtypes.keys()
+    return frame.drop(columns=[name for name, column in names.items() if column in in_index])
+
+
+def _inferred(column: "pd.Series[Any]") -> Any:
+    # Left to itself, pandas turns whole numbers with a gap among them into floats, and long ids lose digits.
+    if pd.api.types.infer_dtype(column) in ("integer", "boolean") and column.isna().any():
+        return pd.array(column.tolist())
+    return column.infer_objects()

@@ -1,0 +1,159 @@
+"""From an input's records to a batch's rows, each with its key and its identity."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from .. import jsontext
+from ..errors import Failure, UsageError, nearest
+from ..job.input_settings import InputSettings
+from ..job.row import Row, find_column
+from ..job.templates import Condition
+from ..sinks.results import is_own_table, without_escapes
+from .delimited import read_delimited
+from .folder import read_listing
+from .formats import require_pyarrow
+from .json_rows import read_json_lines
+from .json_tables import read_json
+from .limits import ROW_LIMIT, SHEET_CELL_LIMIT, fits_sheet_cell, row_too_long
+from .lines import read_lines
+from .records import Layout, Record, Table
+from .source import Source
+
+# Row number, line, key, digest, the JSON that the task sees, the JSON of ignored columns, and for a row
+# that is not to be run, `Skip` or `BadRow` and the reason.
+InputRow = tuple[int, int, str | None, bytes, str, str | None, str | None, str | None]
+
+
+def input_digest(source: Source, settings: InputSettings) -> str:
+    """What a batch is found by: the content and how it is read, but not where it lies.
+
+    Defaults are left out, so that a setting added in a later version finds the same batches.
+    """
+    chosen = {
+        field.name: value
+        for field in dataclasses.fields(settings)
+        if field.name not in ("path", "format", "max_age")
+        and (value := getattr(settings, field.name)) != field.default
+    }
+    return jsontext.digest([source.digest, source.format, chosen])
+
+
+def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
+    """The layout is complete, and the settings are checked against it, once the rows are used up."""
+    layout, records = open_table(source, settings)
+    if source.format in ("csv", "tsv") and is_own_table(layout.columns):
+        records = without_escapes(layout, records)
+    layout.hidden, layout.is_checked = settings.ignore, True
+    if key_column := _key_column(source, settings):
+        layout.key_column = key_column.casefold()
+    return layout, _rows(records, layout, source, settings)
+
+
+def with_keys_in_digests(rows: Iterator[InputRow]) -> Iterator[InputRow]:
+    """Keeps rows that differ only in an ignored key from sharing an outcome."""
+    for number, line, key, digest, *rest in rows:
+        whole = hashlib.blake2b(digest + (key or "").encode(), digest_size=16).digest()
+        yield number, line, key, whole, *rest  # type: ignore[misc]
+
+
+def _key_column(source: Source, settings: InputSettings) -> str | None:
+    return settings.key or ("name" if source.format == "folder" else None)
+
+
+def open_table(source: Source, settings: InputSettings) -> Table:
+    match source.format:
+        case "jsonl":
+            return read_json_lines(source, settings)
+        case "json":
+            return read_json(source, settings)
+        case "lines":
+            return read_lines(source)
+        case "folder":
+            return read_listing(source.copy)
+        case "xlsx":
+            from .xlsx import read_xlsx
+
+            return read_xlsx(source, settings)
+        case "parquet":
+            require_pyarrow(source.name)
+            from .parquet import read_parquet
+
+            return read_parquet(source)
+    return read_delimited(source, settings)
+
+
+def _rows(
+    records: Iterator[Record], layout: Layout, source: Source, settings: InputSettings
+) -> Iterator[InputRow]:
+    skip_if = Condition(settings.skip_if, "input.skip_if") if settings.skip_if else None
+    is_folder = source.format == "folder"
+    key_column = _key_column(source, settings)
+    number = bad = 0
+    first_problem = ""
+    for number, (line, values, text, problem) in enumerate(records, 1):
+        key = verdict = reason = ignored = None
+        text = text or jsontext.encode(values).decode()
+        if len(text) > SHEET_CELL_LIMIT // 2:
+            _measure(values, number, layout, f"{source.name}: {source.unit} {line}")
+        if key_column:
+            cell = values[key_column] if key_column in values else Row(values).get(key_column)
+            key = jsontext.as_text(cell).strip() or None
+        if skip_if and not problem:
+            try:
+                if skip_if.holds(Row(values)):
+                    verdict, reason = "Skip", f"skip_if: {skip_if.source}"
+            except Failure as failure:
+                problem = failure.message
+        if settings.key and not (key or verdict or problem):
+            problem = f"the key column {settings.key!r} is empty"
+        if settings.ignore:
+            hidden = [column for ignore in settings.ignore if (column := find_column(ignore, values))]
+            ignored = jsontext.encode({c: values.pop(c) for c in hidden if c in values}).decode()
+            text = jsontext.encode(values).decode()
+        if problem:
+            verdict, reason = "BadRow", f"{source.unit} {line}: {problem}"
+            bad, first_problem = bad + 1, first_problem or reason
+        if is_folder:  # a file is its name and its bytes, from wherever the job looks at it
+            values.pop("path", None)
+        yield number, line, key, _identity(values or {"": problem}), text, ignored, verdict, reason
+    layout.rows = number
+    if not number:
+        if source.is_file and source.is_text and not source.head().strip():
+            raise UsageError(
+                f"{source.name} is empty. Check that the export finished, and that this is the right file."
+            )
+        layout.notes.append(f"There are no rows in {source.name}.")
+    if layout.columns:
+        _check_names(settings, skip_if, layout.columns)
+    if number and bad == number:
+        raise UsageError(
+            f"No row of {source.name} can be read; {first_problem}. "
+            "Fix the file, or the job's `input` section."
+        )
+
+
+def _measure(values: dict[str, Any], number: int, layout: Layout, place: str) -> None:
+    cells = {name: jsontext.as_text(value) for name, value in values.items()}
+    if sum(map(len, cells.values())) > ROW_LIMIT:
+        raise row_too_long(place)
+    too_long = ((number, name) for name, cell in cells.items() if not fits_sheet_cell(cell))
+    layout.long_cell = layout.long_cell or next(too_long, None)
+
+
+def _identity(values: dict[str, Any]) -> bytes:
+    """The same for a row whose columns have only moved or changed their letter case."""
+    folded = {name.casefold(): value for name, value in values.items()}
+    content = jsontext.canonical(folded if len(folded) == len(values) else values)
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def _check_names(settings: InputSettings, skip_if: Condition | None, columns: list[str]) -> None:
+    for where, name in [("input.key", settings.key), *(("input.ignore", name) for name in settings.ignore)]:
+        if name and not find_column(name, columns):
+            raise UsageError(f"{where} names {name!r}, which is no column. {nearest(name, columns)}")
+    if all(any(find_column(name, [column]) for name in settings.ignore) for column in columns):
+        raise UsageError("input.ignore hides every column from the task. Leave at least one.")
+    if skip_if:
+        skip_if.check_columns(columns)

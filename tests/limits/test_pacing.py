@@ -1,0 +1,197 @@
+"""The pacer against model servers, on a simulated clock."""
+
+import math
+from bisect import bisect_left
+from itertools import accumulate, product
+
+import pytest
+from simulation import Bucket, FixedWindow, SlidingWindow, simulate
+
+from batchrun.errors import Failure
+from batchrun.job.settings import BreakerSettings, LimitSettings
+from batchrun.limits.pacer import LONE_CALL_WAIT, Pacer
+
+RETRY_AFTER = {"absent": None, "exact": float, "rounded": math.ceil}
+KINDS = ["small bucket", "bucket", "fixed", "sliding"]
+
+
+def limiter(kind, rate, seconds=1, seed=0):
+    """A server's limiter, and how many seconds' worth it lets through at the start."""
+    if kind == "small bucket":
+        return Bucket(rate, rate * seconds / 10), seconds / 10
+    if kind == "bucket":
+        return Bucket(rate, rate * seconds), seconds
+    if kind == "fixed":
+        return FixedWindow(rate * seconds, seconds, phase=seed * 0.37 % 1 * seconds), seconds
+    return SlidingWindow(rate * seconds, seconds), seconds
+
+
+def against(kind, rate, rows, *, seconds=1, latency=0.05, seed=1, **options):
+    """The time as a multiple of the ideal, and the 429s as a share of the rows."""
+    server, head_start = limiter(kind, rate, seconds, seed)
+    result = simulate(rows, limiter=server, latency=latency, seed=seed, **options)
+    assert not result.failed
+    return result.seconds / (rows / rate - head_start + latency), result.refused / rows
+
+
+def most_within(seconds, served):
+    times = [at for at, _ in served]
+    spent = [0, *accumulate(cost for _, cost in served)]
+    return max(spent[bisect_left(times, at + seconds)] - spent[index] for index, at in enumerate(times))
+
+
+def make_gate(concurrency, lone_first_call):
+    return Pacer(
+        LimitSettings(concurrency=concurrency),
+        BreakerSettings(),
+        timeout=600,
+        max_wait=60,
+        one_address=True,
+        lone_first_call=lone_first_call,
+    )
+
+
+def varied_tokens(chance):
+    return chance.randint(100, 900)
+
+
+@pytest.mark.parametrize(
+    ("seed", "kind", "latency", "retry_after"),
+    [(seed, *case) for seed, case in enumerate(2 * [*product(KINDS, [0.005, 0.05, 0.2, 1], RETRY_AFTER)])],
+)
+def test_an_untold_limit_of_100_a_second(seed, kind, latency, retry_after):
+    time, refused = against(kind, 100, 3000, latency=latency, retry_after=RETRY_AFTER[retry_after], seed=seed)
+    # There a 429 in the last second, its wait and its slow reply can just pass 1.15.
+    assert time < (1.17 if (kind, latency) == ("sliding", 1) else 1.15)
+    assert refused < 0.03
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize(
+    ("rate", "rows", "seconds", "slowest"),
+    [(2, 200, 1, 1.2), (10, 600, 1, 1.15), (500, 7000, 1, 1.25), (10, 3000, 60, 1.15)],
+)
+def test_other_untold_limits(kind, rate, rows, seconds, slowest):
+    time, refused = against(kind, rate, rows, seconds=seconds)
+    assert time < slowest
+    assert refused < 0.05
+
+
+@pytest.mark.parametrize("kind", ["small bucket", "sliding"])
+@pytest.mark.parametrize(("concurrency", "latency"), [(8, 0.02), (64, 0.05), (256, 0.05), (256, 1)])
+def test_a_fixed_concurrency_is_paced_too(kind, concurrency, latency):
+    limits = LimitSettings(concurrency=concurrency)
+    time, refused = against(kind, 100, 3000, latency=latency, limits=limits, lone_first_call=False)
+    assert time < 1.15
+    assert refused < 0.04
+
+
+@pytest.mark.parametrize(("headers", "most_refused"), [(False, 0.05), (True, 0.025)])
+def test_a_token_limit(headers, most_refused):
+    result = simulate(2000, limiter=Bucket(10_000, 10_000), tokens=varied_tokens, headers=headers)
+    assert result.seconds < 1.05 * sum(cost for _, cost in result.served) / 10_000
+    assert result.refused < 2000 * most_refused
+
+
+def test_headers_spare_every_429_even_at_a_fixed_concurrency():
+    limits = LimitSettings(concurrency=8)
+    time, refused = against("bucket", 100, 2000, headers=True, limits=limits, lone_first_call=False)
+    assert time < 1.05
+    assert refused == 0
+
+
+def test_a_sliding_minute_that_frees_its_first_calls_in_a_trickle():
+    time, refused = against("sliding", 10, 3000, seconds=60, latency=1)
+    assert time < 1.15
+    assert refused < 0.03
+
+
+@pytest.mark.parametrize("says_so", [True, False])
+@pytest.mark.parametrize("cap", [1, 4, 20, 64])
+def test_a_cap_on_calls_at_once(cap, says_so):
+    rows = max(400, cap * 60)
+    result = simulate(rows, cap=cap, cap_message=says_so, latency=1, spread=0.2)
+    assert result.seconds < 1.15 * (rows / cap + 1)
+    assert result.refused < rows * 0.04
+
+
+def test_a_cap_that_lifts():
+    result = simulate(4200, cap=lambda now: 4 if now < 10 else 40, cap_message=True, latency=0.2)
+    assert result.seconds < 1.3 * 30
+
+
+@pytest.mark.parametrize(("before", "after"), [(100, 50), (100, 20), (20, 100)])
+def test_a_limit_that_changes(before, after):
+    rows = before * 15 + after * 30
+    result = simulate(rows, limiter=Bucket(lambda now: before if now < 15 else after, 10))
+    assert result.seconds < 1.15 * 45
+    assert result.refused < rows * 0.03
+
+
+def test_the_pace_returns_after_a_spell_of_nothing_but_429s():
+    result = simulate(4000, limiter=Bucket(100, 10), noise=lambda now: 10 < now < 40, retry_after=None)
+    assert result.seconds < 1.15 * 70
+    assert result.refused < 80
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("share", [0.05, 0.15, 0.3])
+def test_random_429s_do_not_bring_a_crawl(share, seed):
+    # It would take 13 seconds with no 429s.
+    options = {"limits": LimitSettings(concurrency=8), "lone_first_call": False, "retry_after": float}
+    assert simulate(2000, noise=share, seed=seed, **options).seconds < 40
+
+
+@pytest.mark.parametrize("rpm", [30, 600, 6000])
+def test_rpm_is_never_exceeded(rpm):
+    rows = max(rpm // 4, 90) if rpm > 600 else rpm * 3
+    result = simulate(rows, limits=LimitSettings(rpm=rpm), latency=0.3, spread=0.5)
+    assert most_within(60, result.served) <= rpm
+    assert most_within(2, result.served) <= rpm / 30
+    assert result.seconds < 1.03 * rows / rpm * 60 + 2
+
+
+@pytest.mark.parametrize(("tpm", "rows"), [(10_000, 200), (300_000, 2000)])
+def test_tpm_is_not_exceeded(tpm, rows):
+    result = simulate(rows, limits=LimitSettings(tpm=tpm), tokens=varied_tokens, latency=0.5)
+    assert 0.9 * tpm < most_within(60, result.served) <= tpm
+
+
+def test_auto_concurrency_ramps_quickly():
+    assert simulate(20_000).seconds < 1.2 * 20_000 * 0.052 / 256
+
+
+@pytest.mark.parametrize(
+    ("slots", "latency", "spread", "most_timeouts"),
+    [(1, 2, 0.3, 0), (4, 2, 0.6, 0), (1, 5, 0.3, 0.2), (4, 5, 0.3, 0), (4, 5, 0.6, 1.5), (1, 5, 0.6, 3.5)],
+)
+def test_auto_concurrency_does_not_swamp_a_slow_server(slots, latency, spread, most_timeouts):
+    runs = [simulate(200, slots=slots, latency=latency, spread=spread, timeout=30, seed=n) for n in range(5)]
+    assert sum(run.timeouts for run in runs) / 5 <= most_timeouts
+    assert sum(run.seconds for run in runs) / 5 < 1.3 * 200 * latency * math.exp(spread**2 / 2) / slots
+
+
+def test_slower_rows_are_not_taken_for_a_queue():
+    result = simulate(6000, latency=lambda row: 0.1 if row < 1000 else 1)
+    assert result.seconds < 2 * 5000 / 256
+
+
+def test_the_first_call_goes_alone():
+    pacer = make_gate(8, lone_first_call=True)
+    assert pacer.opens_at() <= 10
+    permit = pacer.enter(10)
+    assert pacer.opens_at() == 10 + LONE_CALL_WAIT
+    assert pacer.waiting_for(10.1).startswith("first call")
+    pacer.leave(permit, 10.5)
+    for _ in range(8):
+        assert pacer.opens_at() <= 10.5
+        pacer.enter(10.5)
+    assert pacer.opens_at() == math.inf
+
+
+@pytest.mark.parametrize(("retry_after", "pause"), [(20, 20), (3600, 60)])
+def test_a_long_retry_after_holds_every_call(retry_after, pause):
+    pacer = make_gate(8, lone_first_call=False)
+    pacer.leave(pacer.enter(0), 1, Failure("RateLimit", "", 429, retry_after))
+    assert pacer.opens_at() == 1 + pause
+    assert [note.kind for note in pacer.notes] == ["pace"]
