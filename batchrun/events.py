@@ -1,3 +1,92 @@
-"""What a run reports of itself."""
+"""What a run reports of itself: to the checkpoint, the log, the progress line and the report."""
+
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple
 
 STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")
+
+
+class EventKind(enum.StrEnum):
+    # What followed a failed call.
+    RETRY = "retry"
+    THROTTLE = "throttle"
+    OUTAGE = "outage"
+    FAILURE = "failure"
+    SKIP = "skip"
+    # How a row came by its result.
+    FALLBACK = "fallback"
+    REPLAY = "replay"
+    CONFIRM = "confirm"
+    KEPT = "kept"
+    # What a person did.
+    EDIT = "edit"
+    RESOLVE = "resolve"
+    # What happened to an endpoint, or to a submission to a provider's batch API.
+    BREAKER = "breaker"
+    PACE = "pace"
+    PROVIDER = "provider"
+
+
+class Event(NamedTuple):
+    """Something that happened. Programs go by its `kind`; `action` is for people to read."""
+
+    kind: EventKind
+    # 'task', or the name of a step, tool or fallback.
+    step: str
+    action: str
+    at: float
+    work_id: int | None = None
+    key: str | None = None
+    attempt: int | None = None
+    error_type: str | None = None
+    rule: str | None = None
+    seconds: float | None = None
+    wait: float | None = None
+    message: str | None = None
+    traceback: str | None = None
+
+
+class WaitKind(enum.Enum):
+    OUTAGE = enum.auto()
+    RATE_LIMIT = enum.auto()
+    PROVIDER = enum.auto()
+    # Waits that are part of any healthy run: a limit that the job sets, a first call, a retry's backoff.
+    ROUTINE = enum.auto()
+
+
+class Wait(NamedTuple):
+    """Why no call is starting."""
+
+    kind: WaitKind
+    text: str
+
+
+class Status(NamedTuple):
+    """A run at one moment."""
+
+    # The batch's rows by status, and their `total`.
+    counts: Mapping[str, int]
+    # The rows that this run has finished.
+    finished: int
+    waiting: Wait | None
+    cost_usd: float | None
+
+
+class Listener:
+    """Is told how a run goes. This one does nothing with it."""
+
+    def started(self, job: str, batch: str, total: int, to_do: int) -> None:
+        pass
+
+    def event(self, event: Event) -> None:
+        """It has been committed. Unlike the other methods, this one runs on the event loop's thread."""
+
+    def status(self, status: Status) -> None:
+        """Comes about ten times a second."""
+
+    def say(self, text: str) -> None:
+        pass
+
+    def ended(self) -> None:
+        pass

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from .. import jsontext
 from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
+from ..events import EventKind
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.pacer import Note, Permit
@@ -44,7 +45,7 @@ async def _obtain_watching_answers(piece: Piece, ticket: Permit | None, watch: A
             rejection = ending.failure if isinstance(ending, Lost) and ending.then == "fallback" else None
             if watch.judge(number, started, rejection):
                 change = "opened: rows take the fallback, and some probe" if watch.cause else "closed"
-                main.lane.gate.notes.append(Note("breaker", change, watch.cause))
+                main.lane.gate.notes.append(Note(EventKind.BREAKER, change, watch.cause))
 
         return await _obtain(piece, ticket, judge)
 

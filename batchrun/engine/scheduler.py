@@ -299,7 +299,9 @@ class Scheduler:
             self._suspended, self._woke_at = suspended, now
         floor.enforce_deadlines(now)
         holds = (lane.gate.waiting_for(now) for lane in reversed(self._lanes) if lane.turns or lane is main)
-        self.waiting_for = next(filter(None, holds), self.courier.waiting_for if self.courier else "")
+        self.waiting_for = next(
+            (w.text for w in holds if w), self.courier.waiting_for if self.courier else ""
+        )
         if not self.waiting_for and self._live and all(i.is_waiting for i in self._live):
             self.waiting_for = f"{len(self._live)} to retry"
         if floor.stop:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import Failure
+from ..events import EventKind, Wait, WaitKind
 from ..job.settings import MAX_CONCURRENCY, BreakerSettings, LimitSettings
 from ..job.values import show_duration
 from ..policy.rate_headers import Allowance
@@ -20,6 +21,7 @@ LONE_CALL_WAIT = 2.0
 # A concurrency above this does not start all at once: the first calls speed up over a third of a second.
 SAFE_BURST = 64
 WARM_UP_CALLS = 1000
+_RATE_LIMIT = "rate limit"
 
 
 @dataclass(slots=True)
@@ -39,7 +41,7 @@ class Permit:
 class Note(NamedTuple):
     """A change of state, for the event log."""
 
-    kind: str
+    kind: EventKind
     action: str
     failure: Failure | None = None
 
@@ -95,11 +97,8 @@ class Pacer:
         return max(self._holds())[0]
 
     def _holds(self) -> list[tuple[float, str]]:
-        throttle = self.throttle
-        holds = [
-            (throttle.spacing.free_at, "rate limit"),
-            (self._ramp.free_at, ""),
-        ]
+        """Until when each limit holds the next call back, and what a person knows that limit as."""
+        holds = [(self.throttle.spacing.free_at, _RATE_LIMIT), (self._ramp.free_at, "")]
         if self.busy:
             holds.append((self._lone_until, "first call"))
         if self.breaker.cause:
@@ -110,26 +109,26 @@ class Pacer:
             holds.append((self._tpm.free_at(self._tokens, self.busy), "limits.tpm"))
         for unit, budget in self._budgets.items():
             # With room for a dear call, as the next one's cost is only a guess.
-            holds.append((budget.free_at(2 * self._cost(unit)), "rate limit"))
+            holds.append((budget.free_at(2 * self._cost(unit)), _RATE_LIMIT))
         return holds
 
     def _cost(self, unit: str) -> float:
         return self._tokens if unit == "tokens" else 1
 
-    def waiting_for(self, now: float) -> str:
-        """Why calls are being held back, for the progress line."""
-        until, reason = max(self._holds())
+    def waiting_for(self, now: float) -> Wait | None:
         if cause := self.breaker.cause:
-            return (
-                f"outage ({cause.type}), next probe in {show_duration(max(self.breaker.probe_at - now, 0))}"
-            )
-        if until > now + 1 and reason:
-            return f"{reason}, {show_duration(until - now)} to go"
-        if reason == "rate limit" and until > now - 0.1 and self.throttle.rate < math.inf:
-            return f"rate limit, pacing at {self.throttle.rate:.3g}/s"
+            next_probe = show_duration(max(self.breaker.probe_at - now, 0))
+            return Wait(WaitKind.OUTAGE, f"outage ({cause.type}), next probe in {next_probe}")
+        until, limit = max(self._holds())
+        kind = WaitKind.RATE_LIMIT if limit is _RATE_LIMIT else WaitKind.ROUTINE
+        is_held = bool(limit) and until > now - 0.1
+        if is_held and until > now + 1:
+            return Wait(kind, f"{limit}, {show_duration(until - now)} to go")
+        if is_held and kind is WaitKind.RATE_LIMIT and self.throttle.rate < math.inf:
+            return Wait(kind, f"{limit}, pacing at {self.throttle.rate:.3g}/s")
         if self.busy >= self._cap.limit:
-            return f"rate limit, {self._cap.limit:.0f} calls at once"
-        return reason if until > now - 0.1 else ""
+            return Wait(WaitKind.RATE_LIMIT, f"{_RATE_LIMIT}, {self._cap.limit:.0f} calls at once")
+        return Wait(kind, limit) if is_held else None
 
     def enter(self, now: float, counted: bool = True) -> Permit:
         self.busy += 1
@@ -199,22 +198,28 @@ class Pacer:
         else:
             breaker.answered(permit.started)
         if breaker.is_open and not was_open:
-            self.notes.append(Note("breaker", "opened: calls wait, and one at a time probes", failure))
+            self.notes.append(
+                Note(EventKind.BREAKER, "opened: calls wait, and one at a time probes", failure)
+            )
         elif was_open and not breaker.is_open:
-            self.notes.append(Note("breaker", f"closed after {show_duration(now - breaker.opened_at)}"))
+            self.notes.append(
+                Note(EventKind.BREAKER, f"closed after {show_duration(now - breaker.opened_at)}")
+            )
 
     def _slow_down(self, permit: Permit, now: float, failure: Failure) -> None:
         before = self._cap.limit
         if self._cap.refused(permit.crowd, failure.crowded, permit.call, self.calls):
             if self._cap.limit != before:
-                self.notes.append(Note("pace", f"at most {self._cap.limit:.0f} calls at once", failure))
+                self.notes.append(
+                    Note(EventKind.PACE, f"at most {self._cap.limit:.0f} calls at once", failure)
+                )
         elif self.throttle.refused(permit.call, permit.started, now, failure.retry_after):
             pause = self.throttle.spacing.free_at - now
             then = f"pause for {show_duration(pause)}, then " if pause > 0.1 else ""
             rate = (
                 f"{self.throttle.rate:.3g} calls a second" if self.throttle.rate < math.inf else "full speed"
             )
-            self.notes.append(Note("pace", then + rate, failure))
+            self.notes.append(Note(EventKind.PACE, then + rate, failure))
 
     def observe(self, permit: Permit, tokens: float, allowances: Sequence[Allowance]) -> None:
         """Learn from a model's reply what a call costs and how much the server has left."""
