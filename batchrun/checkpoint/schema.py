@@ -121,6 +121,8 @@ CREATE TABLE items (
     PRIMARY KEY (batch_id, row)
 ) WITHOUT ROWID;
 
+CREATE INDEX items_by_work ON items (work_id);
+
 CREATE TABLE fixes (
     -- Rows as a person edited them. The row as it came stays in contents, and is still its identity.
     content_id INTEGER NOT NULL REFERENCES contents,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import batches, calls, fixes, identities, journal, outcomes, stale, submissions
+from ..checkpoint import batches, calls, fixes, journal, outcomes, stale, submissions
 from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
@@ -21,7 +21,6 @@ from ..job.resolve import parts_of
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..publish import publish
-from ..review.edits import Edits
 from ..review.progress import Progress, progress_for
 from ..review.story import event_line
 from ..review.summary import Summary, summarize
@@ -49,7 +48,7 @@ class Request:
     output: Path | None = None
     log: Path | None = None
     progress: bool = False
-    edits: Edits | None = None
+    edits: fixes.Edits | None = None
     # For a provider's batch API to finish.
     waits: bool = True
 
@@ -94,7 +93,7 @@ def run_batch(
                 if not stays_stopped:
                     records = journal.Journal(db, run_id, batch.version, listener)
                     if request.edits:
-                        batch = _apply(db, batch, request.edits, records)
+                        batch = fixes.apply_edits(db, batch, request.edits, records)
                     scheduler = _scheduler(db, plan, batch, candidate, request, records, history or db)
                     with contextlib.closing(_progress(folder, batch, scheduler, request)) as progress:
                         drive(scheduler, signals, db.sync, progress)
@@ -198,20 +197,6 @@ def _scheduler(
 
         scheduler.courier = Courier(db, batch, queue, scheduler.floor, scheduler.tally, waits=request.waits)
     return scheduler
-
-
-def _apply(db: Checkpoint, batch: StoredBatch, edits: Edits, records: journal.Journal) -> StoredBatch:
-    with db.transaction():
-        for row, key, fixed, changes in edits.fixes:
-            work_id = fixes.fix_row(db, batch, row, fixed)
-            for change in changes:
-                records.event(journal.Event("edit", "input", f"edited {change}", time.time(), work_id, key))
-        fixes.show_fixes(db, batch)
-        if fixes.use_fixed_keys(db, batch, {row: fixed for row, _, fixed, _ in edits.fixes}):
-            identities.note_last_seen(db, batch)
-            identities.link_rows(db, batches.lineage_of(db, batch).name, batch.layout)
-        records.commit()
-        return batches.update_batch(db, batch, files_stamp=None)
 
 
 def _progress(folder: JobFolder, batch: StoredBatch, scheduler: Scheduler, request: Request) -> Progress:

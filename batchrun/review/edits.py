@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from .. import jsontext
 from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
+from ..checkpoint.fixes import Edits, Fix
 from ..errors import PERSON_TYPES, UsageError
 from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
@@ -21,14 +21,6 @@ from ..sources.mangling import could_be_mangled, looks_mangled
 from ..sources.rows import open_table
 from ..sources.source import copy_input
 from ..text import one_line, plural
-
-
-@dataclass
-class Edits:
-    rows: list[int] = field(default_factory=list)
-    # The row, its key, its new JSON, and each change in words.
-    fixes: list[tuple[int, str, str, list[str]]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def read_edits(
@@ -132,17 +124,10 @@ def _compare(item: Result, cells: Row, batch: StoredBatch, edits: Edits, as_type
             changes.append(change)
     edits.notes += (f"{item.key}: {change}" for change in changes)
     if changes:
-        whole = dict.fromkeys(
-            (c for c in batch.layout.columns if not find_column(c, batch.layout.hidden)), ""
-        )
-        edits.fixes.append(
-            (
-                item.row,
-                item.key,
-                jsontext.dumps(whole | fixed if batch.layout.format == "csv" else fixed),
-                changes,
-            )
-        )
+        if batch.layout.format == "csv":  # A row that was too short gets its missing cells.
+            shown = [name for name in batch.layout.columns if not find_column(name, batch.layout.hidden)]
+            fixed = dict.fromkeys(shown, "") | fixed
+        edits.fixes.append(Fix(item.row, item.key, jsontext.dumps(fixed), changes))
     if changes or item.step != "input":
         edits.rows.append(item.row)
     else:

@@ -1,0 +1,49 @@
+"""How the work and the memory of the commands grow with a batch. Nothing here is timed."""
+
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+import batchrun
+
+
+def wants_fix(row):
+    if row["text"] == "wrong":
+        raise ValueError("wrong")
+    return row["text"]
+
+
+def steps_to_retry_edits(monkeypatch, name, count, line, old_batches=0):
+    """Hundreds of instructions of SQLite's, from the run's first write to its end."""
+    options = {"name": name, "key": "id", "stop": {"failure_rate": 1}}
+    for night in range(old_batches):
+        rows = ({"id": n, "text": f"night {night}", "more": ""} for n in range(500))
+        batchrun.run(wants_fix, rows, limit=1, **options)
+    Path("in.csv").write_text("id,text,more\ngood,row,\n" + "".join(map(line.format, range(count))))
+    batch = batchrun.run(wants_fix, "in.csv", **options)
+    Path("fixed.csv").write_bytes(batch.files["failures"].read_bytes().replace(b",wrong,", b",right,"))
+    steps, connect = [], sqlite3.connect
+
+    def counting(*arguments, **keywords):
+        db = connect(*arguments, **keywords)
+
+        # Every writer checks all of the file's pages first, whatever it is going to do.
+        def trace(statement):
+            if statement == "BEGIN":
+                db.set_progress_handler(lambda: steps.append(1), 100)
+
+        db.set_trace_callback(trace)
+        return db
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", counting)
+        assert batchrun.retry(batch, edited="fixed.csv").counts["failed"] == 0
+    return len(steps)
+
+
+@pytest.mark.parametrize("line", ["{},wrong,\n", "{},wrong\n"], ids=["failed", "unreadable"])
+def test_edits_take_work_in_step_with_their_number_and_none_for_old_batches(project, monkeypatch, line):
+    few = steps_to_retry_edits(monkeypatch, "few", 50, line)
+    assert steps_to_retry_edits(monkeypatch, "many", 400, line) < 9 * few
+    assert steps_to_retry_edits(monkeypatch, "old", 50, line, old_batches=4) < 1.1 * few
