@@ -122,7 +122,7 @@ def retry(
         edits = None
         if edited:
             _check_targets(request, inputs(Path(edited).expanduser()))
-            how = values.build(InputSettings, reading, "input")
+            how = values.check(InputSettings, reading, "input")
             edits = read_edits(db, stored, Path(edited).expanduser(), how, as_typed=as_typed)
             chosen.append(set(edits.rows))
         rows = tuple(set.intersection(*chosen)) if chosen else None
@@ -244,7 +244,7 @@ def _input_of(job: Job) -> Path:
 
 
 def _selection(limit: int | None) -> Selection:
-    return Selection(limit=None if limit is None else values.count(limit, "limit"))
+    return Selection(limit=None if limit is None else values.check(values.Count, limit, "limit"))
 
 
 def _with_targets(

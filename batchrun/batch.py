@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from .checkpoint import outcomes
 from .checkpoint.batches import StoredBatch, find_batches
@@ -85,4 +85,4 @@ class Batch:
         with self._opened() as (db, batch):
             check_target(target := Path(path).expanduser(), "-o", stored_files(db, batch))
             batch = dataclasses.replace(batch, is_exact=exact or batch.is_exact)
-            export_to(target, db, batch, status and values.one_of(*STATUSES)(status, "status"))
+            export_to(target, db, batch, status and values.check(Literal[STATUSES], status, "status"))

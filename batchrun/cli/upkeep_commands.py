@@ -46,10 +46,10 @@ def prune(job: str | None, older_than: str | None, keep: int | None, dry_run: bo
     batchrun prune triage --older-than 90d
     """
     from ..engine.prune import prune_job
-    from ..job.values import duration
+    from ..job.values import Duration, check
     from ..review.locate import find_jobs, locate
 
-    age = duration(older_than or (0 if keep else "30d"), "--older-than")
+    age = check(Duration, older_than or (0 if keep else "30d"), "--older-than")
     folders = [locate(job, flags["state"])[0]] if job else find_jobs(None, flags["state"])
     pruned = [prune_job(folder, keep=keep or 1, older_than=age, dry_run=dry_run) for folder in folders]
     if flags["as_json"]:

@@ -4,7 +4,8 @@ import time
 from dataclasses import dataclass
 
 from ..errors import UsageError
-from ..job.settings import folder_name
+from ..job.settings import FolderName
+from ..job.values import check
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Choices:
     def lineage_name(self) -> str:
         if self.name is None:
             return ""
-        name = folder_name(self.name.replace("{date}", time.strftime("%Y-%m-%d")), "--batch")
+        name: str = check(FolderName, self.name.replace("{date}", time.strftime("%Y-%m-%d")), "--batch")
         if name.casefold() in ("latest", "lock") or name.casefold().startswith("checkpoint.db"):
             raise UsageError(
                 f"--batch cannot be {name!r}: batchrun keeps a file of that name. Choose another."

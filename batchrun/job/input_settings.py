@@ -2,40 +2,39 @@
 
 import codecs
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from . import values as v
-from .values import setting
+from .values import Count, Text, TimeLimit, bad, check
 
 
 def _encoding(value: Any, where: str) -> str:
     try:
-        "".encode(v.text(value, where))
+        "".encode(check(Text, value, where))
         return codecs.lookup(value).name
     except (LookupError, TypeError):
-        raise v.bad(where, value, "an encoding such as utf-8, utf-16, cp1252 or cp850") from None
+        raise bad(where, value, "an encoding such as utf-8, utf-16, cp1252 or cp850") from None
 
 
 def _delimiter(value: Any, where: str) -> str:
-    character = "\t" if value in ("tab", r"\t") else v.text(value, where)
+    character: str = "\t" if value in ("tab", r"\t") else check(Text, value, where)
     if len(character) != 1 or character in '"\r\n':
-        raise v.bad(where, value, "one character, or `tab`")
+        raise bad(where, value, "one character, or `tab`")
     return character
 
 
 @dataclass(frozen=True)
 class InputSettings:
-    path: str | None = setting(v.text)
-    key: str | None = setting(v.text)
-    skip_if: str | None = setting(v.text)
-    ignore: tuple[str, ...] = setting(v.list_of(v.text), ())
-    encoding: str = setting(_encoding, "utf-8")
-    delimiter: str | None = setting(_delimiter)
-    columns: tuple[str, ...] = setting(v.list_of(v.text), ())
-    header_line: int | None = setting(v.count)
-    format: str | None = setting(v.one_of("csv", "tsv", "jsonl", "json", "lines", "xlsx", "parquet"))
-    sheet: str | None = setting(v.text)
-    records: str | None = setting(v.text)
-    orient: str | None = setting(v.one_of("columns", "index"))
-    header_rows: int | None = setting(v.count)
-    max_age: float | None = setting(v.time_limit)
+    path: Text | None = None
+    key: Text | None = None
+    skip_if: Text | None = None
+    ignore: tuple[Text, ...] = ()
+    encoding: Annotated[str, _encoding] = "utf-8"
+    delimiter: Annotated[str, _delimiter] | None = None
+    columns: tuple[Text, ...] = ()
+    header_line: Count | None = None
+    format: Literal["csv", "tsv", "jsonl", "json", "lines", "xlsx", "parquet"] | None = None
+    sheet: Text | None = None
+    records: Text | None = None
+    orient: Literal["columns", "index"] | None = None
+    header_rows: Count | None = None
+    max_age: TimeLimit | None = None

@@ -158,7 +158,7 @@ def load_job(source: JobSource) -> Job:
         raw: Any = source.written
         for path, value in source.overrides.items():
             raw = _with_value(raw, path.split("."), value, path)
-        settings = v.build(Settings, raw, "")
+        settings = v.check(Settings, raw, "")
         task = resolve_task(settings.task, raw.get("task") or {}, "task")
         settings = dataclasses.replace(settings, task=task)
         if settings.limits.tpm and not any(part.prompt for part in parts_of(task)):

@@ -1,7 +1,7 @@
 """`task.headers`, as written. Its variables are read only when a run starts."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from ..errors import UsageError
 from . import values as v
@@ -11,7 +11,7 @@ _CREDENTIAL = re.compile(r"authorization|(api|subscription)[-_]?key|(auth|token|
 _SET_BY_CLIENT = ("content-length", "content-type", "transfer-encoding")
 
 
-def headers(value: Any, where: str) -> dict[str, str]:
+def _headers(value: Any, where: str) -> dict[str, str]:
     """No message shows a value, since it may be a key."""
     if not isinstance(value, dict):
         raise UsageError(f'{where} must be a mapping, as in {{X-Team: "${{TEAM}}"}}.')
@@ -36,3 +36,6 @@ def _header(name: str, value: Any, where: str) -> str:
             "Put it in an environment variable, and write ${NAME} in its place."
         )
     return value
+
+
+Headers = Annotated[dict[str, str], _headers]

@@ -2,25 +2,27 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from ..errors import UsageError
 from . import command_line
-from . import values as v
 from .code import label
 from .settings import (
+    Command,
     FallbackSettings,
     McpSettings,
+    RawSection,
+    RetrySettings,
+    Rule,
     StepSettings,
     TaskSettings,
     ToolSettings,
-    command_words,
-    retry_keys,
-    rule,
-    variable,
+    Variable,
 )
+from .values import Duration, Text, check, check_keys, mapping, reject_unknown
 
 TOOL_TIMEOUT = 120.0
 
@@ -36,6 +38,12 @@ _POLICY = ("retry", "errors", "fallback")
 _STEP_KEYS = ("name", "optional", "python", "command", *_ENDPOINT, *_CONVERSATION, *_CHECKS, *_CODE, *_POLICY)
 _FALLBACK_KEYS = ("name", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
 _TOOL_FALLBACK_KEYS = ("name", "python", "cached", "value", *_CODE)
+_StepName = Annotated[
+    str, Meta(pattern=r"^[^\W\d][\w-]*\Z", description="a name such as `notes`, for later steps to refer to")
+]
+_ToolName = Annotated[
+    Text, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z", description="up to 64 plain letters, digits, '_' and '-'")
+]
 
 
 def parts_of(task: TaskSettings) -> Iterator[TaskSettings]:
@@ -82,15 +90,16 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         part = "step" if task.steps else "tool"
         raise UsageError(f"{where}.idempotent belongs on each {part} that must not be repeated. Move it.")
     if "tools" in given:
-        task = dataclasses.replace(task, tools=_tools(task.tools, f"{where}.tools"))
+        tools = tuple(_tool(entry, f"{where}.tools.{index}") for index, entry in enumerate(task.tools))
+        task = dataclasses.replace(task, tools=tools)
     if "reflect" in given:
         task = dataclasses.replace(task, reflect=_reviewer(given["reflect"], task, f"{where}.reflect"))
     return _with_steps(task, given, where) if task.steps else task
 
 
 def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], where: str) -> TaskSettings:
-    own = v.build(TaskSettings, raw, where)
-    return dataclasses.replace(own, **{key: getattr(parent, key) for key in keys if key not in raw})
+    inherited = {key: getattr(parent, key) for key in keys}
+    return TaskSettings(**inherited | check_keys(TaskSettings, raw, where))
 
 
 def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
@@ -102,7 +111,9 @@ def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
         keys += _ADDRESS
     if raw.keys() & _KEY_SOURCES:
         keys = [key for key in keys if key not in _KEY_SOURCES]
-    return keys + ["price"] * (model == (parent.model or model))
+    if model == (parent.model or model):
+        keys.append("price")
+    return keys
 
 
 def _reviewer(written: Any, task: TaskSettings, where: str) -> TaskSettings | None:
@@ -110,15 +121,20 @@ def _reviewer(written: Any, task: TaskSettings, where: str) -> TaskSettings | No
     if written is None or written is False:
         return None
     raw = {} if written is True else {"prompt": written} if isinstance(written, str) else written
-    v.reject_unknown(v.mapping(raw, where), ("prompt", *_ENDPOINT), where)
+    reject_unknown(mapping(raw, where), ("prompt", *_ENDPOINT), where)
     return _inherit(raw, task, [*_endpoint_keys(raw, task), "timeout"], where)
+
+
+def _take(raw: dict[str, Any], key: str, kind: Any, where: str, default: Any = None) -> Any:
+    """Remove a key that is not the task's own, and return its checked value."""
+    return check(kind, raw.pop(key), f"{where}.{key}") if key in raw else default
 
 
 def _take_policy(raw: dict[str, Any], where: str) -> tuple[dict[str, Any], Any, Any]:
     return (
-        retry_keys(raw.pop("retry", None), f"{where}.retry"),
-        v.list_of(rule)(raw.pop("errors", []), f"{where}.errors"),
-        v.list_of(v.mapping)(raw.pop("fallback", []), f"{where}.fallback"),
+        check_keys(RetrySettings, raw.pop("retry", None), f"{where}.retry"),
+        _take(raw, "errors", tuple[Rule, ...], where, ()),
+        _take(raw, "fallback", tuple[RawSection, ...], where, ()),
     )
 
 
@@ -126,14 +142,12 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     steps: list[StepSettings] = []
     for index, written in enumerate(task.steps):
         place, is_last = f"{where}.steps.{index}", index == len(task.steps) - 1
-        raw = v.mapping(written, place)
-        v.reject_unknown(raw, _STEP_KEYS, place)
-        name = raw.pop("name", None)
-        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
-            raise v.bad(f"{place}.name", name, "a name such as `notes`, for later steps to refer to")
+        raw = mapping(written, place)
+        reject_unknown(raw, _STEP_KEYS, place)
+        name = check(_StepName, raw.pop("name", None), f"{place}.name")
         if name in ("task", "input", *(step.name for step in steps)):
             raise UsageError(f"{place}.name {name!r} is taken. Give each step its own.")
-        optional = v.boolean(raw.pop("optional", False), f"{place}.optional")
+        optional = _take(raw, "optional", bool, place, False)
         retry, errors, fallbacks = _take_policy(raw, place)
         keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if "prompt" in raw else []
         if is_last:
@@ -150,24 +164,20 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     return dataclasses.replace(task, steps=tuple(steps), timeout=timeout, **checks)
 
 
-def _tools(written: Iterable[Any], where: str) -> tuple[ToolSettings, ...]:
-    return tuple(_tool(entry, f"{where}.{index}") for index, entry in enumerate(written))
-
-
 def _tool(written: Any, where: str) -> ToolSettings:
-    raw = v.mapping(written, where) if isinstance(written, Mapping) else {"python": written}
+    raw = mapping(written, where) if isinstance(written, Mapping) else {"python": written}
     own_keys = ("mcp", "env", "only") if "mcp" in raw else ("python", "name", "description")
-    v.reject_unknown(raw, (*own_keys, *_CODE, *_POLICY), where)
+    reject_unknown(raw, (*own_keys, *_CODE, *_POLICY), where)
     retry, errors, fallbacks = _take_policy(raw, where)
     extra = {key: raw.pop(key) for key in own_keys if key in raw and key != "python"}
-    task = v.build(TaskSettings, {"timeout": TOOL_TIMEOUT, "empty": [], **raw}, where)
+    task = check(TaskSettings, {"timeout": TOOL_TIMEOUT, "empty": [], **raw}, where)
     for index, fallback in enumerate(fallbacks):
-        v.reject_unknown(fallback, _TOOL_FALLBACK_KEYS, f"{where}.fallback.{index}")
+        reject_unknown(fallback, _TOOL_FALLBACK_KEYS, f"{where}.fallback.{index}")
     if "mcp" in extra:
         server = McpSettings(
-            command_line.split(command_words(extra["mcp"], f"{where}.mcp"), f"{where}.mcp"),
-            v.list_of(variable)(extra.get("env", []), f"{where}.env"),
-            v.list_of(v.text)(extra.get("only", []), f"{where}.only"),
+            command_line.split(_take(extra, "mcp", Command, where), f"{where}.mcp"),
+            _take(extra, "env", tuple[Variable, ...], where, ()),
+            _take(extra, "only", tuple[Text, ...], where, ()),
             task.idempotent if "idempotent" in raw else None,
         )
         task = dataclasses.replace(task, idempotent=bool(server.idempotent))
@@ -175,15 +185,14 @@ def _tool(written: Any, where: str) -> ToolSettings:
         return ToolSettings("", task, where, retry, errors, spares, mcp=server)
     if not task.python:
         raise UsageError(f"{where} needs `python: file.py:function` or `mcp: [command, argument]`.")
-    name = v.text(extra.get("name", label(task.python)), f"{where}.name")
+    name = _take(extra, "name", Text, where, label(task.python))
     if "idempotent" not in raw:
         raise UsageError(
             f"{where} ({name}) must say whether it is safe to repeat. Add `idempotent: true` if it only "
             "looks things up, or `idempotent: false` if it pays, sends or changes something."
         )
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-        raise v.bad(f"{where}.name", name, "up to 64 plain letters, digits, '_' and '-'")
-    description = v.text(extra["description"], f"{where}.description") if "description" in extra else None
+    check(_ToolName, name, f"{where}.name")
+    description = _take(extra, "description", Text, where)
     spares = resolve_fallbacks(fallbacks, resolve_task(task, raw, where), f"{where}.fallback")
     return ToolSettings(name, task, where, retry, errors, spares, description=description)
 
@@ -204,15 +213,15 @@ def resolve_fallbacks(
 
 
 def _fallback(raw: dict[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
-    v.reject_unknown(raw, _FALLBACK_KEYS, where)
-    name = v.text(raw.pop("name"), f"{where}.name") if "name" in raw else None
+    reject_unknown(raw, _FALLBACK_KEYS, where)
+    name = _take(raw, "name", Text, where)
     if raw.keys() == {"value"}:
         return FallbackSettings(name or "value", value=raw["value"])
     if raw.keys() == {"cached"}:
-        return FallbackSettings(name or "cached", cached=v.duration(raw["cached"], f"{where}.cached"))
+        return FallbackSettings(name or "cached", cached=_take(raw, "cached", Duration, where))
     if not raw or raw.keys() & {"value", "cached"}:
         raise UsageError(f"{where} needs exactly one of model, python, command, cached or value.")
-    keys = [*_CHECKS, *["timeout"] * (task.timeout < math.inf)]
+    keys = [*_CHECKS, "timeout"] if task.timeout < math.inf else [*_CHECKS]
     if raw.keys() & {"python", "command"}:
         keys.append("idempotent")
     elif "prompt" in raw or task.prompt:

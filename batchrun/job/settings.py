@@ -1,45 +1,58 @@
-"""Every key of the job file, with its check and its default."""
+"""Every key of the job file, with its type and its default. values.py says how the types are read."""
 
 import dataclasses
 import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
+
+from msgspec import Meta
 
 from .. import jsontext
 from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
-from . import values as v
 from .input_settings import InputSettings
 from .output import output_schema
-from .request_headers import headers
-from .values import setting
+from .request_headers import Headers
+from .values import (
+    Amount,
+    Count,
+    Duration,
+    Fraction,
+    Positive,
+    TemplateText,
+    Text,
+    TimeLimit,
+    Whole,
+    bad,
+    check,
+    check_keys,
+    mapping,
+    one_of,
+    reject_unknown,
+)
 
 Code = str | Callable[..., Any]
 # What becomes of a row that has changed since it acted.
 OnChange = Literal["ask", "keep", "act"]
+Via = Literal["live", "batch"]
+Backoff = Literal["exponential", "fixed"]
+# What a rule does with an error once its attempts are used up.
+Then = Literal["fail", "fallback", "skip", "stop"]
+FallbackKind = Literal["task", "cached", "value"]
 MAX_CONCURRENCY = 10_000
 TOKEN_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
-def code(value: Any, where: str) -> Code:
+def _code(value: Any, where: str) -> Code:
     if callable(value) or (isinstance(value, str) and re.fullmatch(r".+:[\w.]+", value)):
         return value  # type: ignore[no-any-return]
-    raise v.bad(where, value, "file.py:function or module:function")
-
-
-def folder_name(value: Any, where: str) -> str:
-    name = v.text(value, where)
-    if not re.fullmatch(r"\w[\w .()+@=-]{0,79}", name):
-        raise v.bad(
-            where, value, "usable as a folder name: up to 80 letters, digits, spaces, '.', '_' and '-'"
-        )
-    return name
+    raise bad(where, value, "file.py:function or module:function")
 
 
 def web_address(value: Any, where: str) -> str:
-    url = v.text(value, where)
+    url: str = check(Text, value, where)
     if "@" in url.partition("//")[2].partition("/")[0]:
         raise UsageError(
             f"{where} holds a user name or password. Take it out, and name a key with api_key_env."
@@ -50,10 +63,10 @@ def web_address(value: Any, where: str) -> str:
             return url
     except ValueError:
         pass
-    raise v.bad(where, value, "a URL such as http://localhost:8080/v1")
+    raise bad(where, value, "a URL such as http://localhost:8080/v1")
 
 
-def variable(value: Any, where: str) -> str:
+def _variable(value: Any, where: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_]\w*", value):
         # The value is left out of the message: it is most likely the key itself.
         raise UsageError(
@@ -66,43 +79,41 @@ def _json(value: Any, where: str) -> Any:
     try:
         return jsontext.loads(jsontext.dumps(value))
     except (TypeError, ValueError):
-        raise v.bad(where, value, "something that JSON can hold") from None
+        raise bad(where, value, "something that JSON can hold") from None
 
 
 def _params(value: Any, where: str) -> dict[str, Any]:
-    params = v.mapping(_json(value, where), where)
+    params = mapping(_json(value, where), where)
     for name in sorted(params.keys() & {"model", "messages", "input", "stream", "tools"}):
         raise UsageError(f"{where}.{name} is not a parameter that a job can set. Remove it.")
     for name in params.keys() & TOKEN_CAPS:
-        v.count(params[name], f"{where}.{name}")
+        check(Count, params[name], f"{where}.{name}")
     return params
 
 
-def command_words(value: Any, where: str) -> str | tuple[str, ...]:
+def _command(value: Any, where: str) -> Any:
     if not isinstance(value, list | tuple) or not value:
-        return v.text(value, where)
+        return check(Text, value, where)
     for index, argument in enumerate(value):
         if not isinstance(argument, str | int | float):
-            raise v.bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
+            raise bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
     return tuple(jsontext.as_text(argument) for argument in value)
 
 
-def _concurrency(value: Any, where: str) -> int | None:
-    if value == "auto":
-        return None
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= MAX_CONCURRENCY:
-        raise v.bad(where, value, f"`auto` or a whole number from 1 to {MAX_CONCURRENCY:,}")
-    return value
+def _concurrency(value: Any, where: str) -> Any:
+    wanted = f"`auto` or a whole number from 1 to {MAX_CONCURRENCY:,}"
+    number = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY, description=wanted)]
+    return None if value == "auto" else check(number, value, where)
 
 
 def _when(value: Any, where: str) -> Code:
     if callable(value) or ":" in str(value):
-        return code(value, where)
-    name = v.text(value, where)
+        return _code(value, where)
+    name: str = check(Text, value, where)
     if name in ERROR_TYPES or re.fullmatch(r"[1-5](\d\d|xx)", name):
         return name
     if not name.isidentifier():
-        raise v.bad(where, value, "an error type, an exception class, an HTTP status or file.py:predicate")
+        raise bad(where, value, "an error type, an exception class, an HTTP status or file.py:predicate")
     # Any class name is allowed, so only a near miss of an error type can be caught.
     types = {known.casefold(): known for known in ERROR_TYPES}
     close = difflib.get_close_matches(name.casefold(), types, n=1, cutoff=0.85)
@@ -111,57 +122,74 @@ def _when(value: Any, where: str) -> Code:
     return name
 
 
+def _as_written(value: Any, where: str) -> Any:
+    return value
+
+
+CodeName = Annotated[Code, _code]
+Command = Annotated[str | tuple[str, ...], _command]
+Variable = Annotated[str, _variable]
+RawSection = Annotated[dict[str, Any], mapping]
+FolderName = Annotated[
+    Text,
+    Meta(
+        pattern=r"^\w[\w .()+@=-]{0,79}\Z",
+        description="usable as a folder name: up to 80 letters, digits, spaces, '.', '_' and '-'",
+    ),
+]
+
+
 @dataclass(frozen=True)
 class PriceSettings:
     """US dollars for a million tokens. Cached tokens cost as much as others unless they are priced."""
 
-    input: float = setting(v.amount)
-    output: float = setting(v.amount)
-    cached_input: float | None = setting(v.amount)
-    cache_write: float | None = setting(v.amount)
+    input: Amount
+    output: Amount
+    cached_input: Amount | None = None
+    cache_write: Amount | None = None
 
 
 def _price(value: Any, where: str) -> PriceSettings:
-    price = v.build(PriceSettings, value, where)
-    if None in (price.input, price.output):
-        raise v.bad(where, value, "dollars for a million tokens, as in {input: 0.25, output: 2}")
-    return price
+    given = check_keys(PriceSettings, value, where)
+    if "input" not in given or "output" not in given:
+        raise bad(where, value, "dollars for a million tokens, as in {input: 0.25, output: 2}")
+    return PriceSettings(**given)
 
 
 @dataclass(frozen=True)
 class TaskSettings:
-    prompt: str | None = setting(v.template)
-    system: str | None = setting(v.template)
-    attachments: tuple[str, ...] = setting(v.list_of(v.text), ())
-    model: str | None = setting(v.text)
-    base_url: str | None = setting(web_address)
-    api_key_env: str | None = setting(variable)
-    api_key_command: str | tuple[str, ...] | None = setting(command_words)
-    headers: dict[str, str] | None = setting(headers)
-    protocol: str | None = setting(v.one_of("chat", "messages", "responses"))
-    params: dict[str, Any] | None = setting(_params)
-    price: PriceSettings | None = setting(_price)
-    via: str = setting(v.one_of("live", "batch"), "live")
-    dedupe: bool = setting(v.boolean, False)
-    stream: bool = setting(v.boolean, False)
-    idle_timeout: float = setting(v.time_limit, 120.0)
-    max_steps: int = setting(v.count, 20)
-    max_tool_errors: int = setting(v.whole, 10)
-    max_tool_result: int = setting(v.count, 50_000)
-    max_item_cost: float | None = setting(v.positive)
-    python: Code | None = setting(code)
-    command: str | tuple[str, ...] | None = setting(command_words)
-    timeout: float = setting(v.time_limit, 600.0)
-    idempotent: bool = setting(v.boolean, True)
-    confirm: Code | None = setting(code)
-    on_change: OnChange = setting(v.one_of(*get_args(OnChange)), "ask")
-    output: dict[str, Any] | None = setting(output_schema)
-    check: Code | None = setting(code)
-    empty: tuple[Any, ...] = setting(v.list_of(_json), (None, "", {}))
+    prompt: TemplateText | None = None
+    system: TemplateText | None = None
+    attachments: tuple[Text, ...] = ()
+    model: Text | None = None
+    base_url: Annotated[str, web_address] | None = None
+    api_key_env: Variable | None = None
+    api_key_command: Command | None = None
+    headers: Headers | None = None
+    protocol: Annotated[str, one_of(("chat", "messages", "responses"))] | None = None
+    params: Annotated[dict[str, Any], _params] | None = None
+    price: Annotated[PriceSettings, _price] | None = None
+    via: Via = "live"
+    dedupe: bool = False
+    stream: bool = False
+    idle_timeout: TimeLimit = 120.0
+    max_steps: Count = 20
+    max_tool_errors: Whole = 10
+    max_tool_result: Count = 50_000
+    max_item_cost: Positive | None = None
+    python: CodeName | None = None
+    command: Command | None = None
+    timeout: TimeLimit = 600.0
+    idempotent: bool = True
+    confirm: CodeName | None = None
+    on_change: OnChange = "ask"
+    output: Annotated[dict[str, Any], output_schema] | None = None
+    check: CodeName | None = None
+    empty: tuple[Annotated[Any, _json], ...] = (None, "", {})
     # These inherit from the task around them, so `resolve_task` makes them from what is written.
-    tools: tuple["ToolSettings", ...] = setting(v.list_of(v.anything), ())
-    steps: tuple["StepSettings", ...] = setting(v.list_of(v.anything), ())
-    reflect: "TaskSettings | None" = setting(v.anything)
+    tools: tuple[Annotated["ToolSettings", _as_written], ...] = ()
+    steps: tuple[Annotated["StepSettings", _as_written], ...] = ()
+    reflect: Annotated["TaskSettings | None", _as_written] = None
 
     @property
     def kind(self) -> str:
@@ -182,24 +210,26 @@ class FallbackSettings:
     value: Any = None
 
     @property
-    def kind(self) -> str:
-        return self.task.kind if self.task else "value" if self.cached is None else "cached"
+    def kind(self) -> FallbackKind:
+        if self.task:
+            return "task"
+        return "value" if self.cached is None else "cached"
 
 
 @dataclass(frozen=True)
 class RetrySettings:
-    attempts: int = setting(v.count, 3)
-    backoff: str = setting(v.one_of("exponential", "fixed"), "exponential")
-    wait: float = setting(v.duration, 0.5)
-    max_wait: float = setting(v.duration, 60.0)
-    deadline: float = setting(v.duration, 1800.0)
-    jitter: float = setting(v.fraction, 0.25)
+    attempts: Count = 3
+    backoff: Backoff = "exponential"
+    wait: Duration = 0.5
+    max_wait: Duration = 60.0
+    deadline: Duration = 1800.0
+    jitter: Fraction = 0.25
 
 
 @dataclass(frozen=True)
 class RuleSettings:
-    when: tuple[Code, ...] = setting(v.list_of(_when), ())
-    then: str | None = setting(v.one_of("fail", "fallback", "skip", "stop"))
+    when: tuple[Annotated[Code, _when], ...] = ()
+    then: Then | None = None
     # Only the retry keys that the rule itself sets.
     retry: dict[str, Any] = dataclasses.field(default_factory=dict)
     name: str = ""
@@ -208,11 +238,11 @@ class RuleSettings:
 RETRY_KEYS = tuple(field.name for field in dataclasses.fields(RetrySettings))
 
 
-def rule(value: Any, where: str) -> RuleSettings:
-    raw = v.mapping(value, where)
-    v.reject_unknown(raw, ("when", "then", *RETRY_KEYS), where)
-    given = retry_keys({key: raw.pop(key) for key in RETRY_KEYS if key in raw}, where)
-    made = v.build(RuleSettings, raw, where)
+def _rule(value: Any, where: str) -> RuleSettings:
+    raw = mapping(value, where)
+    reject_unknown(raw, ("when", "then", *RETRY_KEYS), where)
+    given = check_keys(RetrySettings, {key: raw.pop(key) for key in RETRY_KEYS if key in raw}, where)
+    made: RuleSettings = check(RuleSettings, raw, where)
     if not made.when:
         raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
     for name in (name for name in made.when if name in PERSON_TYPES):
@@ -223,10 +253,7 @@ def rule(value: Any, where: str) -> RuleSettings:
     return dataclasses.replace(made, retry=given, name=where)
 
 
-def retry_keys(value: Any, where: str) -> dict[str, Any]:
-    """Only those that are given: the rest come from the job."""
-    retry = v.build(RetrySettings, value, where)
-    return {key: getattr(retry, key) for key in value or ()}
+Rule = Annotated[RuleSettings, _rule]
 
 
 @dataclass(frozen=True)
@@ -259,46 +286,46 @@ class ToolSettings(StepSettings):
 
 @dataclass(frozen=True)
 class StopSettings:
-    failure_rate: float = setting(v.fraction, 0.5)
-    window: int = setting(v.count, 200)
-    min_items: int | None = setting(v.count)
-    max_failures: int | None = setting(v.count)
+    failure_rate: Fraction = 0.5
+    window: Count = 200
+    min_items: Count | None = None
+    max_failures: Count | None = None
 
 
 @dataclass(frozen=True)
 class BreakerSettings:
-    failure_rate: float = setting(v.fraction, 0.8)
-    min_calls: int = setting(v.count, 20)
-    cooldown: float = setting(v.time_limit, 1.0)
-    give_up: float = setting(v.duration, 300.0)
+    failure_rate: Fraction = 0.8
+    min_calls: Count = 20
+    cooldown: TimeLimit = 1.0
+    give_up: Duration = 300.0
 
 
 @dataclass(frozen=True)
 class LimitSettings:
-    concurrency: int | None = setting(_concurrency)
-    rpm: float | None = setting(v.positive)
-    tpm: float | None = setting(v.positive)
-    max_cost: float | None = setting(v.positive)
-    max_runtime: float | None = setting(v.time_limit)
+    concurrency: Annotated[int, _concurrency] | None = None
+    rpm: Positive | None = None
+    tpm: Positive | None = None
+    max_cost: Positive | None = None
+    max_runtime: TimeLimit | None = None
 
 
 @dataclass(frozen=True)
 class ResultSettings:
-    exact: bool = setting(v.boolean, False)
+    exact: bool = False
 
 
 @dataclass(frozen=True)
 class Settings:
-    name: str = setting(folder_name, "")
-    input: InputSettings = setting(v.section_of(InputSettings), InputSettings())
-    task: TaskSettings = setting(v.section_of(TaskSettings), TaskSettings())
-    retry: RetrySettings = setting(v.section_of(RetrySettings), RetrySettings())
-    errors: tuple[RuleSettings, ...] = setting(v.list_of(rule), ())
+    name: FolderName = ""
+    input: InputSettings = InputSettings()
+    task: TaskSettings = TaskSettings()
+    retry: RetrySettings = RetrySettings()
+    errors: tuple[Rule, ...] = ()
     # As written; each becomes FallbackSettings once the task that it inherits from is known.
-    fallback: tuple[dict[str, Any], ...] = setting(v.list_of(v.mapping), ())
-    stop: StopSettings = setting(v.section_of(StopSettings), StopSettings())
-    breaker: BreakerSettings = setting(v.section_of(BreakerSettings), BreakerSettings())
-    limits: LimitSettings = setting(v.section_of(LimitSettings), LimitSettings())
-    results: ResultSettings = setting(v.section_of(ResultSettings), ResultSettings())
-    executor: str = setting(v.one_of("thread", "process", "ray"), "thread")
-    notify: str | tuple[str, ...] | None = setting(command_words)
+    fallback: tuple[RawSection, ...] = ()
+    stop: StopSettings = StopSettings()
+    breaker: BreakerSettings = BreakerSettings()
+    limits: LimitSettings = LimitSettings()
+    results: ResultSettings = ResultSettings()
+    executor: Literal["thread", "process", "ray"] = "thread"
+    notify: Command | None = None

@@ -1,35 +1,75 @@
-"""Checks for single settings, and the builder that applies them to a section of the job."""
+"""The types that settings have, and `check`, which holds what a user wrote against one.
+
+A setting's type says what is allowed:
+
+- A dataclass is a section, and its fields are the keys.
+- `Literal[...]` is a closed choice.
+- `tuple[X, ...]` is a list, or one entry that stands for a list of one.
+- `X | None` may be left out. None is only ever the default: a user cannot write it.
+- `Annotated[X, ...]` lists steps, which are taken in order. A `Meta` is a constraint, whose description
+  says what the value must be. A function gets the value and its key, and converts it or raises.
+"""
 
 import dataclasses
 import math
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec import Meta
 
 from ..errors import UsageError, nearest
 
-Check = Callable[[Any, str], Any]
-Section = TypeVar("Section")
-
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
+_LARGEST = sys.float_info.max
+
+
+def check(kind: Any, written: Any, where: str) -> Any:
+    """The value that `written` stands for. `where` is its key, for the error."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        base, *steps = arguments
+        value = written
+        for step in steps:
+            if isinstance(step, Meta):
+                value = _convert(Annotated[base, step], value, written, where)
+            else:
+                value = step(value, where)
+        return value
+    if origin is tuple:
+        entries = written if isinstance(written, list | tuple) else [written]
+        return tuple(check(arguments[0], entry, f"{where}.{index}") for index, entry in enumerate(entries))
+    if type(None) in arguments:
+        return check(arguments[0], written, where)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return kind(**check_keys(kind, written, where))
+    return _convert(kind, written, written, where)
+
+
+def check_keys(section: type, written: Any, where: str) -> dict[str, Any]:
+    """The values of those keys of a section that are given."""
+    raw = {} if written is None else mapping(written, where)
+    kinds = {field.name: field.type for field in dataclasses.fields(section)}
+    reject_unknown(raw, kinds, where)
+    return {key: check(kinds[key], value, f"{where}.{key}".lstrip(".")) for key, value in raw.items()}
+
+
+def _convert(kind: Any, value: Any, written: Any, where: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError):
+        if get_origin(kind) is Literal:
+            hint = nearest(str(written), get_args(kind))
+            raise UsageError(f"{where} cannot be {written!r}. {hint}") from None
+        wanted = "true or false" if kind is bool else get_args(kind)[1].description
+        raise bad(where, written, wanted) from None
 
 
 def bad(where: str, value: Any, wanted: str) -> UsageError:
     return UsageError(f"{where} is {'empty' if value is None else repr(value)[:200]}; it must be {wanted}.")
-
-
-def setting(check: Check, default: Any = None) -> Any:
-    return dataclasses.field(default=default, metadata={"check": check})
-
-
-def build(section: type[Section], raw: Any, where: str) -> Section:
-    """Make a settings dataclass from what the user wrote, rejecting anything unknown."""
-    raw = {} if raw is None else mapping(raw, where)
-    fields = dataclasses.fields(section)  # type: ignore[arg-type]
-    checks = {field.name: field.metadata["check"] for field in fields if field.metadata}
-    reject_unknown(raw, checks, where)
-    return section(**{key: checks[key](value, f"{where}.{key}".lstrip(".")) for key, value in raw.items()})
 
 
 def reject_unknown(raw: Mapping[str, Any], known: Collection[str], where: str) -> None:
@@ -39,111 +79,59 @@ def reject_unknown(raw: Mapping[str, Any], known: Collection[str], where: str) -
             raise UsageError(f"Unknown key {path!r}. {nearest(key, known)}")
 
 
-def section_of(section: type) -> Check:
-    return lambda value, where: build(section, value, where)
-
-
-def list_of(check: Check) -> Check:
-    """A list, or one entry standing for a list of one."""
-
-    def each(value: Any, where: str) -> tuple[Any, ...]:
-        entries = value if isinstance(value, list | tuple) else [value]
-        return tuple(check(entry, f"{where}.{index}") for index, entry in enumerate(entries))
-
-    return each
-
-
-def one_of(*choices: str) -> Check:
-    def check(value: Any, where: str) -> Any:
-        if value not in choices:
-            raise UsageError(f"{where} cannot be {value!r}. {nearest(str(value), choices)}")
-        return value
-
-    return check
-
-
-def anything(value: Any, where: str) -> Any:
-    return value
-
-
 def mapping(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise bad(where, value, "a mapping of `key: value` pairs")
     return {str(key): entry for key, entry in value.items()}
 
 
-def text(value: Any, where: str) -> str:
-    if isinstance(value, int) and not isinstance(value, bool):
-        return str(value)
-    if not isinstance(value, str) or not value:
-        raise bad(where, value, "text (put it in quotes)")
+def one_of(choices: tuple[str, ...]) -> Callable[[Any, str], Any]:
+    """A step for a choice that the code treats as any text."""
+    return lambda value, where: check(Literal[choices], value, where)
+
+
+def _digits_as_text(value: Any, where: str) -> Any:
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _plain_number(value: Any, where: str) -> Any:
+    """msgspec takes neither 3.0 as a whole number, nor numpy's float as a float."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else float(value)
     return value
 
 
-def template(value: Any, where: str) -> str:
+def _as_seconds(value: Any, where: str) -> Any:
+    found = re.fullmatch(r"(\d*\.?\d+) ?(ms|s|m|h|d|)", str(value))
+    return float(found[1]) * _SECONDS[found[2]] if found else value
+
+
+def _template(value: Any, where: str) -> Any:
     """Jinja, or `{file: NAME}`, which comes as text from the command line."""
     if isinstance(value, str) and (found := re.fullmatch(r"\{file: *([^{}\n]+?) *\}", value)):
         value = {"file": found[1].strip("'\"")}
     if not isinstance(value, Mapping):
-        return text(value, where)
+        return check(Text, value, where)
     if list(value) != ["file"]:
         raise bad(where, value, "text in quotes, or {file: NAME}")
-    name = value["file"]
-    return f"{{% include {text(str(name) if isinstance(name, PurePath) else name, f'{where}.file')!r} %}}"
+    name = str(value["file"]) if isinstance(value["file"], PurePath) else value["file"]
+    return f"{{% include {check(Text, name, f'{where}.file')!r} %}}"
 
 
-def boolean(value: Any, where: str) -> bool:
-    if not isinstance(value, bool):
-        raise bad(where, value, "true or false")
-    return value
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def count(value: Any, where: str) -> int:
-    if not _is_number(value) or value < 1 or value != int(value):
-        raise bad(where, value, "a whole number, 1 or more")
-    return int(value)
-
-
-def whole(value: Any, where: str) -> int:
-    if not _is_number(value) or value < 0 or value != int(value):
-        raise bad(where, value, "a whole number, 0 or more")
-    return int(value)
-
-
-def amount(value: Any, where: str) -> float:
-    if not _is_number(value) or value < 0:
-        raise bad(where, value, "a number, 0 or more")
-    return float(value)
-
-
-def positive(value: Any, where: str) -> float:
-    if not _is_number(value) or value <= 0:
-        raise bad(where, value, "a number above 0")
-    return float(value)
-
-
-def fraction(value: Any, where: str) -> float:
-    if not _is_number(value) or not 0 <= value <= 1:
-        raise bad(where, value, "a number from 0 to 1, such as 0.25 for 25%")
-    return float(value)
-
-
-def duration(value: Any, where: str) -> float:
-    if _is_number(value) and value >= 0:
-        return float(value)
-    if match := re.fullmatch(r"(\d*\.?\d+) ?(ms|s|m|h|d|)", str(value)):
-        return float(match[1]) * _SECONDS[match[2]]
-    raise bad(where, value, "a duration: seconds, or 500ms, 30s, 5m, 2h, 7d")
-
-
-def time_limit(value: Any, where: str) -> float:
-    if seconds := duration(value, where):
-        return seconds
-    raise bad(where, value, "longer than 0")
+Text = Annotated[str, _digits_as_text, Meta(min_length=1, description="text (put it in quotes)")]
+TemplateText = Annotated[str, _template]
+Count = Annotated[int, _plain_number, Meta(ge=1, description="a whole number, 1 or more")]
+Whole = Annotated[int, _plain_number, Meta(ge=0, description="a whole number, 0 or more")]
+_Number = Annotated[float, _plain_number]
+Amount = Annotated[_Number, Meta(ge=0, le=_LARGEST, description="a number, 0 or more")]
+Positive = Annotated[_Number, Meta(gt=0, le=_LARGEST, description="a number above 0")]
+Fraction = Annotated[_Number, Meta(ge=0, le=1, description="a number from 0 to 1, such as 0.25 for 25%")]
+Duration = Annotated[
+    _Number,
+    _as_seconds,
+    Meta(ge=0, le=_LARGEST, description="a duration: seconds, or 500ms, 30s, 5m, 2h, 7d"),
+]
+TimeLimit = Annotated[Duration, Meta(gt=0, description="longer than 0")]
 
 
 def show_duration(seconds: float) -> str:

@@ -173,7 +173,8 @@ class _Document:
             yield line, text
 
     def _keyed(self, place: Place, outline: dict[str, Any]) -> Texts:
-        if not (orient := self._settings.orient):
+        orient: str | None = self._settings.orient
+        if not orient:
             if not (orient := _orient(outline, self._settings.key)):
                 raise UsageError(
                     f"{self._source.name} is an object of objects, and {next(iter(outline))!r} could be a "

@@ -16,6 +16,12 @@ PYTHON = "task: {python: 'tasks.py:task'}\n"
     [
         (PYTHON + "retyr: {}", "Unknown key 'retyr'. Did you mean 'retry'"),
         (PYTHON + "retry: {attempts: 0}", "retry.attempts is 0"),
+        (PYTHON + "retry: {attempts: true}", "retry.attempts is True; it must be a whole number"),
+        (PYTHON + "retry: {backoff: fixd}", "retry.backoff cannot be 'fixd'. Did you mean 'fixed'"),
+        (PYTHON + "limits: {max_runtime: 0s}", "limits.max_runtime is '0s'; it must be longer than 0"),
+        (PYTHON + "limits: {rpm: .inf}", "limits.rpm is inf; it must be a number above 0"),
+        (PYTHON + "input: {ignore: [a, null]}", "input.ignore.1 is empty; it must be text"),
+        (PYTHON + "results: {exact: yes}", "results.exact is 'yes'; it must be true or false"),
         (PYTHON + "retry: {wait: soon}", "retry.wait is 'soon'.*duration"),
         (PYTHON + "stop: {failure_rate: 25}", "0.25 for 25%"),
         (PYTHON + "errors: [{when: Timeot}]", "Did you mean 'Timeout'"),
