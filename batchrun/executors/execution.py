@@ -14,6 +14,8 @@ class Execution:
     timed_out = False
     # Set where the call was cut off but its thread or process may still run. It is done once that has ended.
     abandoned: "asyncio.Future[None] | None" = None
+    # What the programs that it starts inside this process are known by, once it has started one.
+    mark: int | None = None
 
     def __init__(self, timeout: float, now: float) -> None:
         self.timeout, self.deadline = timeout, now + timeout

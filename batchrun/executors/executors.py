@@ -1,55 +1,67 @@
-"""The executors of one run."""
+"""The executors that a job can name, and those that one run uses."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..job.code import module_of
+from ..errors import UsageError, nearest
 from ..job.settings import Code
+from ..plugins import Registry
 from .blocking import BlockingWatch
-from .threads import Threads
+from .executor import Executor
 
-if TYPE_CHECKING:
-    from .processes import Pool
-
-PYTHON_CONCURRENCY = 8
+EXECUTORS = Registry(
+    "batchrun.executors",
+    {
+        "thread": "batchrun.executors.threads:ThreadExecutor",
+        "process": "batchrun.executors.processes:ProcessExecutor",
+        "ray": "batchrun.executors.ray.cluster:RayExecutor",
+    },
+)
+PYTHON_CONCURRENCY = Executor.concurrency
 
 
 class Executors:
-    def __init__(self, folder: Path, executor: str) -> None:
-        self.folder, self._executor = folder, executor
-        self.always_isolates = executor != "thread"
-        self.threads, self.blocking = Threads(), BlockingWatch()
+    """The executor that the job has chosen, and one for calls that need a process to themselves."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        if name not in EXECUTORS:
+            raise UsageError(f"executor cannot be {name!r}. {nearest(name, EXECUTORS.names())}")
+        kind = EXECUTORS.load(name)
+        if not (isinstance(kind, type) and issubclass(kind, Executor)):
+            raise UsageError(
+                f"The plug-in {name!r} is {kind!r}, which is no subclass of Executor. "
+                "Correct its entry point, or choose another executor."
+            )
+        self.chosen: Executor = kind()
+        self.always_isolates = self.chosen.isolates
+        self.folder, self.blocking = folder, BlockingWatch()
+        # Each of the job's functions adds itself.
         self.codes: list[Code] = []
-        # How many calls run at once unless the job says. A cluster's is known once it is opened.
-        self.concurrency = max(PYTHON_CONCURRENCY, (os.cpu_count() or 1) * self.always_isolates)
-        self._pool: Pool | None = None
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Reach the Ray cluster, if there is anything for one to run."""
-        if self._executor != "ray" or not self.codes:
-            yield
-            return
-        from .processes import Pool
-        from .ray.cluster import open_cluster
-
-        modules = filter(None, (module_of(code, self.folder) for code in self.codes))
-        with open_cluster(self.folder, modules) as cluster:
-            self._pool, self.concurrency = Pool(cluster.new_worker), cluster.cpus
-            yield
+        self._made = [self.chosen]
 
     @property
-    def pool(self) -> "Pool":
-        if not self._pool:
-            from .processes import Pool
+    def concurrency(self) -> int:
+        """How many calls run at once unless the job says. A cluster's is known once it is opened."""
+        return self.chosen.concurrency
 
-            self._pool = Pool()
-        return self._pool
+    @property
+    def is_slow_to_open(self) -> bool:
+        return bool(self.codes) and self.chosen.is_slow_to_open
+
+    @functools.cached_property
+    def isolating(self) -> Executor:
+        """For a row that is suspected of having killed an earlier run."""
+        if self.always_isolates:
+            return self.chosen
+        from .processes import ProcessExecutor
+
+        self._made.append(ProcessExecutor())
+        return self._made[-1]
+
+    def opened(self) -> contextlib.AbstractContextManager[None]:
+        return self.chosen.opened(self.folder, self.codes) if self.codes else contextlib.nullcontext()
 
     def close(self) -> None:
-        self.threads.close()
-        if self._pool:
-            self._pool.close()
+        for executor in self._made:
+            executor.close()

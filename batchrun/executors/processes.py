@@ -1,4 +1,4 @@
-"""The pool of worker processes, wherever they run: a timeout ends the call, and a death costs one row."""
+"""`executor: process`, a pool of worker processes: a timeout ends the call, and a death costs one row."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,10 @@ import cloudpickle
 from .. import jsontext
 from ..errors import Failure
 from . import children
+from .channel import framed, read_frame
 from .execution import Execution
-from .worker import LENGTH, framed
+from .executor import Executor
+from .function import Function
 
 # A worker that dies before it is given a row is replaced; this many in a row mean that none can start.
 START_TRIES = 3
@@ -48,20 +50,21 @@ def start_module(
         )
 
 
-async def read_frame(reader: asyncio.StreamReader) -> bytes:
-    return await reader.readexactly(*LENGTH.unpack(await reader.readexactly(LENGTH.size)))
-
-
 class Died(Exception):
-    """The worker is gone. Its one argument is the Failure that says how."""
+    """The worker is gone."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
 
 
 class Worker:
-    """This end of the line to one worker process."""
+    """This end of the connection to one worker process."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        # The number by which it knows each pickled function.
         self.loaded: dict[bytes, int] = {}
 
     async def exchange(self, message: bytes) -> bytes:
@@ -126,42 +129,46 @@ class LocalWorker(Worker):
         return self._started.end(self._mark, self.process.pid)
 
     def _cause_of_death(self) -> Failure:
-        # Python closes the line a moment before it exits, and a kill would hide the real cause.
+        # Python closes its socket a moment before it exits, and a kill would hide the real cause.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(0.1)
         self.end()
         return Failure("Crash", f"its process {describe_death(self.process.returncode)}", uncertain=True)
 
 
-def _local_worker() -> Worker:
-    started = children.current()
-    return LocalWorker(started, started.new_mark())
+class ProcessExecutor(Executor):
+    concurrency = max(Executor.concurrency, os.cpu_count() or 1)
+    isolates = True
 
-
-class Pool:
-    def __init__(self, new_worker: Callable[[], Worker] = _local_worker) -> None:
-        self._new_worker = new_worker
+    def __init__(self) -> None:
         self._idle: list[Worker] = []
 
-    async def run(self, call: Execution, packed_function: bytes, *arguments: Any, is_harmless: bool) -> Any:
-        """`arguments` are those by position and those by name. Raises Failure."""
+    def new_worker(self) -> Worker:
+        """An executor whose workers are elsewhere overrides this."""
+        started = children.current()
+        return LocalWorker(started, started.new_mark())
+
+    async def run(
+        self, function: Function, call: Execution, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        assert function.pickled
         try:
-            packed_arguments = cloudpickle.dumps(arguments)
+            pickled_arguments = cloudpickle.dumps((arguments, keywords))
         except Exception as error:
             raise Failure("Permanent", f"its arguments cannot be sent to a worker: {error}") from None
-        for _ in range(START_TRIES if is_harmless else 1):
+        for _ in range(START_TRIES if function.is_harmless else 1):
             try:
-                return await self._call(call, packed_function, packed_arguments)
+                return await self._call(call, function.pickled, pickled_arguments)
             except Died as death:
-                (failure,) = death.args
+                failure = death.failure
                 if failure.type == "Crash":
                     break
         raise failure
 
-    async def _call(self, call: Execution, packed_function: bytes, packed_arguments: bytes) -> Any:
-        worker = await self._ready_worker(call, packed_function)
+    async def _call(self, call: Execution, pickled_function: bytes, pickled_arguments: bytes) -> Any:
+        worker = await self._ready_worker(call, pickled_function)
         try:
-            reply = await worker.ask("call", worker.loaded[packed_function], packed_arguments)
+            reply = await worker.ask("call", worker.loaded[pickled_function], pickled_arguments)
             while isinstance(reply, tuple):  # a request from `ctx.step`
                 reply = await worker.ask(await call.serve(*reply))
         except (asyncio.CancelledError, Died):
@@ -175,27 +182,27 @@ class Pool:
             raise reply
         return jsontext.loads(reply)
 
-    async def _ready_worker(self, call: Execution, packed_function: bytes) -> Worker:
-        if packed_function in (worker := self._take()).loaded:
+    async def _ready_worker(self, call: Execution, pickled_function: bytes) -> Worker:
+        if pickled_function in (worker := self._take()).loaded:
             return worker
         # Starting up is not the row's time.
         with call.deadline_paused():
-            return await self._load(worker, packed_function, START_TRIES)
+            return await self._load(worker, pickled_function, START_TRIES)
 
-    async def _load(self, worker: Worker, packed_function: bytes, tries: int) -> Worker:
+    async def _load(self, worker: Worker, pickled_function: bytes, tries: int) -> Worker:
         try:
-            number = await worker.ask("load", list(map(os.path.abspath, sys.path)), packed_function)
+            number = await worker.ask("load", list(map(os.path.abspath, sys.path)), pickled_function)
             if isinstance(number, Failure):
                 raise number
         except Died as death:
             worker.end()
             if tries > 1:
-                return await self._load(self._take(), packed_function, tries - 1)
-            raise Failure("Fatal", f"no worker can load the job's code: {death.args[0].message}") from None
+                return await self._load(self._take(), pickled_function, tries - 1)
+            raise Failure("Fatal", f"no worker can load the job's code: {death.failure.message}") from None
         except BaseException:
             worker.end()
             raise
-        worker.loaded[packed_function] = number
+        worker.loaded[pickled_function] = number
         return worker
 
     def _take(self) -> Worker:
@@ -204,7 +211,7 @@ class Pool:
                 return worker
             worker.end()
         try:
-            return self._new_worker()
+            return self.new_worker()
         except OSError as error:
             raise cannot_start(error) from None
 

@@ -1,21 +1,29 @@
-"""Daemon threads for sync functions: unlike the standard pool's, a stuck one never holds up the exit."""
+"""`executor: thread`. An `async def` runs on the run's event loop, and a `def` in a thread.
+
+The threads are daemons: unlike those of the standard pool, a stuck one never holds up the exit.
+"""
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 import time
+import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import Failure, UsageError
 from ..policy.exceptions import NO_THREAD, classify_exception, is_out_of_threads
-from . import programs
+from . import children, programs
 from .execution import Execution
+from .executor import Executor
+from .function import Function
 
+# The longest that a result waits for the calls that were queued with it.
 LONGEST_DELAY = 0.002
-_Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...], programs.Programs]
+_Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...], programs.Caller]
 
 
 @contextlib.contextmanager
@@ -29,73 +37,113 @@ def needing_a_thread() -> Iterator[None]:
         raise
 
 
-class Threads:
+class ThreadExecutor(Executor):
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._results: deque[tuple[asyncio.Future[Any], bool, Any]] = deque()
+        # Each with the function's value, or with why there is none.
+        self._results: deque[tuple[asyncio.Future[Any], Any, Failure | None]] = deque()
         self._started = self._idle = 0
-        self._delivery_due = self._is_watched = False
+        self._is_delivery_due = self._is_timer_set = False
+        # For each call that was cut off, what is done once its thread is free.
         self._abandoned: dict[asyncio.Future[Any], asyncio.Future[None]] = {}
 
-    async def run(self, call: Execution, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        loop = asyncio.get_running_loop()
+    @functools.cached_property
+    def _children(self) -> children.Children:
+        return children.current()
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    async def run(
+        self, function: Function, call: Execution, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        target = functools.partial(function.function, **keywords) if keywords else function.function
+        caller = call, self._children
+        if not function.is_async:
+            result = self._submit(target, arguments, caller)
+            try:
+                value = await result
+            except asyncio.CancelledError:
+                if result.cancelled():
+                    call.abandoned = self._abandoned[result] = self._loop.create_future()
+                programs.abandon(*caller)
+                raise
+            # A lambda around an async function returns a coroutine, which is still to be run.
+            if not isinstance(value, types.CoroutineType):
+                return value
+        programs.current.set(caller)
+        try:
+            value = await (target(*arguments) if function.is_async else value)
+        except GeneratorExit:
+            # A coroutine that is thrown away is closed in whichever thread collects it.
+            raise
+        except BaseException as error:
+            programs.current.set(None)
+            if not ((task := asyncio.current_task()) and task.cancelling()):
+                raise classify_exception(error, time.time()) from None
+            programs.abandon(*caller)
+            raise
+        programs.current.set(None)
+        return value
+
+    def _submit(
+        self, target: Callable[..., Any], arguments: tuple[Any, ...], caller: programs.Caller
+    ) -> "asyncio.Future[Any]":
+        result = self._loop.create_future()
         if self._idle:
             self._idle -= 1
         else:
-            try:
-                threading.Thread(target=self._serve, args=[loop], name="batchrun-task", daemon=True).start()
-            except RuntimeError:
-                message = f"{NO_THREAD} There is room for {self._started:,} calls at once."
-                raise Failure("Fatal", message, unsent=True) from None
-            self._started += 1
-        result, own_programs = loop.create_future(), programs.current.get()
-        assert own_programs
-        self._jobs.put((result, function, arguments, own_programs))
-        if not self._is_watched:
-            self._is_watched = True
-            loop.call_later(LONGEST_DELAY, self._watch)
+            self._start_thread()
+        self._jobs.put((result, target, arguments, caller))
+        if not self._is_timer_set:
+            self._is_timer_set = True
+            self._loop.call_later(LONGEST_DELAY, self._deliver_on_time)
+        return result
+
+    def _start_thread(self) -> None:
         try:
-            return await result
-        except asyncio.CancelledError:
-            if result.cancelled():
-                call.abandoned = self._abandoned[result] = loop.create_future()
-            raise
+            threading.Thread(target=self._serve, name="batchrun-task", daemon=True).start()
+        except RuntimeError:
+            message = f"{NO_THREAD} There is room for {self._started:,} calls at once."
+            raise Failure("Fatal", message, unsent=True) from None
+        self._started += 1
 
-    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        thread = threading.get_native_id()
+    def _serve(self) -> None:
+        thread, busy_threads = threading.get_native_id(), self._children.busy_threads
         while job := self._jobs.get():
-            result, function, arguments, own_programs = job
-            programs.current.set(own_programs)
-            own_programs.children.busy_threads.add(thread)
+            result, target, arguments, caller = job
+            programs.current.set(caller)
+            busy_threads.add(thread)
             try:
-                self._results.append((result, True, function(*arguments)))
+                self._results.append((result, target(*arguments), None))
             except BaseException as error:
-                self._results.append((result, False, classify_exception(error, time.time())))
-            own_programs.children.busy_threads.discard(thread)
-            # Quick calls are delivered, and so committed, together. `_watch` covers for a slow one.
-            if not self._delivery_due and self._jobs.empty():
-                self._delivery_due = True
+                self._results.append((result, None, classify_exception(error, time.time())))
+            busy_threads.discard(thread)
+            # Quick calls are delivered, and so committed, together. The timer covers for a slow one.
+            if not self._is_delivery_due and self._jobs.empty():
+                self._is_delivery_due = True
                 with contextlib.suppress(RuntimeError):  # the run is over
-                    loop.call_soon_threadsafe(self._deliver)
+                    self._loop.call_soon_threadsafe(self._deliver)
 
-    def _watch(self) -> None:
-        if is_watched := not self._jobs.empty():
-            asyncio.get_running_loop().call_later(LONGEST_DELAY, self._watch)
-        self._is_watched = is_watched
+    def _deliver_on_time(self) -> None:
+        self._is_timer_set = not self._jobs.empty()
+        if self._is_timer_set:
+            self._loop.call_later(LONGEST_DELAY, self._deliver_on_time)
         self._deliver()
 
     def _deliver(self) -> None:
-        self._delivery_due = False
+        self._is_delivery_due = False
         while self._results:
-            result, succeeded, value = self._results.popleft()
+            result, value, failure = self._results.popleft()
             self._idle += 1
             if result.cancelled():
                 # Later, because the caller may not have heard of its timeout yet.
-                result.get_loop().call_soon(self._report_end, result)
-            elif succeeded:
-                result.set_result(value)
+                self._loop.call_soon(self._report_end, result)
+            elif failure:
+                result.set_exception(failure)
             else:
-                result.set_exception(value)
+                result.set_result(value)
 
     def _report_end(self, result: "asyncio.Future[Any]") -> None:
         self._abandoned.pop(result).set_result(None)

@@ -8,12 +8,10 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +20,11 @@ from ..job.code import load_function, mirrored
 from ..job.storable import storable
 from ..policy.exceptions import classify_exception
 from ..streams import guard_streams
+from .channel import Channel
 from .context import Context
 
-LENGTH = struct.Struct("!Q")
 # Names the folder that holds this machine's copy of the job's code.
 MIRROR_VARIABLE = "BATCHRUN_MIRROR"
-
-
-def framed(message: bytes) -> bytes:
-    return LENGTH.pack(len(message)) + message
 
 
 def _die_with_parent(pipe: int) -> None:
@@ -52,22 +46,22 @@ class _Server:
         self._runner = asyncio.Runner()
         self._mirror = Path(folder) if (folder := os.environ.pop(MIRROR_VARIABLE, None)) else None
 
-    def load(self, search_path: list[str], packed: bytes) -> int | Failure:
+    def load(self, search_path: list[str], pickled: bytes) -> int | Failure:
         if self._mirror:
             copies = (str(mirrored(Path(entry), self._mirror)) for entry in search_path)
             sys.path += [copy for copy in copies if copy not in sys.path and os.path.isdir(copy)]
         else:
             sys.path[:] = search_path
         try:
-            code, folder, where, finish = pickle.loads(packed)
+            code, folder, where, finish = pickle.loads(pickled)
             self._functions.append((load_function(code, folder, where, self._mirror), finish))
         except Exception as error:
             return Failure("Fatal", f"a worker process cannot load the function: {error}")
         return len(self._functions) - 1
 
-    def call(self, number: int, packed_arguments: bytes) -> str | Failure:
+    def call(self, number: int, pickled_arguments: bytes) -> str | Failure:
         try:
-            arguments, keywords = pickle.loads(packed_arguments)
+            arguments, keywords = pickle.loads(pickled_arguments)
             function, finish = self._functions[number]
             if inspect.iscoroutine(value := function(*arguments, **keywords)):
                 value = self._runner.run(value)
@@ -76,40 +70,18 @@ class _Server:
             return classify_exception(error, time.time())
 
 
-class Line:
-    def __init__(self, connection: socket.socket) -> None:
-        # A child that kept it open would hide this process's death.
-        connection.set_inheritable(False)
-        self._connection, self._incoming = connection, connection.makefile("rb")
-        self._turn = threading.Lock()
-
-    def send(self, value: Any) -> None:
-        self._connection.sendall(framed(pickle.dumps(value)))
-
-    def receive(self) -> Any:
-        header = self._incoming.read(LENGTH.size)
-        return header and pickle.loads(self._incoming.read(*LENGTH.unpack(header)))
-
-    def ask(self, *request: Any) -> Future[Any]:
-        answer: Future[Any] = Future()
-        with self._turn:
-            self.send(request)
-            answer.set_result(*self.receive())
-        return answer
-
-
 def main() -> None:
     guard_streams(stdout_holds_data=False)
     _die_with_parent(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # The run may be killed at any moment, and then there is nothing to say.
     with socket.socket(fileno=int(sys.argv[1])) as connection, contextlib.suppress(ConnectionError):
-        server, line = _Server(), Line(connection)
-        # A fork inherits it all the same.
+        server, channel = _Server(), Channel(connection)
+        # A fork would keep the socket open too, so there it is replaced.
         os.register_at_fork(after_in_child=lambda: os.dup2(0, connection.fileno(), inheritable=False))
-        Context.worker_link.append(line.ask)
-        while request := line.receive():
-            line.send(getattr(server, request[0])(*request[1:]))
+        Context.worker_link.append(channel.ask)
+        while request := channel.receive():
+            channel.send(getattr(server, request[0])(*request[1:]))
 
 
 if __name__ == "__main__":

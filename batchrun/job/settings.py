@@ -327,5 +327,6 @@ class Settings:
     breaker: BreakerSettings = BreakerSettings()
     limits: LimitSettings = LimitSettings()
     results: ResultSettings = ResultSettings()
-    executor: Literal["thread", "process", "ray"] = "thread"
+    # One of executors.EXECUTORS, which checks it.
+    executor: Text = "thread"
     notify: Command | None = None

@@ -8,19 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 
-def verdict_of(value: Any) -> bool | None:
+def truth_of(value: Any) -> bool | None:
     """It is worked out where the check ran, since a value such as a regex match cannot be sent on."""
     return None if value is None else bool(value)
 
 
-def passes_by_silence(function: Callable[..., Any]) -> bool:
+def none_means_pass(function: Callable[..., Any]) -> bool:
     """Whether its None means that it has no objection, and is not an answer like `re.fullmatch`'s.
 
     That holds for a function that returns nothing, or nothing but False.
     """
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
-        return passes_by_silence(function.func)
+        return none_means_pass(function.func)
     if not inspect.isroutine(function):
         function = inspect.unwrap(type(function).__call__)
     if not (code := getattr(function, "__code__", None)):

@@ -12,12 +12,12 @@ from typing import Any
 
 from ..errors import Failure, UsageError
 from ..executors import children
+from ..executors.command_process import QUIET_TIME, STDERR_KEPT, Running
 from ..executors.processes import describe_death, kill_group
 from ..job.command_line import CommandLine
 from ..job.settings import TaskSettings
 from ..job.storable import OUTPUT_LIMIT
 from .call import Call, Task
-from .running import QUIET_TIME, STDERR_KEPT, Running
 
 TRANSIENT_EXIT = 75
 LAST_WORDS = 1_500

@@ -334,6 +334,12 @@ def test_a_cluster_that_cannot_be_reached_is_named(project, network, monkeypatch
     assert not project.ran()
 
 
+def test_an_unknown_executor_is_named(project):
+    set_up(project, "proces", ["done"], HELD)
+    assert "executor cannot be 'proces'. Did you mean 'process'?" in project.cli("run", code=2).stderr
+    assert not project.ran()
+
+
 def test_without_ray_the_extra_is_named(project):
     set_up(project, "ray", ["done"], HELD + "sys.modules['ray'] = None\n")
     assert "`ray` extra" in project.cli("run", code=2).stderr

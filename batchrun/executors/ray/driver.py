@@ -26,13 +26,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ... import __version__
 from ...errors import Failure, UsageError
-from ..processes import read_frame
-from ..worker import Line, framed
-from .cluster import CLOSING_TIME, Orders, no_cluster
-from .node import NodeKeeper
+from ..channel import Channel, framed, read_frame
+from .cluster import CLOSING_TIME, DriverSettings, no_cluster
+from .node import Supervisor
 
 # Ray takes a while to notice that a node is dead, so one that has just failed goes last for this long.
-SHUN_TIME = 60.0
+AVOIDING_TIME = 60.0
 
 
 def leave_out_dashboard() -> None:
@@ -48,28 +47,28 @@ def leave_out_dashboard() -> None:
     Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
 
 
-def _gist(error: BaseException) -> str:
+def _last_line(error: BaseException) -> str:
     """Ray's messages hold whole tracebacks."""
     lines = str(getattr(error, "cause", None) or error).strip().splitlines()
     return lines[-1].strip().rstrip(".")[:300] if lines else type(error).__name__
 
 
 def _problem(version: Any) -> str | None:
-    """What a keeper's answer says is wrong with its node."""
+    """What a supervisor's answer says is wrong with its node."""
     try:
         found = ray.get(version)
     except RayError as error:
-        return f"cannot start batchrun ({_gist(error)})"
+        return f"cannot start batchrun ({_last_line(error)})"
     return None if found == __version__ else f"has batchrun {found}"
 
 
 class _Nodes:
-    """The nodes that have CPUs, and the keeper on each."""
+    """The nodes that have CPUs, and the supervisor on each."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._keeper_class: Any = ray.remote(NodeKeeper)
-        self._keeper_arguments = ray.put(orders.files), orders.current_folder, orders.mark
-        self._keepers: dict[str, Any] = {}
+    def __init__(self, settings: DriverSettings) -> None:
+        self._supervisor_class: Any = ray.remote(Supervisor)
+        self._supervisor_arguments = ray.put(settings.files), settings.current_folder, settings.mark
+        self._supervisors: dict[str, Any] = {}
         self._workers: Counter[str] = Counter()
         self._failed_at: dict[str, float] = {}
 
@@ -79,7 +78,7 @@ class _Nodes:
 
     def check(self) -> int:
         """Returns how many CPUs there are."""
-        answers = [(node, self._keeper(node["NodeID"]).version.remote()) for node in self.living()]
+        answers = [(node, self._supervisor(node["NodeID"]).version.remote()) for node in self.living()]
         problems = {node["NodeID"]: _problem(answer) for node, answer in answers}
         # Asked again, because a node that had just died was still listed.
         if not (nodes := self.living()):
@@ -92,35 +91,37 @@ class _Nodes:
                 )
         return max(1, int(sum(node["Resources"]["CPU"] for node in nodes)))
 
-    def _keeper(self, node_id: str) -> Any:
-        if node_id not in self._keepers:
+    def _supervisor(self, node_id: str) -> Any:
+        if node_id not in self._supervisors:
             # Ray must repeat nothing: only the job's policy knows what is safe to.
-            self._keepers[node_id] = self._keeper_class.options(
+            self._supervisors[node_id] = self._supervisor_class.options(
                 num_cpus=0,
                 max_restarts=0,
                 max_task_retries=0,
                 max_concurrency=100_000,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
-            ).remote(*self._keeper_arguments)
-        return self._keepers[node_id]
+            ).remote(*self._supervisor_arguments)
+        return self._supervisors[node_id]
 
     @contextlib.contextmanager
     def place(self, nodes: list[dict[str, Any]]) -> Iterator[Any]:
-        """The keeper with the most room, for as long as one worker lives."""
+        """The supervisor with the most room, for as long as one worker lives."""
 
-        def burden(node: dict[str, Any]) -> tuple[bool, float]:
-            is_shunned = time.monotonic() - self._failed_at.get(node["NodeID"], -SHUN_TIME) < SHUN_TIME
-            return is_shunned, (self._workers[node["NodeID"]] + 1) / node["Resources"]["CPU"]
+        def load(node: dict[str, Any]) -> tuple[bool, float]:
+            has_just_failed = (
+                time.monotonic() - self._failed_at.get(node["NodeID"], -AVOIDING_TIME) < AVOIDING_TIME
+            )
+            return has_just_failed, (self._workers[node["NodeID"]] + 1) / node["Resources"]["CPU"]
 
-        node_id = min(nodes, key=burden)["NodeID"]
-        keeper = self._keeper(node_id)
+        node_id = min(nodes, key=load)["NodeID"]
+        supervisor = self._supervisor(node_id)
         self._workers[node_id] += 1
         try:
-            yield keeper
+            yield supervisor
         except RayError:
             self._failed_at[node_id] = time.monotonic()
-            if self._keepers.get(node_id) is keeper:
-                del self._keepers[node_id]
+            if self._supervisors.get(node_id) is supervisor:
+                del self._supervisors[node_id]
             raise
         finally:
             self._workers[node_id] -= 1
@@ -145,16 +146,16 @@ class _Relays:
             await asyncio.wait(tasks, timeout=CLOSING_TIME / 4)
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """A line that closes with a request unanswered tells the run that the node is lost."""
+        """A connection that closes with a request unanswered tells the run that the node is lost."""
         self._open[asyncio.current_task()] = reader
         try:
             if not (nodes := await asyncio.to_thread(self._nodes.living)):
                 refusal = Failure("Fatal", "the Ray cluster has no node with a CPU left. Add one.")
             else:
-                with self._nodes.place(nodes) as keeper:
+                with self._nodes.place(nodes) as supervisor:
                     number = next(self._numbers)
-                    if not (refusal := await keeper.start.remote(number)):
-                        return await self._attend(keeper, number, reader, writer)
+                    if not (refusal := await supervisor.start.remote(number)):
+                        return await self._attend(supervisor, number, reader, writer)
             await read_frame(reader)
             writer.write(framed(pickle.dumps(refusal)))
         except (RayError, EOFError, ConnectionError):
@@ -164,31 +165,31 @@ class _Relays:
             del self._open[asyncio.current_task()]
 
     async def _attend(
-        self, keeper: Any, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, supervisor: Any, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         async def answer(request: bytes) -> None:
             try:
-                writer.write(framed(await keeper.exchange.remote(number, request)))
+                writer.write(framed(await supervisor.exchange.remote(number, request)))
             except RayError:
                 reader.set_exception(EOFError())
                 raise
 
-        printing = asyncio.create_task(self._pass_on_prints(keeper, number))
+        printing = asyncio.create_task(self._pass_on_prints(supervisor, number))
         printing.add_done_callback(lambda _: reader.set_exception(EOFError()))
         answering = None
-        # It reads on during a call, because the run ends one by closing the line.
+        # It reads on during a call, because the run ends one by closing the connection.
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 answering = asyncio.create_task(answer(await read_frame(reader)))
-        ends = filter(None, [keeper.end.remote(number), answering])
+        ends = filter(None, [supervisor.end.remote(number), answering])
         outcomes = await asyncio.gather(*ends, return_exceptions=True)
         writer.close()
         for outcome in [*outcomes, *await asyncio.gather(printing, return_exceptions=True)]:
             if isinstance(outcome, RayError):
                 raise outcome
 
-    async def _pass_on_prints(self, keeper: Any, number: int) -> None:
-        while chunk := await keeper.prints.remote(number):
+    async def _pass_on_prints(self, supervisor: Any, number: int) -> None:
+        while chunk := await supervisor.prints.remote(number):
             await asyncio.get_running_loop().run_in_executor(self._printer, self._print, chunk)
 
     def _print(self, chunk: bytes) -> None:
@@ -197,51 +198,53 @@ class _Relays:
             self._prints.flush()
 
 
-def _connect(orders: Orders) -> tuple[_Nodes, int]:
+def _connect(settings: DriverSettings) -> tuple[_Nodes, int]:
     try:
-        if orders.address:
-            ray.init(orders.address, log_to_driver=False)
+        if settings.address:
+            ray.init(settings.address, log_to_driver=False)
         else:
             leave_out_dashboard()
-            ray.init("local", log_to_driver=False, include_dashboard=False, _temp_dir=orders.scratch)
-        nodes = _Nodes(orders)
+            ray.init("local", log_to_driver=False, include_dashboard=False, _temp_dir=settings.scratch)
+        nodes = _Nodes(settings)
         return nodes, nodes.check()
     except UsageError:
         raise
     except Exception as error:
-        raise no_cluster(orders.address, _gist(error)) from None
+        raise no_cluster(settings.address, _last_line(error)) from None
 
 
-def _vanish(scratch: str) -> None:
+def _clean_up_and_exit(scratch: str) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
     # A local cluster's processes are in this group.
     os.killpg(0, signal.SIGKILL)
 
 
-def _outlive_no_run(scratch: str, is_serving: threading.Event) -> None:
+def _exit_with_the_run(scratch: str, is_serving: threading.Event) -> None:
     os.read(0, 1)
-    time.sleep(CLOSING_TIME / 2 * is_serving.is_set())
-    _vanish(scratch)
+    if is_serving.is_set():
+        # The main thread is ending the workers on the nodes, but may hang.
+        time.sleep(CLOSING_TIME / 2)
+    _clean_up_and_exit(scratch)
 
 
 def main() -> None:
-    line = Line(socket.socket(fileno=int(sys.argv[1])))
-    orders, is_serving = line.receive(), threading.Event()
-    threading.Thread(target=_outlive_no_run, args=[orders.scratch, is_serving], daemon=True).start()
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    settings, is_serving = channel.receive(), threading.Event()
+    threading.Thread(target=_exit_with_the_run, args=[settings.scratch, is_serving], daemon=True).start()
     # Tasks print to the run's stderr; Ray's own chatter goes nowhere.
     prints = os.dup(2)
     os.dup2(1, 2)
     try:
-        nodes, cpus = _connect(orders)
-        listener = socket.create_server(orders.socket_path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        nodes, cpus = _connect(settings)
+        listener = socket.create_server(settings.socket_path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
         is_serving.set()
-        line.send(cpus)
+        channel.send(cpus)
         asyncio.new_event_loop().run_until_complete(_Relays(nodes, prints).serve(listener))
     except UsageError as error:
-        line.send(error)
+        channel.send(error)
     finally:
         ray.shutdown()
-        _vanish(orders.scratch)
+        _clean_up_and_exit(settings.scratch)
 
 
 if __name__ == "__main__":

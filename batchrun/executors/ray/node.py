@@ -1,4 +1,4 @@
-"""The one actor on each Ray node. It keeps that node's workers, and runs no row itself.
+"""The one actor on each Ray node. It supervises that node's workers, and runs no row itself.
 
 So a worker's death is its row's doing, and the actor's never is.
 """
@@ -17,11 +17,11 @@ from ...marks import MARKS_PER_RUN
 from ..children import Children
 from ..processes import Died, LocalWorker, cannot_start
 from ..worker import MIRROR_VARIABLE
-from .shipment import unpack
+from .code_files import unpack
 
 _OUTPUT_CHUNK = 1 << 20
 # Removes the job's code once the actor is dead. It forks because Ray kills an actor's own children.
-_SWEEPER = """
+_CLEANER = """
 import os, shutil, sys
 if not os.fork():
     sys.stdin.read()
@@ -29,7 +29,7 @@ if not os.fork():
 """
 
 
-class NodeKeeper:
+class Supervisor:
     def __init__(self, files: dict[str, bytes] | None, current_folder: str, mark: int) -> None:
         """`files` is None on the run's own machine, where the code stays in place."""
         self._workers: dict[int, LocalWorker] = {}
@@ -40,8 +40,8 @@ class NodeKeeper:
             return
         mirror = tempfile.mkdtemp(prefix="batchrun-code-")
         self._environment[MIRROR_VARIABLE.encode()] = os.fsencode(mirror)
-        self._sweeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _SWEEPER, mirror],
+        self._cleaner = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _CLEANER, mirror],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )

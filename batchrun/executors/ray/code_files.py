@@ -26,7 +26,7 @@ def pack(folder: Path, modules: Iterable[ModuleType]) -> dict[str, bytes]:
                 size += len(files.setdefault(str(path), path.read_bytes()))
             if size > SIZE_LIMIT:
                 raise UsageError(
-                    f"executor: ray would ship over {SIZE_LIMIT // 1_000_000} MB of Python files from "
+                    f"executor: ray would copy over {SIZE_LIMIT // 1_000_000} MB of Python files from "
                     f"{root}. Move the job and its code to a folder of their own."
                 )
     return files
@@ -47,7 +47,9 @@ def _import_root(module: ModuleType) -> Path | None:
     path = Path(file).resolve()
     if _LIBRARY_FOLDERS.intersection(path.parts):
         return None
-    return path.parents[name.count(".") + (path.name == "__init__.py" and hasattr(module, "__path__"))]
+    if path.name == "__init__.py" and hasattr(module, "__path__"):
+        path = path.parent
+    return path.parents[name.count(".")]
 
 
 def _python_files(root: Path) -> Iterator[Path]:
