@@ -29,7 +29,6 @@ from .values import (
     check,
     check_keys,
     mapping,
-    one_of,
     reject_unknown,
 )
 
@@ -166,7 +165,7 @@ class TaskSettings:
     api_key_env: Variable | None = None
     api_key_command: Command | None = None
     headers: Headers | None = None
-    protocol: Annotated[str, one_of(("chat", "messages", "responses"))] | None = None
+    protocol: Text | None = None
     params: Annotated[dict[str, Any], _params] | None = None
     price: Annotated[PriceSettings, _price] | None = None
     via: Via = "live"

@@ -210,4 +210,5 @@ def _cancelled(remote_id: str) -> Failure:
 
 
 def batch_api(model: Model) -> BatchApi:
-    return (AnthropicBatches if model.deployment.protocol == "messages" else OpenAiBatches)(model)
+    assert model.wire.batch_api, "a Model refuses `via: batch` for a protocol that has none"
+    return {"openai": OpenAiBatches, "anthropic": AnthropicBatches}[model.wire.batch_api](model)

@@ -129,6 +129,7 @@ class ChatStream(Stream):
 class Chat(Wire):
     path = "/chat/completions"
     stream = ChatStream
+    batch_api = "openai"
     stream_fields: ClassVar[Json] = {"stream": True, "stream_options": {"include_usage": True}}
 
     def token_cap(self, written: str) -> str:

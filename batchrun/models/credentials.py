@@ -13,18 +13,16 @@ from ..errors import Failure, UsageError
 from ..job import command_line
 from ..job.request_headers import VARIABLE
 from ..job.settings import TaskSettings
-from .providers import Deployment
+from .wire import Wire
 
-# Later versions refuse `temperature` on every model.
-ANTHROPIC_VERSION = "2023-06-01"
 COMMAND_TIMEOUT = 60.0
 
 
 class Credentials:
-    def __init__(self, settings: TaskSettings, deployment: Deployment, folder: Path, where: str) -> None:
+    def __init__(self, settings: TaskSettings, wire: Wire, folder: Path, where: str) -> None:
         if settings.api_key_env and settings.api_key_command:
             raise UsageError(f"{where} has both api_key_env and api_key_command. Keep one.")
-        self._deployment, self._folder, self._where = deployment, folder, where
+        self._wire, self._folder, self._where = wire, folder, where
         self._secrets: list[str] = []
         self._hide: Callable[[str], None] = self._secrets.append
         self._own = {name: self._filled(name, value) for name, value in (settings.headers or {}).items()}
@@ -33,8 +31,8 @@ class Credentials:
         # None until the command has run, which a run that only replays never needs.
         self.headers: dict[str, str] | None = None
         if not self._command:
-            variable = deployment.key_variable
-            self.headers = self._with_key(_read(variable, deployment.model) if variable else None)
+            variable = wire.deployment.key_variable
+            self.headers = self._with_key(_read(variable, wire.deployment.model) if variable else None)
 
     @property
     def can_renew(self) -> bool:
@@ -56,12 +54,9 @@ class Credentials:
             return self.headers
 
     def _with_key(self, key: str | None) -> dict[str, str]:
-        usual, key_header = {}, self._deployment.provider.key_header
-        if self._deployment.protocol == "messages":
-            usual["anthropic-version"] = ANTHROPIC_VERSION
-            key_header = "x-api-key"
-        elif self._command:
-            key_header = None
+        usual, key_header = dict(self._wire.headers), self._wire.key_header
+        if not (key_header or self._command):
+            key_header = self._wire.deployment.provider.key_header
         if key and key_header:
             usual[key_header] = key
         # Clouds and gateways take a token that expires only as a bearer token.

@@ -43,7 +43,7 @@ def in_form(wire: Wire, request: Json, form: Form) -> Json:
     """Raises Failure for an attachment that the server cannot be given."""
     if wire.formats:
         request = wire.with_format(request, wire.formats[form.format])
-        if not wire.instruction and (form.format or not wire.deployment.shows_schema):
+        if not wire.instruction and (form.format or not wire.shows_schema):
             request = wire.with_instruction(request, wire.schema_in_words)
     if form.left_out:
         request = {name: value for name, value in request.items() if name not in form.left_out}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import ClassVar
 
 from .. import jsontext
 from .prices import Usage
@@ -65,6 +66,16 @@ class Messages(Wire):
     path = "/v1/messages"
     stream = _MessageStream
     format_section = "output_config"
+    batch_api = "anthropic"
+    key_header = "x-api-key"
+    # Later versions refuse `temperature` on every model.
+    headers: ClassVar[dict[str, str]] = {"anthropic-version": "2023-06-01"}
+
+    @property
+    def shows_schema(self) -> bool:
+        # Anthropic refuses to go on with a conversation whose system prompt has changed. So nothing is added
+        # to one that may be half done, even behind a gateway.
+        return self.deployment.provider.shows_schema
 
     def token_cap(self, written: str) -> str:
         return "max_tokens"

@@ -15,14 +15,10 @@ from . import ollama
 from .chat import Chat
 from .credentials import Credentials
 from .forms import Form, in_form, next_form
-from .messages import Messages
 from .prices import Pricing, Service
-from .providers import find_deployment
-from .responses import Responses
+from .providers import PROTOCOLS, find_deployment
 from .transport import Response, Transport
 from .wire import Json, Reply, ToolSpec, Wire
-
-WIRES: dict[str, type[Wire]] = {"chat": Chat, "messages": Messages, "responses": Responses}
 
 
 class _OllamaApi(enum.Enum):
@@ -38,19 +34,19 @@ class Model:
         self.deployment = find_deployment(settings, where)
         self.pricing = Pricing(self.deployment, settings.price)
         self.offer([])
-        self.credentials = Credentials(settings, self.deployment, folder, where)
+        _refuse_unsupported(settings, self.wire, where)
+        self.credentials = Credentials(settings, self.wire, folder, where)
         self.transport = Transport(self.deployment.base_url, self.wire.path, self.credentials)
         self._ollama_api = _OllamaApi.UNKNOWN
-        if self.deployment.protocol != "chat":
+        if not isinstance(self.wire, Chat):
             self._ollama_api = _OllamaApi.ABSENT
         elif self.deployment.provider_name == "ollama":
             self._ollama_api = _OllamaApi.IN_USE
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
         settings = self._settings
-        self.wire = WIRES[self.deployment.protocol](
-            self.deployment, settings.params or {}, settings.output, tools
-        )
+        protocol: type[Wire] = PROTOCOLS.load(self.deployment.protocol)
+        self.wire = protocol(self.deployment, settings.params or {}, settings.output, tools)
         self.form = Form()
 
     def as_sent(self, request: Json) -> Json:
@@ -83,7 +79,8 @@ class Model:
             if response := await ollama.post(self.transport, request, idle_timeout):
                 return response
             self._ollama_api = _OllamaApi.ABSENT
-        response = await self.transport.post(request, self.wire.stream() if streamed else None, idle_timeout)
+        stream = self.wire.stream() if streamed and self.wire.stream else None
+        response = await self.transport.post(request, stream, idle_timeout)
         if self._ollama_api is not _OllamaApi.ABSENT and ollama.is_from_ollama(response):
             # That answer may have been made from part of the prompt.
             self._ollama_api = _OllamaApi.IN_USE
@@ -109,7 +106,7 @@ class Model:
     def read(self, body: Any, headers: Mapping[str, str], *, is_batched: bool = False) -> Reply:
         wire, reply = self.wire, Reply(allowances=allowances(headers, time.time()))
         try:
-            if counted := body.get("usage"):
+            if counted := body.get(wire.usage_field):
                 usage = reply.usage = wire.usage(counted, body)
                 if self.pricing.has_prices or usage.billed is not None:
                     service = Service(body.get("service_tier") or "", counted.get("speed") or "", is_batched)
@@ -120,6 +117,14 @@ class Model:
             pass
         reply.failure = classify_reply(200, headers, body, time.time())
         return reply
+
+
+def _refuse_unsupported(settings: TaskSettings, wire: Wire, where: str) -> None:
+    name = wire.deployment.protocol
+    if settings.stream and not wire.stream:
+        raise UsageError(f"{where}.stream is set, but the protocol {name!r} has no streaming. Remove it.")
+    if settings.via == "batch" and not wire.batch_api:
+        raise UsageError(f"{where}.via is batch, but the protocol {name!r} has no batch API. Remove it.")
 
 
 def _refuse_wasted_params(params: Json, where: str) -> None:

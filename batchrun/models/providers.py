@@ -8,6 +8,17 @@ from urllib.parse import urlsplit
 from ..errors import UsageError, nearest
 from ..job.request_headers import VARIABLE
 from ..job.settings import TaskSettings, web_address
+from ..plugins import Registry
+
+# Each is a subclass of `wire.Wire`.
+PROTOCOLS = Registry(
+    "batchrun.protocols",
+    {
+        "chat": "batchrun.models.chat:Chat",
+        "messages": "batchrun.models.messages:Messages",
+        "responses": "batchrun.models.responses:Responses",
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -99,13 +110,6 @@ class Deployment:
     protocol: str
 
     @functools.cached_property
-    def shows_schema(self) -> bool:
-        # Any server may stand behind `openai/` with a `base_url`. Anthropic, though, refuses to go on with a
-        # conversation whose system prompt has changed, so nothing is added to one that may be half done.
-        is_the_provider = self.base_url == self.provider.base_url or self.protocol == "messages"
-        return self.provider.shows_schema and is_the_provider
-
-    @functools.cached_property
     def _host(self) -> str:
         return urlsplit(self.base_url).hostname or ""
 
@@ -132,6 +136,10 @@ def _account_address(variable: str, where: str) -> str:
 
 
 def find_deployment(task: TaskSettings, where: str) -> Deployment:
+    if task.protocol and task.protocol not in PROTOCOLS:
+        raise UsageError(
+            f"{where}.protocol cannot be {task.protocol!r}. {nearest(task.protocol, PROTOCOLS.names())}"
+        )
     full_name = task.model or ""
     prefix, _, model = full_name.partition("/")
     name = _SPELLINGS.get(prefix.lower(), prefix.lower())

@@ -44,6 +44,7 @@ class Responses(Wire):
     stream = _ResponseStream
     conversation = "input"
     format_section = "text"
+    batch_api = "openai"
 
     def token_cap(self, written: str) -> str:
         return "max_output_tokens"

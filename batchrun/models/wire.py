@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from .. import jsontext
-from ..errors import Failure
+from ..errors import Failure, UsageError
 from ..job.settings import TOKEN_CAPS
 from ..policy.rate_headers import Allowance
 from .prices import Usage
@@ -81,12 +81,25 @@ class Stream:
 
 
 class Wire:
-    path: ClassVar[str]
-    stream: ClassVar[type[Stream]]
+    """One protocol, set up for one model. A subclass needs `path`, `request`, `read` and `usage`.
+
+    The other members add tools, attachments, structured output, streaming and a batch API.
+    """
+
+    # What follows `base_url` in the address of a call.
+    path: str
+    # Sent with every call. The key goes in `key_header`, or else as a bearer token.
+    headers: ClassVar[dict[str, str]] = {}
+    key_header: ClassVar[str | None] = None
+    stream: ClassVar[type[Stream] | None] = None
     stream_fields: ClassVar[Json] = {"stream": True}
+    # Whose batch API takes these requests.
+    batch_api: ClassVar[Literal["openai", "anthropic"] | None] = None
     # The fields of a request that hold the conversation, and the section with the output's `format`.
     conversation: ClassVar[str] = "messages"
-    format_section: ClassVar[str]
+    format_section: ClassVar[str] = ""
+    # The field of a reply that `usage` reads.
+    usage_field: ClassVar[str] = "usage"
 
     def __init__(
         self, deployment: Deployment, params: Json, schema: Json | None, tools: Sequence[ToolSpec]
@@ -112,6 +125,13 @@ class Wire:
         for name, value in params.items():
             self.set_param(self.token_cap(name) if name in TOKEN_CAPS else name, value)
 
+    @property
+    def shows_schema(self) -> bool:
+        """Whether the model sees a schema that is sent as the format."""
+        # Any server may stand behind `openai/` with a `base_url`.
+        provider = self.deployment.provider
+        return provider.shows_schema and self.deployment.base_url == provider.base_url
+
     def set_param(self, name: str, value: Any) -> None:
         ours = self.body.get(name)
         shares_a_section = name in ("output_config", "text", "reasoning") and ours and isinstance(value, dict)
@@ -132,7 +152,9 @@ class Wire:
 
     def opening_parts(self, request: Json) -> list[Json]:
         """The attachments and the text of the first question; nothing if it is only text."""
-        content = request[self.conversation][self._opening(request)]["content"]
+        if self.conversation not in request:
+            return []
+        content = request[self.conversation][self._opening(request)].get("content")
         return content if isinstance(content, list) else []
 
     def with_opening_parts(self, request: Json, parts: list[Json]) -> Json:
@@ -141,10 +163,10 @@ class Wire:
         return request | {self.conversation: messages}
 
     def _opening(self, request: Json) -> int:
-        return 1 if request[self.conversation][0]["role"] == "system" else 0
+        return 1 if request[self.conversation][0].get("role") == "system" else 0
 
     def image_address(self, part: Json) -> str | None:
-        raise NotImplementedError
+        return None
 
     @property
     def takes_pdf_addresses(self) -> bool:
@@ -155,14 +177,15 @@ class Wire:
         return part
 
     def token_cap(self, written: str) -> str:
-        raise NotImplementedError
+        """The protocol's name for the parameter that the job wrote as `max_tokens` or the like."""
+        return written
 
     def hold_to(self, schema: Json) -> bool:
         """Ask for structured output if the server can give it. Returns whether all of the schema is sent."""
-        raise NotImplementedError
+        return False
 
     def tool(self, spec: ToolSpec) -> Json:
-        raise NotImplementedError
+        raise UsageError(f"The protocol {self.deployment.protocol!r} takes no tools. Use another protocol.")
 
     def user(self, text: str, attachments: Sequence[Attachment] = ()) -> Json:
         if not attachments:
@@ -173,7 +196,8 @@ class Wire:
         return {"type": "text", "text": text}
 
     def attachment(self, attachment: Attachment) -> Json:
-        raise NotImplementedError
+        message = f"the protocol {self.deployment.protocol!r} takes no attachments; use another protocol"
+        raise Failure("Fatal", message, unsent=True)
 
     def results(self, results: Sequence[ToolResult]) -> list[Json]:
         raise NotImplementedError
@@ -191,7 +215,7 @@ class Wire:
 
     def text_of(self, messages: Sequence[Json]) -> str:
         """The text of a reply's messages."""
-        raise NotImplementedError
+        return str(messages[0]["content"])
 
 
 def replaced(holder: Json, name: str, value: Json | None) -> Json:

@@ -181,7 +181,7 @@ def test_the_first_call_goes_alone():
     assert pacer.opens_at() <= 10
     permit = pacer.enter(10)
     assert pacer.opens_at() == 10 + LONE_CALL_WAIT
-    assert pacer.waiting_for(10.1).startswith("first call")
+    assert pacer.waiting_for(10.1).text.startswith("first call")
     pacer.leave(permit, 10.5)
     for _ in range(8):
         assert pacer.opens_at() <= 10.5
