@@ -32,9 +32,10 @@ from .review.edits import read_edits
 from .review.locate import State, locate
 from .review.summary import summarize
 from .review.targets import Kept, check_target, earlier_inputs, inputs, job_files
+from .sinks.registry import sink_for
+from .sources.copies import STDIN, Data, storable_path
 from .sources.folder import find_file_set
-from .sources.formats import check_room, output_format
-from .sources.source import STDIN, Data, named_after, storable_path
+from .sources.registry import named_after
 from .text import inert
 
 if TYPE_CHECKING:
@@ -260,7 +261,7 @@ def _with_targets(
     if targets:
         _check_targets(request, [*inputs(source), *job_files(job.source, job.parts)])
     if output:
-        output_format(targets["output"])
+        sink_for(targets["output"])
     return request
 
 
@@ -340,7 +341,7 @@ def _work(
         if request.output or request.log:
             _check_targets(request, earlier_inputs(db))
         if request.output:
-            check_room(request.output, candidate.layout)
+            sink_for(request.output).check(request.output, candidate.layout)
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
         _tell(notes if request.progress else ())
         summary, signal, is_news, afterwards = run_batch(folder, db, plan, candidate, request)

@@ -13,7 +13,7 @@ from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import FRAME_SHAPE, JobFolder
 from .errors import WriteError
 from .events import STATUSES
-from .exports import export_to
+from .exports import StoredResults, export_to
 from .job import values
 from .job.load import JobSource
 from .review.summary import Summary
@@ -62,7 +62,7 @@ class Batch:
             with suppress(OSError):
                 self._shape_file.unlink()
             return
-        from .sources.frames import save_shape
+        from .sinks.frames import save_shape
 
         self._frame = frame
         # The run has reported a disk that is full, and this object has the frame itself.
@@ -71,18 +71,19 @@ class Batch:
 
     def to_pandas(self) -> "pd.DataFrame":
         """The columns of results.csv, with nothing escaped. A DataFrame's index and dtypes come back."""
-        from .sources.frames import results_frame
+        from .sinks.frames import results_frame
 
         with self._opened() as (db, batch), db.transaction():
             frame = self._frame
             if frame is not None and outcomes.has_fixes(db):  # The stored cells have a person's edits.
                 frame = frame[[]]
-            columns = outcomes.result_columns(db, batch)
-            return results_frame(outcomes.results(db, batch), columns, self._shape_file, frame)
+            return results_frame(StoredResults(db, batch), self._shape_file, frame)
 
     def export(self, path: PathLike, status: str | None = None, *, exact: bool = False) -> None:
         """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet."""
         with self._opened() as (db, batch):
             check_target(target := Path(path).expanduser(), "-o", stored_files(db, batch))
             batch = dataclasses.replace(batch, is_exact=exact or batch.is_exact)
-            export_to(target, db, batch, status and values.check(Literal[STATUSES], status, "status"))
+            export_to(
+                target, db, batch, values.check(Literal[STATUSES], status, "status") if status else None
+            )

@@ -9,8 +9,9 @@ from .checkpoint.folder import JobFolder
 from .checkpoint.outcomes import Totals
 from .exports import export_to
 from .review.summary import Summary, batch_files, summarize
-from .sinks import results
 from .sinks.atomic import replacing
+from .sinks.failures import write_failures
+from .sinks.registry import sink_for
 
 
 def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals) -> Summary:
@@ -19,8 +20,8 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
     if is_stale or not paths["failures"].exists():
         failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
         with replacing(paths["failures"]) as file:
-            results.write_failures(file, failed, batch.layout)
-    escaped = batch.escaped if batch.layout.format == "csv" else 0
+            write_failures(file, failed, batch.layout)
+    escaped = batch.escaped if sink_for(paths["results"]).escapes_formulas else 0
     if is_stale or escaped is None or not paths["results"].exists():
         escaped = export_to(paths["results"], db, batch)
     batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)

@@ -31,6 +31,7 @@ LAYERS = [
     "policy",
     "job",
     "plugins",
+    "layout",
     "marks",
     "text",
     "jsontext",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import jsontext
-from ..sources.records import Layout
+from ..layout import Layout
 from .database import Checkpoint
 
 GOOD = "('succeeded', 'retried')"

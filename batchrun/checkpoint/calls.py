@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..sources.records import Layout
+from ..layout import Layout
 from .batches import StoredBatch
 from .database import Checkpoint
 from .input_rows import pair_with_batch

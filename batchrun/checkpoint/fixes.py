@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from .. import jsontext
 from ..errors import UsageError
+from ..layout import Layout
 from ..sources.likeness import by_column, key_in
-from ..sources.records import Layout
 from . import identities
 from .batches import StoredBatch, lineage_of, update_batch
 from .database import Checkpoint

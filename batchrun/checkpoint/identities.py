@@ -3,8 +3,8 @@
 The answer is the temporary table `links (identity_id, row, is_guess)`, for the rows in `input_rows`.
 """
 
+from ..layout import UNRECORDED_KEY, Layout
 from ..sources.likeness import by_column, changed_columns, key_in, plain_spelling
-from ..sources.records import UNRECORDED_KEY, Layout
 from .actions import MAY_HAVE_HAPPENED
 from .batches import StoredBatch, latest_batch
 from .database import Checkpoint

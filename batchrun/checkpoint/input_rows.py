@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from .. import jsontext
+from ..layout import Layout
 from ..sources.likeness import by_column, plain_spelling
-from ..sources.records import Layout
 from .batches import StoredBatch
 from .database import Checkpoint
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import jsontext
-from ..sources.source import storable_path
+from ..sources.copies import storable_path
 from .database import Checkpoint
 
 

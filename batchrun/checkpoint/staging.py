@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import jsontext
-from ..sources.records import Layout
+from ..layout import Layout
 from ..sources.rows import InputRow
 from . import fixes
 from .batches import GOOD, Lineage, StoredBatch, update_batch

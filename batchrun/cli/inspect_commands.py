@@ -180,11 +180,11 @@ def export(
     """
     from ..exports import escape_notes, export_to
     from ..review.targets import check_target, stored_files
-    from ..sources.formats import output_format
+    from ..sinks.registry import SINKS, sink_for
 
     if output == "-":
         escaped = write_results(sys.stdout, batch, state, format, status, exact)
-    elif format and format != output_format(Path(output)):
+    elif format and type(sink_for(Path(output))) is not SINKS.load(format):
         raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
     else:
         with _opened(batch, state, exact) as (_, db, stored):

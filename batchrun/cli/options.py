@@ -155,7 +155,7 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
     from pathlib import Path
 
     from ..job.load import JobSource, is_job_file
-    from ..sources.source import named_after
+    from ..sources.registry import named_after
     from ..sources.writers import watch_since
 
     watch_since(_BEGAN)

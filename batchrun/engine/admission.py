@@ -15,17 +15,16 @@ from ..checkpoint.stale import Today
 from ..errors import UsageError
 from ..job.load import Job
 from ..job.row import Row, find_column
+from ..layout import Layout
 from ..sources.attached import attachments_of
-from ..sources.records import Layout
-from ..sources.rows import input_digest, read_rows, with_keys_in_digests
-from ..sources.source import STDIN, Data, Source, copy_input, storable_path
+from ..sources.copies import STDIN, Data, storable_path
+from ..sources.registry import copy_input
+from ..sources.rows import check_no_rows, input_digest, read_rows, with_keys_in_digests
 from . import earlier_work, guards, naming
 from .choices import Choices
 from .plan import Plan
 
 DRIFT_SAMPLE = 500
-# A name of this many words is more likely a sentence.
-_SENTENCE_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def from_input(
             if find_column(settings.key, settings.ignore) and (plan.declares_actions or has_acted(db, name)):
                 rows = with_keys_in_digests(rows)
             staging.stage_rows(db, attached.identify(rows) if attached else rows, layout, latest)
-        _refuse_message_as_header(source, layout, latest)
+        check_no_rows(source, layout, latest.layout.columns if latest else [])
         if attached:
             digest = jsontext.digest([digest, attached.digest])
             stored = _find(db, lineage, digest)
@@ -87,26 +86,6 @@ def from_input(
     if settings.key and not stored:
         notes += _drift(db, lineage)
     return _checked(db, plan, Candidate(lineage, stored, digest, path, layout, today, notes), choices)
-
-
-def _refuse_message_as_header(source: Source, layout: Layout, latest: StoredBatch | None) -> None:
-    """An export that fails often leaves its error in the file, which would pass for a night with no rows."""
-    if layout.rows or source.format not in ("csv", "tsv"):
-        return
-    known = latest.layout.columns if latest else []
-    # A survey's question is a long name too, so a column that the job has had settles it.
-    if {name.casefold() for name in known} & {name.casefold() for name in layout.columns}:
-        return
-    if known:
-        doubt = f"has none of the latest batch's columns ({', '.join(map(repr, known[:5]))})"
-    elif len(layout.columns) == 1 and len(layout.columns[0].split()) >= _SENTENCE_WORDS:
-        doubt = "looks like a message, and not like a column's name"
-    else:
-        return
-    raise UsageError(
-        f"{source.name} has no rows, and its header {', '.join(layout.columns)[:200]!r} {doubt}. "
-        "Check that the export worked. If that is the header, run again when the file has a row."
-    )
 
 
 def _drift(db: Checkpoint, lineage: Lineage) -> Iterator[str]:

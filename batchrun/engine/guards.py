@@ -6,7 +6,7 @@ from ..checkpoint.batches import Lineage, StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..errors import UsageError
 from ..job.load import Job
-from ..sources.records import UNRECORDED_KEY, Layout
+from ..layout import UNRECORDED_KEY, Layout
 from ..text import plural
 
 

@@ -20,7 +20,7 @@ from ..models.prices import BATCH_RATE
 from ..policy.classify import classify_reply
 from ..review.story import Story, story_of
 from ..review.summary import Summary
-from ..sources.source import Data
+from ..sources.copies import Data
 from ..tasks.call import Call, Task
 from .admission import from_input
 from .choices import Choices

@@ -32,7 +32,7 @@ class InputSettings:
     delimiter: Annotated[str, _delimiter] | None = None
     columns: tuple[Text, ...] = ()
     header_line: Count | None = None
-    format: Literal["csv", "tsv", "jsonl", "json", "lines", "xlsx", "parquet"] | None = None
+    format: Text | None = None
     sheet: Text | None = None
     records: Text | None = None
     orient: Literal["columns", "index"] | None = None

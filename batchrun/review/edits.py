@@ -16,10 +16,11 @@ from ..checkpoint.fixes import Edits, Fix
 from ..errors import PERSON_TYPES, UsageError
 from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
-from ..sinks.results import Result, failure_names, unescaped
+from ..sinks.failures import failure_names
+from ..sinks.results import Result
+from ..sinks.spreadsheets import unescaped
 from ..sources.mangling import could_be_mangled, looks_mangled
-from ..sources.rows import open_table
-from ..sources.source import copy_input
+from ..sources.registry import copy_input
 from ..text import one_line, plural
 
 
@@ -47,8 +48,8 @@ def read_edits(
 
 
 def _lines(path: Path, settings: InputSettings) -> Iterator[tuple[int, Row]]:
-    with copy_input(path, settings, path.parent) as source:
-        layout, records = open_table(source, settings)
+    with copy_input(path, settings, path.parent) as (source, copy):
+        layout, records = source.read(copy, settings)
         for line, cells, _, problem in records:
             if problem:
                 raise UsageError(f"{path}, line {line}: {problem}. Fix that line; nothing was run.")
@@ -124,7 +125,7 @@ def _compare(item: Result, cells: Row, batch: StoredBatch, edits: Edits, as_type
             changes.append(change)
     edits.notes += (f"{item.key}: {change}" for change in changes)
     if changes:
-        if batch.layout.format == "csv":  # A row that was too short gets its missing cells.
+        if batch.layout.has_text_cells:  # A row that was too short gets its missing cells.
             shown = [name for name in batch.layout.columns if not find_column(name, batch.layout.hidden)]
             fixed = dict.fromkeys(shown, "") | fixed
         edits.fixes.append(Fix(item.row, item.key, jsontext.dumps(fixed), changes))

@@ -20,12 +20,12 @@ def rows_where(db: Checkpoint, batch: StoredBatch, expression: str) -> set[int]:
     condition, columns = Condition(expression, "--where"), outcomes.result_columns(db, batch)
     condition.check_columns({*columns.names, "output", *_FACTS, *(f"_{name}" for name in _FACTS)})
     chosen, problem = set(), None
-    for result in outcomes.results(db, batch):
+    for result, cells in columns.beside(outcomes.results(db, batch)):
         facts = {prefix + name: getattr(result, name) for name in _FACTS for prefix in ("", "_")}
         values = {**facts, "output": jsontext.loads(result.output or "{}")}
         values |= {
             name: value
-            for name, value in zip(columns.names, columns.values(result), strict=True)
+            for name, value in zip(columns.names, cells, strict=True)
             if name != "output" or value is not None
         }
         try:

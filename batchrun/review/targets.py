@@ -15,8 +15,8 @@ from ..checkpoint.leftovers import NOTE
 from ..checkpoint.owner import read_owner
 from ..errors import UsageError
 from ..job.load import JobSource
+from ..sources.copies import STDIN, storable_path
 from ..sources.folder import STATE_MARKER, find_file_set
-from ..sources.source import STDIN, storable_path
 
 # No result, log or report has such a name, so these are safe whichever job they belong to.
 _SOURCE_NAME = re.compile(

@@ -10,15 +10,22 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import xlsxwriter
 from xlsxwriter.utility import xl_col_to_name
 
 from .. import jsontext
-from ..sources.limits import SHEET_CELL_LIMIT, fits_sheet_cell
+from ..errors import UsageError
+from ..layout import Layout
+from .results import Results
+from .sink import Sink
+from .spreadsheets import SHEET_CELL_LIMIT, SHEET_COLUMN_LIMIT, SHEET_ROW_LIMIT, fits_sheet_cell
 
+# Room for the output's fields and the outcome, which are not known before the run.
+_RESULT_COLUMNS = 256
 # A spreadsheet keeps 15 digits of a number.
 _LONG_NUMBER = 10**15
 _SHEET = "xl/worksheets/sheet1.xml"
@@ -27,7 +34,35 @@ _SPECIAL = re.compile(r"[&<>\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4})
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"}
 
 
-def write_xlsx(file: IO[bytes], names: list[str], rows: Iterable[list[Any]], count: int) -> None:
+class XlsxSink(Sink):
+    def check(self, path: Path, layout: Layout) -> None:
+        _check_size(path, layout.rows, len(layout.columns) + _RESULT_COLUMNS)
+        if layout.long_cell:
+            row, column = layout.long_cell
+            raise _no_room(
+                path, f"{column!r} in row {row:,} is longer than a cell's {SHEET_CELL_LIMIT:,} characters"
+            )
+
+    def save(self, path: Path, results: Results) -> None:
+        _check_size(path, results.count(), len(results.columns.names))
+        super().save(path, results)
+
+    def write(self, file: BinaryIO, results: Results) -> None:
+        _write_workbook(file, results.columns.names, results.rows(), results.count())
+
+
+def _check_size(path: Path, rows: int, columns: int) -> None:
+    if rows >= SHEET_ROW_LIMIT:
+        raise _no_room(path, f"it has {rows:,} rows, and a sheet holds {SHEET_ROW_LIMIT - 1:,}")
+    if columns > SHEET_COLUMN_LIMIT:
+        raise _no_room(path, f"it needs up to {columns:,} columns, and a sheet holds {SHEET_COLUMN_LIMIT:,}")
+
+
+def _no_room(path: Path, reason: str) -> UsageError:
+    return UsageError(f"{path} cannot hold this batch: {reason}. Write .csv, .jsonl or .parquet instead.")
+
+
+def _write_workbook(file: BinaryIO, names: list[str], rows: Iterable[Sequence[Any]], count: int) -> None:
     with (
         _blank(names, count) as blank,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as book,
@@ -44,7 +79,7 @@ def write_xlsx(file: IO[bytes], names: list[str], rows: Iterable[list[Any]], cou
                 shutil.copyfileobj(xml, sheet)
 
 
-def _rows(names: list[str], rows: Iterable[list[Any]]) -> Iterator[bytes]:
+def _rows(names: list[str], rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
     letters = [xl_col_to_name(column) for column in range(len(names))]
     for number, values in enumerate(itertools.chain([names], rows), 1):
         place = f'{number}" s="1"' if number == 1 else f'{number}"'

@@ -9,13 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from .. import jsontext
 from ..errors import UsageError
+from ..job.input_settings import InputSettings
+from ..layout import Layout
+from .copies import Copier, InputCopy
 from .encoding import encoding_of
 from .limits import ROW_LIMIT
-from .records import Layout, Record, Table
+from .source import Record, Source, Table
 from .writers import is_recent, read_finished
 
 # Tells batchrun's `batches/` from a folder of the user's own.
@@ -97,7 +100,35 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
     return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def write_listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[bytes]:
+class FolderSource(Source):
+    name, unit, key_column = "folder", "file", "name"
+    # A file is its name and its bytes, from wherever the job looks at it.
+    incidental_columns = ("path",)
+
+    def copy(self, data: Any, settings: InputSettings, job_folder: Path, copier: Copier) -> InputCopy:
+        if settings.format:
+            raise UsageError(
+                f"input.format is {settings.format}, but {data} gives one item per file. "
+                "Name one file, or remove input.format."
+            )
+        files = find_file_set(data) or FileSet(data, ("**",))
+        return copier.copy_chunks(_listing(files, job_folder, settings.encoding))
+
+    def read(self, copy: InputCopy, settings: InputSettings) -> Table:
+        layout = Layout("csv", ["path", "name", "stem", "size", "sha256"])
+
+        def records() -> Iterator[Record]:
+            for number, (row, problem) in enumerate(map(jsontext.loads, copy.file), 1):
+                if "text" in row and "text" not in layout.columns:
+                    layout.columns.append("text")
+                yield number, row, None, problem
+            if not copy.file.tell():  # With no files, nothing says that a template cannot use their text.
+                layout.columns.append("text")
+
+        return layout, records()
+
+
+def _listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[bytes]:
     """A line of JSON for each file: its row, and what is wrong with it. Dates have no part in it."""
     if not (names := files.names()) and not files.is_only_empty():
         raise UsageError(
@@ -137,17 +168,3 @@ def _content(path: str, encoding: str) -> dict[str, Any]:
         if "\0" not in (text := data.decode(encoding_of(data, encoding))):
             content["text"] = text
     return content
-
-
-def read_listing(listing: IO[bytes]) -> Table:
-    layout = Layout("csv", ["path", "name", "stem", "size", "sha256"])
-
-    def records() -> Iterator[Record]:
-        for number, (row, problem) in enumerate(map(jsontext.loads, listing), 1):
-            if "text" in row and "text" not in layout.columns:
-                layout.columns.append("text")
-            yield number, row, None, problem
-        if not listing.tell():  # With no files, nothing says that a template cannot use their text.
-            layout.columns.append("text")
-
-    return layout, records()

@@ -6,29 +6,31 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..job.input_settings import InputSettings
+from ..layout import Layout
+from ..text import plural
+from .copies import InputCopy
 from .header_row import NUMBER, Header, Split, filled, find_header, shown
-from .records import Layout, Record, Table
-from .source import Source
+from .source import Record, Table
 
 SAMPLE_LINES = 200
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 
 
-def read_grid(rows: Iterator[Split], source: Source, settings: InputSettings) -> Table:
+def read_grid(rows: Iterator[Split], copy: InputCopy, settings: InputSettings, *, is_sheet: bool) -> Table:
     """`rows` start at `input.header_line`, and the empty ones are among them."""
     sample = list(itertools.islice(rows, SAMPLE_LINES))
-    if not source.is_text:  # a sheet stores no empty cells, where its CSV export would have them
+    if is_sheet:  # A sheet stores no empty cells, where its CSV export would have them.
         widest = max((len(cells) for _, cells, _ in sample), default=0)
         sample = [(line, cells + [""] * (widest - len(cells)), problem) for line, cells, problem in sample]
     header, margin = Header(list(settings.columns), 0, 0, []), 0
     if not settings.columns:
-        header = find_header(sample, source, settings)
+        header = find_header(sample, copy, settings, is_sheet)
         # A table that begins at column B has no column A.
         margin = min(_indent(cells) for line, cells, _ in sample if line >= header.line and filled(cells))
-    layout = Layout("csv", distinct(header.names[margin:]), source.has_bom or not source.is_text)
+    layout = Layout("csv", distinct(header.names[margin:]), copy.has_bom or is_sheet)
     layout.notes += header.notes
-    body = itertools.dropwhile(lambda row: row[0] <= header.last_line, itertools.chain(sample, rows))
-    return layout, _records(body, header.names[margin:], margin, layout, source, settings)
+    body = itertools.chain((row for row in sample if row[0] > header.last_line), rows)
+    return layout, _records(body, header.names[margin:], margin, layout, copy, settings, is_sheet)
 
 
 def _indent(cells: list[str]) -> int:
@@ -52,10 +54,11 @@ def _records(
     names: list[str],
     margin: int,
     layout: Layout,
-    source: Source,
+    copy: InputCopy,
     settings: InputSettings,
+    is_sheet: bool,
 ) -> Iterator[Record]:
-    columns, width, ragged = list(layout.columns), len(names), not source.is_text
+    columns, width = list(layout.columns), len(names)
     # Files that were joined repeat their header. With one column, such a line may as well be a row.
     second_name = names[1] if width > 1 and not settings.columns else None
     repeats, last_line, last_cells = 0, 0, list[str]()
@@ -66,22 +69,22 @@ def _records(
             if filled(cells[:margin]):
                 problem = problem or f"{cells[:margin]!r:.200} is left of the header's first column"
             cells = cells[margin:]
-        if ragged:
+        if is_sheet:
             cells += [""] * (width - len(cells))
         if len(cells) != width and not problem and (len(cells) < width or filled(cells) > width):
             left_over = [cell for cell in cells[width:] if cell.strip()]
             extra = f"; left over: {left_over!r:.200}" if left_over else ""
-            problem = f"{len(cells)} field{'s' * (len(cells) > 1)} where the header has {width}{extra}"
+            problem = f"{plural(len(cells), 'field')} where the header has {width}{extra}"
         if not problem and second_name and cells[1] == second_name and _is_header_again(cells, names):
             repeats += 1
             continue
         last_line, last_cells = line, cells
         yield line, dict(zip(columns, cells, strict=False)), None, problem
     if repeats:
-        layout.notes.append(f"{source.name}: lines that repeat the header are left out ({repeats:,}).")
+        layout.notes.append(f"{copy.name}: lines that repeat the header are left out ({repeats:,}).")
     if _is_total(last_cells) and not settings.skip_if:
         layout.notes.append(
-            f"{source.name}: line {last_line} ({shown(last_cells)}) looks like a row of totals, and runs "
+            f"{copy.name}: line {last_line} ({shown(last_cells)}) looks like a row of totals, and runs "
             "like any other. To leave it out, set input.skip_if."
         )
 

@@ -9,7 +9,7 @@ from ..errors import Failure, UsageError
 from ..job.input_settings import InputSettings
 from ..job.row import Row
 from ..job.templates import Condition
-from .source import Source
+from .copies import InputCopy
 
 # A row's first line, its cells, and why it could not be split.
 Split = tuple[int, list[str], str | None]
@@ -54,42 +54,41 @@ def commonest(widths: Iterable[int]) -> tuple[int, int]:
     return (Counter(widths).most_common(1) or [(0, 0)])[0]
 
 
-def find_header(sample: list[Split], source: Source, settings: InputSettings) -> Header:
+def find_header(sample: list[Split], copy: InputCopy, settings: InputSettings, is_sheet: bool) -> Header:
     lines = [_Line(number, cells) for number, cells, _ in sample if filled(cells)]
     if not lines:
         place = f" from line {settings.header_line} on" if settings.header_line else ""
-        raise UsageError(f"{source.name} is empty{place}. It needs at least a header line.")
+        raise UsageError(f"{copy.name} is empty{place}. It needs at least a header line.")
     blanks = {number for number, cells, _ in sample if not filled(cells)}
     width, _ = commonest(filled(cells) for _, cells in lines)
     if len(lines) > 1 and len(lines[1].cells) == commonest(len(cells) for _, cells in lines)[0]:
         width = max(width, filled(lines[1].cells))
     if len(lines) == 2 and lines[1].number - 1 in blanks:  # A title and a header, with no rows.
         width = max(width, filled(lines[1].cells))
-    title = [] if settings.header_line else _title(lines, blanks, width, source)
+    title = [] if settings.header_line else _title(lines, blanks, width, copy, is_sheet)
     header, *body = lines[len(title) :]
     if problem := next(problem for number, _, problem in sample if number == header.number):
         raise UsageError(
-            f"{source.name}: in the header on line {header.number}, {problem}. "
-            "Fix it, or set input.delimiter."
+            f"{copy.name}: in the header on line {header.number}, {problem}. Fix it, or set input.delimiter."
         )
     names = header.cells[: max(width, filled(header.cells))]
-    notes = [f"{source.name}: {line} is left out, as a title." for line in title]
+    notes = [f"{copy.name}: {line} is left out, as a title." for line in title]
     if settings.header_rows:
         extra = body[: settings.header_rows - 1]
     elif extra := _survey_lines(names, body):
-        notes += (f"{source.name}: {line} is left out, as part of the header." for line in extra)
+        notes += (f"{copy.name}: {line} is left out, as part of the header." for line in extra)
     elif body:
         if not settings.header_line:
-            _refuse_data_as_header(header, body, source)
-        _refuse_header_as_data(names, body, source, settings)
+            _refuse_data_as_header(header, body, copy)
+        _refuse_header_as_data(names, body, copy, settings)
     return Header(names, header.number, [header, *extra][-1].number, notes)
 
 
-def _title(lines: list[_Line], blanks: set[int], width: int, source: Source) -> list[_Line]:
+def _title(lines: list[_Line], blanks: set[int], width: int, copy: InputCopy, is_sheet: bool) -> list[_Line]:
     """The lines above the header."""
     first = lines[0]
     if width == 1:
-        _refuse_title_of_one_column(lines, blanks, source)
+        _refuse_title_of_one_column(lines, blanks, copy)
     is_last_unnamed = len(first.cells) >= width and filled(first.cells) >= max(width - 1, 2)
     if filled(first.cells) >= width or is_last_unnamed:
         return []
@@ -99,10 +98,10 @@ def _title(lines: list[_Line], blanks: set[int], width: int, source: Source) -> 
     if header.number - 1 in blanks and not _could_be_table(title, header):
         return title
     remedy = "give every column a name"
-    if source.is_text:
+    if not is_sheet:
         remedy = "put the cells that hold separators in quotes, or add --set input.delimiter=tab"
     raise UsageError(
-        f"{source.name}: {first} has fewer fields than the {width} of line {header.number}. "
+        f"{copy.name}: {first} has fewer fields than the {width} of line {header.number}. "
         f"If it is a title, add --set input.header_line={header.number}. If it is the header, {remedy}."
     )
 
@@ -119,7 +118,7 @@ def _could_be_table(title: list[_Line], header: _Line) -> bool:
     return is_sentence or all(map(NUMBER.fullmatch, cells))
 
 
-def _refuse_title_of_one_column(lines: list[_Line], blanks: set[int], source: Source) -> None:
+def _refuse_title_of_one_column(lines: list[_Line], blanks: set[int], copy: InputCopy) -> None:
     """With one column a title is as wide as the header, so only its wording gives it away."""
     header = next((line for line in lines if not re.match(r"#.*:|```", line.cells[0])), lines[0])
     if len(lines) > 2 and header is lines[0]:
@@ -128,7 +127,7 @@ def _refuse_title_of_one_column(lines: list[_Line], blanks: set[int], source: So
             header = lines[1]
     if header is not lines[0]:
         raise UsageError(
-            f"{source.name}: {lines[0]} looks like a title. If the header is {header}, add --set "
+            f"{copy.name}: {lines[0]} looks like a title. If the header is {header}, add --set "
             f"input.header_line={header.number}. If not, add --set input.header_line={lines[0].number}."
         )
 
@@ -170,7 +169,7 @@ def _cell_at(cells: list[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
 
 
-def _refuse_data_as_header(header: _Line, body: list[_Line], source: Source) -> None:
+def _refuse_data_as_header(header: _Line, body: list[_Line], copy: InputCopy) -> None:
     if not any(NUMBER.fullmatch(cell) or _DATE.fullmatch(cell) for cell in header.cells):
         return
     typed = _typed_columns(body)
@@ -183,20 +182,20 @@ def _refuse_data_as_header(header: _Line, body: list[_Line], source: Source) -> 
     if all(map(_YEAR.fullmatch, names)) or (is_counted and len(numbers) > 1):
         return
     raise UsageError(
-        f"{source.name}: {header} looks like a row, and not like a header. If the file has no header, name "
+        f"{copy.name}: {header} looks like a row, and not like a header. If the file has no header, name "
         "its columns, as in --set 'input.columns=[text, label]'. "
         f"If that line is the header, add --set input.header_line={header.number}."
     )
 
 
 def _refuse_header_as_data(
-    names: list[str], body: list[_Line], source: Source, settings: InputSettings
+    names: list[str], body: list[_Line], copy: InputCopy, settings: InputSettings
 ) -> None:
     first = body[0]
     if not _looks_like_header(first.cells, names, body[1:]) or _is_skipped(first.cells, names, settings):
         return
     raise UsageError(
-        f"{source.name}: {first} looks like part of the header. To leave it out, add --set "
+        f"{copy.name}: {first} looks like part of the header. To leave it out, add --set "
         f"input.header_rows=2 (or more). If it has the columns' names, add --set "
         f"input.header_line={first.number}. If it is a row like the others, add --set input.header_rows=1."
     )

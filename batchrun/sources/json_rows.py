@@ -9,10 +9,12 @@ import msgspec
 from .. import jsontext
 from ..errors import UsageError
 from ..job.input_settings import InputSettings
+from ..layout import Layout
+from .copies import InputCopy
 from .json_window import TOO_DEEP
 from .limits import NESTING_LIMIT, nests_too_deeply
-from .records import Layout, Record, Table
-from .source import Source
+from .source import Record, Table
+from .text_formats import TextSource
 
 # Objects keyed by ids would otherwise make a table as wide as it is long.
 COLUMN_LIMIT = 2_000
@@ -21,9 +23,12 @@ _CONSTANTS = {"NaN": "null", "Infinity": '"inf"', "-Infinity": '"-inf"'}
 _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity')
 
 
-def read_json_lines(source: Source, settings: InputSettings) -> Table:
-    layout = Layout("jsonl")
-    return layout, json_records(_lines(source, settings, layout.notes), layout, compact=False)
+class JsonLinesSource(TextSource):
+    name = "jsonl"
+
+    def read(self, copy: InputCopy, settings: InputSettings) -> Table:
+        layout = Layout("jsonl")
+        return layout, json_records(_lines(copy, settings, layout.notes), layout, compact=False)
 
 
 def json_records(texts: Iterator[tuple[int, str]], layout: Layout, compact: bool) -> Iterator[Record]:
@@ -62,17 +67,16 @@ def _fault(text: str, error: ValueError) -> str:
     return str(error).removeprefix("JSON is malformed: ")
 
 
-def _lines(source: Source, settings: InputSettings, notes: list[str]) -> Iterator[tuple[int, str]]:
+def _lines(copy: InputCopy, settings: InputSettings, notes: list[str]) -> Iterator[tuple[int, str]]:
     count, last = 0, ""
-    for number, line in enumerate(source.lines(), 1):
+    for number, line in enumerate(copy.lines(), 1):
         if text := line.strip():
             if not count and text in ("{", "["):
                 raise UsageError(
-                    f"{source.name} has JSON that goes over several lines. If it is one document, add "
+                    f"{copy.name} has JSON that goes over several lines. If it is one document, add "
                     "--set input.format=json. If it is several, put each on a line, as `jq -c .` does."
                 )
             count, last = count + 1, text
             yield number, text
-    is_chosen = settings.format or not source.is_file
-    if count == 1 and not is_chosen and re.search(r'":\s*\[\s*\{|\},\s*"[^"]*":\s*\{', last):
-        notes.append(f"{source.name} is read as one row. If the rows are inside it, set input.format=json.")
+    if count == 1 and not settings.format and re.search(r'":\s*\[\s*\{|\},\s*"[^"]*":\s*\{', last):
+        notes.append(f"{copy.name} is read as one row. If the rows are inside it, set input.format=json.")

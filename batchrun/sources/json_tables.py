@@ -9,11 +9,13 @@ from typing import IO, Any
 from .. import jsontext
 from ..errors import UsageError, nearest
 from ..job.input_settings import InputSettings
+from ..layout import Layout
+from .copies import InputCopy
 from .grid import distinct
-from .json_rows import json_records, read_json_lines
+from .json_rows import JsonLinesSource, json_records
 from .json_window import Window
-from .records import Layout, Table
-from .source import Source
+from .source import Table
+from .text_formats import TextSource, is_json_document
 
 # The line that each row starts on, and its JSON.
 Texts = Iterator[tuple[int, str]]
@@ -31,20 +33,29 @@ _ABOUT_ROWS = re.compile(
 _TROUBLE = re.compile("error|warning|fail", re.IGNORECASE)
 _SPOOL_CHUNK = 16_384
 _AS_ONE_ROW = "If the file is one row, put it in [ ], or keep it on one line and set input.format=jsonl."
+_TWO_OBJECTS = re.compile(r"\{[^\r\n]*[^\[,:\s][ \t]*[\r\n]\s*\{")
 
 
-def read_json(source: Source, settings: InputSettings) -> Table:
-    layout = Layout("jsonl")
-    with source.text() as file:
-        window = Window(file, source.name)
-        if window.peek() != "{":
-            outline = []
-        else:
-            outline = _outline(window)
-            if window.peek():
-                return read_json_lines(source, settings)
-    texts = _Document(source, settings, layout.notes).rows(outline)
-    return layout, json_records(texts, layout, compact=True)
+class JsonSource(TextSource):
+    name = "json"
+
+    def real_format(self, copy: InputCopy, settings: InputSettings) -> str | None:
+        head = copy.head().lstrip()
+        is_one_value = head.startswith(("{", "[")) and not _TWO_OBJECTS.match(head)
+        return None if is_one_value or is_json_document(head, settings) else "jsonl"
+
+    def read(self, copy: InputCopy, settings: InputSettings) -> Table:
+        layout = Layout("jsonl")
+        with copy.text() as file:
+            window = Window(file, copy.name)
+            if window.peek() != "{":
+                outline = []
+            else:
+                outline = _outline(window)
+                if window.peek():
+                    return JsonLinesSource().read(copy, settings)
+        texts = _Document(copy, settings, layout.notes).rows(outline)
+        return layout, json_records(texts, layout, compact=True)
 
 
 def _outline(window: Window, depth: int = 0) -> Any:
@@ -68,8 +79,8 @@ def _parsed(text: str) -> Any:
 
 
 class _Document:
-    def __init__(self, source: Source, settings: InputSettings, notes: list[str]) -> None:
-        self._source, self._settings, self._notes = source, settings, notes
+    def __init__(self, copy: InputCopy, settings: InputSettings, notes: list[str]) -> None:
+        self._copy, self._settings, self._notes = copy, settings, notes
 
     def rows(self, outline: Any) -> Texts:
         place = self._named_place(outline)
@@ -94,7 +105,7 @@ class _Document:
         return self._one_row(place, value)
 
     def _say(self, note: str) -> None:
-        self._notes.append(f"{self._source.name}: {note}")
+        self._notes.append(f"{self._copy.name}: {note}")
 
     def _named_place(self, outline: Any) -> Place:
         if not (records := self._settings.records):
@@ -105,12 +116,12 @@ class _Document:
         hint = "The file is an array, so remove that setting."
         if isinstance(outline, dict):
             hint = nearest(records, [".".join(place) for place in _row_lists(outline, ())] or list(outline))
-        raise UsageError(f"input.records names {records!r}, which is no list in {self._source.name}. {hint}")
+        raise UsageError(f"input.records names {records!r}, which is no list in {self._copy.name}. {hint}")
 
     def _at(self, place: Place) -> Iterator[Window]:
         """Gives the window once, in front of that value."""
-        with self._source.text() as file:
-            window = Window(file, self._source.name)
+        with self._copy.text() as file:
+            window = Window(file, self._copy.name)
             for key in place:
                 for name in window.members():
                     if name == key:
@@ -135,7 +146,7 @@ class _Document:
         names = [".".join(place) for place in lists]
         if len(lists) > 1:
             raise UsageError(
-                f"{self._source.name} has {len(lists)} lists: {', '.join(map(repr, names[:20]))}. "
+                f"{self._copy.name} has {len(lists)} lists: {', '.join(map(repr, names[:20]))}. "
                 f"Name the one with the rows, as in --set input.records={names[0]}."
             )
         self._say(f"the rows are the list {names[0]!r}. {_AS_ONE_ROW}")
@@ -177,7 +188,7 @@ class _Document:
         if not orient:
             if not (orient := _orient(outline, self._settings.key)):
                 raise UsageError(
-                    f"{self._source.name} is an object of objects, and {next(iter(outline))!r} could be a "
+                    f"{self._copy.name} is an object of objects, and {next(iter(outline))!r} could be a "
                     "row or a column. For a row, add --set input.orient=index. For a column, add --set "
                     f"input.orient=columns. {_AS_ONE_ROW}"
                 )
@@ -200,7 +211,7 @@ class _Document:
         while any(cells := [next(column, None) for column in columns.values()]):
             if not all(cells) or len({cell[1] for cell in filter(None, cells)}) > 1:
                 raise UsageError(
-                    f"{self._source.name}: the columns {', '.join(map(repr, list(columns)[:5]))} do not have "
+                    f"{self._copy.name}: the columns {', '.join(map(repr, list(columns)[:5]))} do not have "
                     f"the same rows. Export it again. {_AS_ONE_ROW}"
                 )
             lines, labels, texts = zip(*filter(None, cells), strict=True)
@@ -224,7 +235,7 @@ class _Document:
     def _row_or_wrapper(self, place: Place) -> UsageError:
         name = ".".join(place)
         return UsageError(
-            f"{self._source.name} is one JSON object. If its rows are in {name!r}, add --set "
+            f"{self._copy.name} is one JSON object. If its rows are in {name!r}, add --set "
             f"input.records={name}. {_AS_ONE_ROW}"
         )
 
@@ -236,7 +247,7 @@ class _Document:
         if len(lists) == 1 and _USUAL_COLUMNS.isdisjoint(map(str.casefold, outline)):
             # input.records is no remedy here, as it needs a list of objects or arrays.
             raise UsageError(
-                f"{self._source.name} is one JSON object, and {lists[0]!r} in it is a list of plain values. "
+                f"{self._copy.name} is one JSON object, and {lists[0]!r} in it is a list of plain values. "
                 "If each value is a row, remove the object's other keys, as in "
                 f"{{{json.dumps(lists[0], ensure_ascii=False)}: [...]}}. {_AS_ONE_ROW}"
             )

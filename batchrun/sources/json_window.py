@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from ..errors import UsageError
+from .copies import CHUNK
 from .limits import NESTING_LIMIT, ROW_LIMIT, row_too_long
-from .source import CHUNK
 
 TOO_DEEP = f"nested deeper than the limit of {NESTING_LIMIT} levels"
 _SPACE = re.compile(r"[ \t\r\n]*")

@@ -1,4 +1,4 @@
-"""How much an input may hold, and how much a spreadsheet can."""
+"""How much an input may hold."""
 
 from typing import Any
 
@@ -9,10 +9,6 @@ NESTING_LIMIT = 100
 # A packed file may grow by this ratio or to this size, whichever is more. Real text packs about 10 to 1.
 UNPACKED_RATIO = 200
 UNPACKED_FLOOR = 250_000_000
-
-SHEET_ROW_LIMIT = 1_048_576
-SHEET_COLUMN_LIMIT = 16_384
-SHEET_CELL_LIMIT = 32_767
 
 
 def row_too_long(place: str) -> UsageError:
@@ -37,8 +33,3 @@ def nests_too_deeply(value: Any) -> bool:
         if not (level := [child for child in children if type(child) in (dict, list)]):
             return False
     return True
-
-
-def fits_sheet_cell(text: str) -> bool:
-    """Excel counts in UTF-16, where an emoji takes two places."""
-    return len(text) <= SHEET_CELL_LIMIT // 2 or len(text.encode("utf-16-le")) <= 2 * SHEET_CELL_LIMIT

@@ -4,7 +4,7 @@ import calendar
 import re
 from decimal import Decimal
 
-from .limits import SHEET_CELL_LIMIT
+from ..sinks.spreadsheets import SHEET_CELL_LIMIT
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,12})?")
 _GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d*)?")

@@ -10,23 +10,17 @@ from ..errors import Failure, UsageError, nearest
 from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
 from ..job.templates import Condition
-from ..sinks.results import is_own_table, without_escapes
-from .delimited import read_delimited
-from .folder import read_listing
-from .formats import require_pyarrow
-from .json_rows import read_json_lines
-from .json_tables import read_json
-from .limits import ROW_LIMIT, SHEET_CELL_LIMIT, fits_sheet_cell, row_too_long
-from .lines import read_lines
-from .records import Layout, Record, Table
-from .source import Source
+from ..layout import Layout
+from ..sinks.spreadsheets import SHEET_CELL_LIMIT, fits_sheet_cell
+from .limits import ROW_LIMIT, row_too_long
+from .source import Input, Record
 
 # Row number, line, key, digest, the JSON that the task sees, the JSON of ignored columns, and for a row
 # that is not to be run, `Skip` or `BadRow` and the reason.
 InputRow = tuple[int, int, str | None, bytes, str, str | None, str | None, str | None]
 
 
-def input_digest(source: Source, settings: InputSettings) -> str:
+def input_digest(given: Input, settings: InputSettings) -> str:
     """What a batch is found by: the content and how it is read, but not where it lies.
 
     Defaults are left out, so that a setting added in a later version finds the same batches.
@@ -37,18 +31,22 @@ def input_digest(source: Source, settings: InputSettings) -> str:
         if field.name not in ("path", "format", "max_age")
         and (value := getattr(settings, field.name)) != field.default
     }
-    return jsontext.digest([source.digest, source.format, chosen])
+    return jsontext.digest([given.copy.digest, given.source.name, chosen])
 
 
-def read_rows(source: Source, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
+def read_rows(given: Input, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
     """The layout is complete, and the settings are checked against it, once the rows are used up."""
-    layout, records = open_table(source, settings)
-    if source.format in ("csv", "tsv") and is_own_table(layout.columns):
-        records = without_escapes(layout, records)
+    layout, records = given.source.read_input(given.copy, settings)
     layout.hidden, layout.is_checked = settings.ignore, True
-    if key_column := _key_column(source, settings):
+    if key_column := settings.key or given.source.key_column:
         layout.key_column = key_column.casefold()
-    return layout, _rows(records, layout, source, settings)
+    return layout, _rows(records, layout, given, settings)
+
+
+def check_no_rows(given: Input, layout: Layout, earlier_columns: list[str]) -> None:
+    """An export that has failed must not pass for a night with no rows."""
+    if not layout.rows:
+        given.source.check_no_rows(given.copy, layout.columns, earlier_columns)
 
 
 def with_keys_in_digests(rows: Iterator[InputRow]) -> Iterator[InputRow]:
@@ -58,45 +56,19 @@ def with_keys_in_digests(rows: Iterator[InputRow]) -> Iterator[InputRow]:
         yield number, line, key, whole, *rest  # type: ignore[misc]
 
 
-def _key_column(source: Source, settings: InputSettings) -> str | None:
-    return settings.key or ("name" if source.format == "folder" else None)
-
-
-def open_table(source: Source, settings: InputSettings) -> Table:
-    match source.format:
-        case "jsonl":
-            return read_json_lines(source, settings)
-        case "json":
-            return read_json(source, settings)
-        case "lines":
-            return read_lines(source)
-        case "folder":
-            return read_listing(source.copy)
-        case "xlsx":
-            from .xlsx import read_xlsx
-
-            return read_xlsx(source, settings)
-        case "parquet":
-            require_pyarrow(source.name)
-            from .parquet import read_parquet
-
-            return read_parquet(source)
-    return read_delimited(source, settings)
-
-
 def _rows(
-    records: Iterator[Record], layout: Layout, source: Source, settings: InputSettings
+    records: Iterator[Record], layout: Layout, given: Input, settings: InputSettings
 ) -> Iterator[InputRow]:
     skip_if = Condition(settings.skip_if, "input.skip_if") if settings.skip_if else None
-    is_folder = source.format == "folder"
-    key_column = _key_column(source, settings)
+    source, name = given.source, given.copy.name
+    key_column = settings.key or source.key_column
     number = bad = 0
     first_problem = ""
     for number, (line, values, text, problem) in enumerate(records, 1):
         key = verdict = reason = ignored = None
         text = text or jsontext.encode(values).decode()
         if len(text) > SHEET_CELL_LIMIT // 2:
-            _measure(values, number, layout, f"{source.name}: {source.unit} {line}")
+            _measure(values, number, layout, f"{name}: {source.unit} {line}")
         if key_column:
             cell = values[key_column] if key_column in values else Row(values).get(key_column)
             key = jsontext.as_text(cell).strip() or None
@@ -115,22 +87,17 @@ def _rows(
         if problem:
             verdict, reason = "BadRow", f"{source.unit} {line}: {problem}"
             bad, first_problem = bad + 1, first_problem or reason
-        if is_folder:  # a file is its name and its bytes, from wherever the job looks at it
-            values.pop("path", None)
+        for column in source.incidental_columns:
+            values.pop(column, None)
         yield number, line, key, _identity(values or {"": problem}), text, ignored, verdict, reason
     layout.rows = number
     if not number:
-        if source.is_file and source.is_text and not source.head().strip():
-            raise UsageError(
-                f"{source.name} is empty. Check that the export finished, and that this is the right file."
-            )
-        layout.notes.append(f"There are no rows in {source.name}.")
+        layout.notes.append(f"There are no rows in {name}.")
     if layout.columns:
         _check_names(settings, skip_if, layout.columns)
     if number and bad == number:
         raise UsageError(
-            f"No row of {source.name} can be read; {first_problem}. "
-            "Fix the file, or the job's `input` section."
+            f"No row of {name} can be read; {first_problem}. Fix the file, or the job's `input` section."
         )
 
 

@@ -20,11 +20,11 @@ from openpyxl.utils.datetime import CALENDAR_MAC_1904, CALENDAR_WINDOWS_1900
 from ..errors import UsageError, nearest
 from ..job.input_settings import InputSettings
 from ..job.row import find_column
+from .copies import InputCopy
 from .grid import read_grid
 from .header_row import Split, filled
 from .limits import ROW_LIMIT, check_unpacked, row_too_long
-from .records import Table
-from .source import Source
+from .source import Source, Table
 from .xlsx_numbers import Spelling, builtin_format, plain, spelling_of
 
 _CHUNK = 16_384
@@ -33,48 +33,51 @@ _ESCAPE = re.compile(r"_x(?![dD][89a-fA-F])([0-9a-fA-F]{4})_")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, ValueError, ArithmeticError)
 
 
-def read_xlsx(source: Source, settings: InputSettings) -> Table:
-    with _reporting_damage(source):
-        book = _Workbook(source)
-    first = settings.header_line or 1
-    rows = itertools.dropwhile(lambda row: row[0] < first, book.rows(_choose_sheet(book, source, settings)))
-    return read_grid(rows, source, settings)
+class XlsxSource(Source):
+    name = "xlsx"
+
+    def read(self, copy: InputCopy, settings: InputSettings) -> Table:
+        with _reporting_damage(copy):
+            book = _Workbook(copy)
+        first = settings.header_line or 1
+        rows = itertools.dropwhile(lambda row: row[0] < first, book.rows(_choose_sheet(book, copy, settings)))
+        return read_grid(rows, copy, settings, is_sheet=True)
 
 
 @contextmanager
-def _reporting_damage(source: Source) -> Iterator[None]:
+def _reporting_damage(copy: InputCopy) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, RuntimeError, OSError) as error:
         raise UsageError(
-            f"{source.name} cannot be read as an xlsx workbook ({error}). Save it again as .xlsx with no "
+            f"{copy.name} cannot be read as an xlsx workbook ({error}). Save it again as .xlsx with no "
             "password, or name its real format with input.format."
         ) from None
 
 
-def _choose_sheet(book: "_Workbook", source: Source, settings: InputSettings) -> str:
+def _choose_sheet(book: "_Workbook", copy: InputCopy, settings: InputSettings) -> str:
     if settings.sheet:
         if not (sheet := find_column(settings.sheet, book.sheets)):
             raise UsageError(
-                f"input.sheet names {settings.sheet!r}, which is no sheet of {source.name}. "
+                f"input.sheet names {settings.sheet!r}, which is no sheet of {copy.name}. "
                 f"{nearest(settings.sheet, book.sheets)}"
             )
         return sheet
     used = [sheet for sheet in book.visible if any(filled(cells) for _, cells, _ in book.rows(sheet))]
     if len(used) > 1:
         raise UsageError(
-            f"{source.name} has {len(used)} filled sheets: {', '.join(map(repr, used[:20]))}. "
+            f"{copy.name} has {len(used)} filled sheets: {', '.join(map(repr, used[:20]))}. "
             f"Name one, as in --set input.sheet={used[0]!r}."
         )
     if not used:
-        raise UsageError(f"{source.name} is empty. It needs at least a header row.")
+        raise UsageError(f"{copy.name} is empty. It needs at least a header row.")
     return used[0]
 
 
 class _Workbook:
-    def __init__(self, source: Source) -> None:
-        self._source, self._zip = source, zipfile.ZipFile(source.copy)
-        check_unpacked(source.name, source.size, sum(entry.file_size for entry in self._zip.infolist()))
+    def __init__(self, copy: InputCopy) -> None:
+        self._copy, self._zip = copy, zipfile.ZipFile(copy.file)
+        check_unpacked(copy.name, copy.size, sum(entry.file_size for entry in self._zip.infolist()))
         main = dict(self._links("").values())["officeDocument"]
         links, book = self._links(main), self._parse(main)
         parts = dict(links.values())
@@ -95,7 +98,7 @@ class _Workbook:
     def rows(self, sheet: str) -> Iterator[Split]:
         """A gap between rows gives one empty row."""
         number = characters = 0
-        with _reporting_damage(self._source):
+        with _reporting_damage(self._copy):
             for row in self._stream(self.sheets[sheet], "row"):
                 previous, number = number, int(row.get("r") or number + 1)
                 if number > previous + 1:
@@ -103,7 +106,7 @@ class _Workbook:
                 cells, problem = self._cells(row, number)
                 # A shared string is stored once, however many cells show it.
                 characters += len(cells) + sum(map(len, cells))
-                check_unpacked(self._source.name, self._source.size, characters)
+                check_unpacked(self._copy.name, self._copy.size, characters)
                 yield number, cells, problem
 
     def _cells(self, row: Element, number: int) -> tuple[list[str], str | None]:
@@ -197,7 +200,7 @@ class _Workbook:
                     del parent[: len(whole)]
                 unfinished = 0 if whole else unfinished + len(chunk)
                 if unfinished > 2 * ROW_LIMIT:
-                    raise row_too_long(f"{self._source.name}: a row in {part}")
+                    raise row_too_long(f"{self._copy.name}: a row in {part}")
                 yield from (element for element in whole if element.tag == tag)
                 if not chunk:
                     return

@@ -18,8 +18,8 @@ from reading import rows_seen
 import batchrun
 from batchrun.job.input_settings import InputSettings
 from batchrun.sources import limits
+from batchrun.sources.registry import copy_input
 from batchrun.sources.rows import input_digest
-from batchrun.sources.source import copy_input
 
 ROWS = [{"id": "007", "text": "a, ] b"}, {"id": "1e5", "text": "Zürich"}]
 TEXTS = {
@@ -142,6 +142,8 @@ def test_parquet_results_are_exact(project):
 
 def test_parquet_without_the_extra_is_refused_before_any_call(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
+    for module in ("batchrun.sources.parquet", "batchrun.sinks.parquet"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
     calls = []
     for data, output in ((ROWS, "out.parquet"), (project.write("in.parquet", "PAR1"), None)):
         with pytest.raises(batchrun.UsageError, match=r"`parquet` extra.*pip install pyarrow"):

@@ -10,7 +10,7 @@ from project import rows
 from reading import rows_seen
 
 import batchrun
-from batchrun.sources import formats
+from batchrun.sinks import xlsx
 
 TABLE = [["id", "text"], ["007", "NA"], ["8", "Zürich"]]
 CLEAN = [{"id": "007", "text": "NA"}, {"id": "8", "text": "Zürich"}]
@@ -165,7 +165,7 @@ def test_an_input_cell_too_long_for_the_output_is_refused_before_any_call(projec
 
 
 def test_more_rows_than_a_sheet_holds_are_refused(project, monkeypatch):
-    monkeypatch.setattr(formats, "SHEET_ROW_LIMIT", 4)
+    monkeypatch.setattr(xlsx, "SHEET_ROW_LIMIT", 4)
     calls = []
     with pytest.raises(batchrun.UsageError, match="it has 4 rows, and a sheet holds 3"):
         batchrun.run(calls.append, rows(4), output="out.xlsx")

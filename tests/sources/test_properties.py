@@ -11,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchrun.job.input_settings import InputSettings
+from batchrun.layout import Layout
 from batchrun.models.sse import EventParser
-from batchrun.sinks.results import Result, unescaped, write_failures
-from batchrun.sources.records import Layout
+from batchrun.sinks.failures import write_failures
+from batchrun.sinks.results import Result
+from batchrun.sinks.spreadsheets import unescaped
+from batchrun.sources.registry import copy_input
 from batchrun.sources.rows import read_rows
-from batchrun.sources.source import copy_input
 
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 AWKWARD = st.text(st.sampled_from([*"ab7 ,;|\t\"'=+-@\r\né\x85\u2028", "\U0001f600"]), max_size=8)

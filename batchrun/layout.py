@@ -1,11 +1,7 @@
-"""What every reader gives."""
+"""What is known of a batch's input besides its rows. A source fills it in, and sinks read it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-# The line that it starts on, its values, its exact JSON if it came as JSON, and what is wrong with it.
-Record = tuple[int, dict[str, Any], str | None, str | None]
+from typing import Literal
 
 # The key column of a batch from format 1, which had a key but did not record its name.
 UNRECORDED_KEY = ""
@@ -13,10 +9,8 @@ UNRECORDED_KEY = ""
 
 @dataclass
 class Layout:
-    """What the result files need to know of the input."""
-
-    # Of the batch's own results file.
-    format: str
+    # Of the batch's own results file: CSV where the cells are text, and JSONL where values have types.
+    format: Literal["csv", "jsonl"]
     # For JSON these grow as it is read.
     columns: list[str] = field(default_factory=list)
     bom: bool = False
@@ -32,9 +26,10 @@ class Layout:
     is_checked: bool = False
 
     @property
+    def has_text_cells(self) -> bool:
+        return self.format == "csv"
+
+    @property
     def visible_columns(self) -> set[str]:
         """Those that the task sees, in lower case."""
         return {name.casefold() for name in self.columns} - {name.casefold() for name in self.hidden}
-
-
-Table = tuple[Layout, Iterator[Record]]

@@ -1,7 +1,6 @@
-"""DataFrames in and out."""
+"""Results as a DataFrame, with the index and the dtypes of the one that was the input."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +8,8 @@ import msgspec
 import pandas as pd
 
 from .. import jsontext
-from ..errors import UsageError
-from ..sinks.atomic import replacing
-from ..sinks.results import Columns, Result
-
-
-def frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
-    # A named index is data, most often the key.
-    if levels := _levels_in_rows(frame):
-        frame = frame.reset_index(level=levels)
-    if not frame.columns.is_unique:
-        repeated = frame.columns[frame.columns.duplicated()][0]
-        raise UsageError(f"The DataFrame has two columns called {repeated!r}. Rename one.")
-    for values in frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None):
-        yield dict(zip(frame.columns, values, strict=True))
-
-
-def _levels_in_rows(frame: pd.DataFrame) -> list[Any]:
-    return [name for name in frame.index.names if name and name not in frame.columns]
+from .atomic import replacing
+from .results import Results
 
 
 def save_shape(path: Path, frame: pd.DataFrame) -> None:
@@ -65,11 +48,10 @@ def _restored(values: Any, dtype: Any) -> "pd.Series[Any]":
     return series
 
 
-def results_frame(
-    results: Iterable[Result], columns: Columns, shape: Path, original: pd.DataFrame | None
-) -> pd.DataFrame:
+def results_frame(results: Results, shape: Path, original: pd.DataFrame | None) -> pd.DataFrame:
     """`original` is the input, if this program has it. Its columns stand in for the stored ones."""
-    frame = pd.DataFrame([columns.values(result) for result in results], columns=columns.names, dtype=object)
+    columns = results.columns
+    frame = pd.DataFrame(list(results.rows()), columns=columns.names, dtype=object)
     levels, dtypes = jsontext.loads(shape.read_bytes() if shape.exists() else b"[[], {}]")
     given: dict[Any, Any] = (
         {} if original is None else {str(name): column for name, column in original.items()}
