@@ -1,5 +1,6 @@
 """The same job behaves the same under every executor. Ray is slow to start, so a run tries many rows."""
 
+import asyncio
 import json
 import os
 import signal
@@ -10,6 +11,9 @@ import ray_nodes
 from model_server import ModelServer
 from project import QUICK, is_alive, nonzero, rows, wait_until
 from protocols import use
+
+from batchrun.executors.channel import framed, read_frame
+from batchrun.executors.ray import direct
 
 on_ray = pytest.mark.xdist_group("ray")
 RAY = pytest.param("ray", marks=on_ray)
@@ -231,12 +235,14 @@ def waiting(ctx):
 
 
 @everywhere
-def test_a_kill_and_then_a_signal_lose_nothing_and_leave_no_worker(project, executor):
+def test_a_kill_and_then_a_signal_lose_nothing_and_leave_no_worker(project, executor, monkeypatch):
     names = ["done", "acting", "stepping", "waiting"]
     set_up(project, executor, names, HELD, limits={"concurrency": 2})
     project.kill_when(lambda: pids(project) and "pay" in project.ran())
     wait_until(lambda: not any(map(is_alive, pids(project))))
 
+    # Under Ray, this half of the test sends its calls through Ray itself.
+    monkeypatch.setenv("BATCHRUN_RAY_DIRECT", "0")
     process = project.start("resume", "--concurrency", 1)
     wait_until(lambda: project.ran()["stepping"] == 2 and len(pids(project)) == 2)
     process.send_signal(signal.SIGTERM)
@@ -265,9 +271,12 @@ def test_ray_ships_only_code_fills_the_cluster_and_survives_a_node(project, clus
     project.code("""
     def task(row, ctx):
         from pathlib import Path
-        import lib.helper
+        import lib.helper, subprocess
 
         def work():
+            if os.environ["NODE"] == "other":
+                hidden = subprocess.Popen(["sleep", "300"], env={}, start_new_session=True)
+                Path(f"{hidden.pid}.pid").touch()
             ran(f"{os.environ['NODE']}:{row['id']}")
             hold()
 
@@ -287,10 +296,15 @@ def test_ray_ships_only_code_fills_the_cluster_and_survives_a_node(project, clus
         wait_until(lambda: len(project.ran()) == HEAD_CPUS + 2)
     finally:
         other.kill()
-    wait_until(lambda: project.ran().total() == HEAD_CPUS + 3)
+    # The run is still on, so it is the node that has ended these.
+    hidden = [path.stem for path in project.folder.glob("*.pid")]
+    wait_until(lambda: project.ran().total() == HEAD_CPUS + 3 and not any(map(is_alive, hidden)))
     project.write("go", "")
-    summary = json.loads(process.communicate()[0])
+    printed, said = process.communicate()
+    summary = json.loads(printed)
 
+    assert len(hidden) == 2
+    assert "no direct connection" not in said
     assert nonzero(summary["counts"]) == {"succeeded": HEAD_CPUS, "retried": 1, "failed": 1}
     assert sum(name.startswith("other") for name in project.ran()) == 2
     assert project.ran().total() == HEAD_CPUS + 3
@@ -299,6 +313,42 @@ def test_ray_ships_only_code_fills_the_cluster_and_survives_a_node(project, clus
     for folder, names in found:
         assert names == ["helper.py", "tasks.py"]
         wait_until(lambda folder=folder: not os.path.exists(folder))
+
+
+def test_a_direct_connection_needs_both_passwords():
+    received = []
+
+    async def exchange(number, message):
+        received.append((number, message))
+        return b"reply"
+
+    async def call(address):
+        reader, writer = await direct.connect(address, 7)
+        writer.write(framed(b"call"))
+        reply = await read_frame(reader)
+        writer.close()
+        return reply
+
+    async def main():
+        server, address = await direct.listen("127.0.0.1", exchange)
+        async with server:
+            with pytest.raises(EOFError):
+                await call(address._replace(client_password=bytes(32)))
+            with pytest.raises(PermissionError):
+                await call(address._replace(server_password=bytes(32)))
+            assert await call(address) == b"reply"
+
+    asyncio.run(main())
+    assert received == [(7, b"call")]
+
+
+@pytest.mark.parametrize(
+    ("address", "tls", "allowed"),
+    [("head:6379", "0", True), ("head:6379", "1", False), ("ray://head:1", "0", False)],
+)
+def test_rows_never_bypass_rays_encryption_or_its_client(monkeypatch, address, tls, allowed):
+    monkeypatch.setenv("RAY_USE_TLS", tls)
+    assert direct.is_allowed(address) == allowed
 
 
 def descendants(pid):

@@ -6,6 +6,7 @@ cluster. None of that may happen to the process that writes the checkpoint.
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -16,8 +17,9 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -27,11 +29,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ... import __version__
 from ...errors import Failure, UsageError
 from ..channel import Channel, framed, read_frame
+from . import direct
 from .cluster import CLOSING_TIME, DriverSettings, no_cluster
 from .node import Supervisor
 
 # Ray takes a while to notice that a node is dead, so one that has just failed goes last for this long.
 AVOIDING_TIME = 60.0
+# How long the reply that names a dead worker's cause of death is waited for.
+LAST_REPLY_TIME = 10.0
 
 
 def leave_out_dashboard() -> None:
@@ -62,13 +67,24 @@ def _problem(version: Any) -> str | None:
     return None if found == __version__ else f"has batchrun {found}"
 
 
+@dataclass
+class _Node:
+    host: str
+    # Ray's handle to the node's Supervisor.
+    supervisor: Any
+    # Ray's future of where that listens. None if messages go through Ray.
+    direct_address: Any = None
+
+
 class _Nodes:
     """The nodes that have CPUs, and the supervisor on each."""
 
     def __init__(self, settings: DriverSettings) -> None:
         self._supervisor_class: Any = ray.remote(Supervisor)
         self._supervisor_arguments = ray.put(settings.files), settings.current_folder, settings.mark
-        self._supervisors: dict[str, Any] = {}
+        self._may_connect_directly = direct.is_allowed(settings.address)
+        # These three are by node id.
+        self._in_use: dict[str, _Node] = {}
         self._workers: Counter[str] = Counter()
         self._failed_at: dict[str, float] = {}
 
@@ -78,7 +94,7 @@ class _Nodes:
 
     def check(self) -> int:
         """Returns how many CPUs there are."""
-        answers = [(node, self._supervisor(node["NodeID"]).version.remote()) for node in self.living()]
+        answers = [(node, self._use(node).supervisor.version.remote()) for node in self.living()]
         problems = {node["NodeID"]: _problem(answer) for node, answer in answers}
         # Asked again, because a node that had just died was still listed.
         if not (nodes := self.living()):
@@ -91,21 +107,26 @@ class _Nodes:
                 )
         return max(1, int(sum(node["Resources"]["CPU"] for node in nodes)))
 
-    def _supervisor(self, node_id: str) -> Any:
-        if node_id not in self._supervisors:
+    def _use(self, listed: dict[str, Any]) -> _Node:
+        """`listed` is one of `living()`. Its supervisor is started unless it has one."""
+        node_id = listed["NodeID"]
+        if node_id not in self._in_use:
             # Ray must repeat nothing: only the job's policy knows what is safe to.
-            self._supervisors[node_id] = self._supervisor_class.options(
+            supervisor = self._supervisor_class.options(
                 num_cpus=0,
                 max_restarts=0,
                 max_task_retries=0,
                 max_concurrency=100_000,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             ).remote(*self._supervisor_arguments)
-        return self._supervisors[node_id]
+            node = self._in_use[node_id] = _Node(listed["NodeManagerAddress"], supervisor)
+            if self._may_connect_directly:
+                node.direct_address = supervisor.listen.remote(node.host)
+        return self._in_use[node_id]
 
     @contextlib.contextmanager
-    def place(self, nodes: list[dict[str, Any]]) -> Iterator[Any]:
-        """The supervisor with the most room, for as long as one worker lives."""
+    def place(self, nodes: list[dict[str, Any]]) -> Iterator[_Node]:
+        """The node with the most room, for as long as one worker lives."""
 
         def load(node: dict[str, Any]) -> tuple[bool, float]:
             has_just_failed = (
@@ -113,15 +134,15 @@ class _Nodes:
             )
             return has_just_failed, (self._workers[node["NodeID"]] + 1) / node["Resources"]["CPU"]
 
-        node_id = min(nodes, key=load)["NodeID"]
-        supervisor = self._supervisor(node_id)
+        listed = min(nodes, key=load)
+        node_id, node = listed["NodeID"], self._use(listed)
         self._workers[node_id] += 1
         try:
-            yield supervisor
+            yield node
         except RayError:
             self._failed_at[node_id] = time.monotonic()
-            if self._supervisors.get(node_id) is supervisor:
-                del self._supervisors[node_id]
+            if self._in_use.get(node_id) is node:
+                del self._in_use[node_id]
             raise
         finally:
             self._workers[node_id] -= 1
@@ -152,10 +173,10 @@ class _Relays:
             if not (nodes := await asyncio.to_thread(self._nodes.living)):
                 refusal = Failure("Fatal", "the Ray cluster has no node with a CPU left. Add one.")
             else:
-                with self._nodes.place(nodes) as supervisor:
+                with self._nodes.place(nodes) as node:
                     number = next(self._numbers)
-                    if not (refusal := await supervisor.start.remote(number)):
-                        return await self._attend(supervisor, number, reader, writer)
+                    if not (refusal := await node.supervisor.start.remote(number)):
+                        return await self._serve_worker(node, number, reader, writer)
             await read_frame(reader)
             writer.write(framed(pickle.dumps(refusal)))
         except (RayError, EOFError, ConnectionError):
@@ -164,32 +185,70 @@ class _Relays:
             writer.close()
             del self._open[asyncio.current_task()]
 
-    async def _attend(
-        self, supervisor: Any, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    async def _serve_worker(
+        self, node: _Node, number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        """Pass messages on until the run closes the connection or the worker is lost, and then kill that."""
+
         async def answer(request: bytes) -> None:
             try:
-                writer.write(framed(await supervisor.exchange.remote(number, request)))
-            except RayError:
+                if reply := await exchange(request):
+                    writer.write(framed(reply))
+            except (RayError, EOFError, OSError):
                 reader.set_exception(EOFError())
-                raise
 
-        printing = asyncio.create_task(self._pass_on_prints(supervisor, number))
-        printing.add_done_callback(lambda _: reader.set_exception(EOFError()))
-        answering = None
-        # It reads on during a call, because the run ends one by closing the connection.
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                answering = asyncio.create_task(answer(await read_frame(reader)))
-        ends = filter(None, [supervisor.end.remote(number), answering])
-        outcomes = await asyncio.gather(*ends, return_exceptions=True)
+        async with self._connected(node, number) as exchange:
+            printing = asyncio.create_task(self._pass_on_prints(node, number))
+            printing.add_done_callback(lambda _: reader.set_exception(EOFError()))
+            answering = None
+            # It reads on during a call, because the run ends one by closing the connection.
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    answering = asyncio.create_task(answer(await read_frame(reader)))
+            await node.supervisor.end.remote(number)
+            # If the worker died by itself, the last reply says how.
+            if answering:
+                await asyncio.wait([answering], timeout=LAST_REPLY_TIME)
         writer.close()
-        for outcome in [*outcomes, *await asyncio.gather(printing, return_exceptions=True)]:
-            if isinstance(outcome, RayError):
-                raise outcome
+        await printing
 
-    async def _pass_on_prints(self, supervisor: Any, number: int) -> None:
-        while chunk := await supervisor.prints.remote(number):
+    @contextlib.asynccontextmanager
+    async def _connected(
+        self, node: _Node, number: int
+    ) -> AsyncIterator[Callable[[bytes], Awaitable[bytes]]]:
+        """Gives a function that sends the worker a message and returns its reply."""
+        if not (streams := await self._connect_directly(node, number)):
+            yield functools.partial(node.supervisor.exchange.remote, number)
+            return
+        reader, writer = streams
+
+        async def exchange(message: bytes) -> bytes:
+            writer.write(framed(message))
+            return await read_frame(reader)
+
+        try:
+            yield exchange
+        finally:
+            writer.transport.abort()
+
+    async def _connect_directly(self, node: _Node, number: int) -> direct.Streams | None:
+        if node.direct_address is None:
+            return None
+        if address := await node.direct_address:
+            with contextlib.suppress(EOFError, OSError):
+                return await direct.connect(address, number)
+        # This raises if the node is lost, which is no firewall's doing.
+        await node.supervisor.version.remote()
+        if node.direct_address is not None:
+            node.direct_address = None
+            note = (
+                f"The Ray node {node.host} takes no direct connection, so its calls go through Ray, slowly.\n"
+            )
+            self._printer.submit(self._print, note.encode())
+        return None
+
+    async def _pass_on_prints(self, node: _Node, number: int) -> None:
+        while chunk := await node.supervisor.prints.remote(number):
             await asyncio.get_running_loop().run_in_executor(self._printer, self._print, chunk)
 
     def _print(self, chunk: bytes) -> None:

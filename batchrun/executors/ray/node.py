@@ -4,6 +4,7 @@ So a worker's death is its row's doing, and the actor's never is.
 """
 
 import asyncio
+import contextlib
 import os
 import pickle
 import subprocess
@@ -17,16 +18,10 @@ from ...marks import MARKS_PER_RUN
 from ..children import Children
 from ..processes import Died, LocalWorker, cannot_start
 from ..worker import MIRROR_VARIABLE
+from . import direct
 from .code_files import unpack
 
 _OUTPUT_CHUNK = 1 << 20
-# Removes the job's code once the actor is dead. It forks because Ray kills an actor's own children.
-_CLEANER = """
-import os, shutil, sys
-if not os.fork():
-    sys.stdin.read()
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
-"""
 
 
 class Supervisor:
@@ -36,13 +31,17 @@ class Supervisor:
         self._outputs: dict[int, asyncio.StreamReader] = {}
         self._folder, self._environment = current_folder, dict(os.environb)
         self._started = Children(mark)
+        self._cleaner: subprocess.Popen[bytes] | None = None
         if files is None:
             return
         mirror = tempfile.mkdtemp(prefix="batchrun-code-")
         self._environment[MIRROR_VARIABLE.encode()] = os.fsencode(mirror)
+        owner = self._started.owner
+        numbers = map(str, (owner.pid, owner.started, owner.session))
         self._cleaner = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _CLEANER, mirror],
+            [sys.executable, "-P", "-m", f"{__package__}.cleaner", mirror, *numbers],
             stdin=subprocess.PIPE,
+            bufsize=0,
             start_new_session=True,
         )
         unpack(files, Path(mirror))
@@ -52,13 +51,20 @@ class Supervisor:
     async def version(self) -> str:
         return __version__
 
+    async def listen(self, host: str) -> direct.Address | None:
+        """Accept direct connections, if this node lets it."""
+        try:
+            self._server, address = await direct.listen(host, self.exchange)
+        except OSError:
+            return None
+        return address
+
     async def start(self, number: int) -> Failure | None:
-        # The run gives out its marks from the first up, and may be on this node too.
-        mark = self._started.mark + MARKS_PER_RUN - 1 - number
+        self._tell_cleaner("started", number)
         try:
             worker = self._workers[number] = LocalWorker(
                 self._started,
-                mark,
+                self._mark_of(number),
                 self._environment,
                 cwd=self._folder,
                 stdout=subprocess.PIPE,
@@ -73,7 +79,7 @@ class Supervisor:
         return None
 
     async def exchange(self, number: int, message: bytes) -> bytes:
-        if not (worker := self._workers.get(number)):  # `end` has overtaken a large message
+        if not (worker := self._workers.get(number)):  # `end` has overtaken this message
             return b""
         try:
             return await worker.exchange(message)
@@ -93,3 +99,13 @@ class Supervisor:
     async def end(self, number: int) -> None:
         if worker := self._workers.pop(number, None):
             await worker.interrupt()
+            self._tell_cleaner("ended", number)
+
+    def _mark_of(self, number: int) -> int:
+        # The run gives out its marks from the first up, and may be on this node too.
+        return self._started.mark + MARKS_PER_RUN - 1 - number
+
+    def _tell_cleaner(self, event: str, number: int) -> None:
+        if self._cleaner and self._cleaner.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._cleaner.stdin.write(f"{event} {self._mark_of(number)}\n".encode())
