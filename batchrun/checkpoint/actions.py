@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import hashlib
 import itertools
 import math
 from typing import NamedTuple
@@ -85,25 +84,6 @@ def _put(table: str, fields: tuple[str, ...]) -> str:
 
 PUT_IDENTITY = _put("identities", Identity._fields)
 PUT_ACTION = _put("actions", Action._fields)
-
-
-def idempotency_key_from(*words: str) -> str:
-    return hashlib.sha256("\0".join(words).encode()).hexdigest()[:32]
-
-
-def content_idempotency_key(job: str, scope: str, digest: bytes, occurrence: int) -> str:
-    """For a row that is known by its content. Format 1 gave every row this one."""
-    return idempotency_key_from(job, scope, str(occurrence), digest.hex())
-
-
-def row_idempotency_key(job: str, scope: str, key: str | None, digest: bytes, occurrence: int) -> str:
-    if key is None:
-        return content_idempotency_key(job, scope, digest, occurrence)
-    return idempotency_key_from(job, scope, "key", key)
-
-
-def step_idempotency_key(row_key: str, step_name: str) -> str:
-    return row_key if step_name == "task" else idempotency_key_from(row_key, step_name)
 
 
 def has_acted(db: Checkpoint, scope: str) -> bool:

@@ -15,8 +15,11 @@ from .schema import FORMAT_VERSION, create_missing
 # The first with RETURNING.
 OLDEST_SQLITE = (3, 35)
 # The fault of the file or the disk; any other error of SQLite's is a bug of ours.
-_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
-_MISHAPS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY", "SQLITE_PERM")
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_CANNOT_WRITE = (
+    *(sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY),
+    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PERM),
+)
 
 
 class Checkpoint(sqlite3.Connection):
@@ -61,7 +64,7 @@ class Checkpoint(sqlite3.Connection):
             self.execute("COMMIT")
         except BaseException as error:
             self.rollback()
-            if _error_name(error).startswith(_MISHAPS):
+            if _error_code(error) in _CANNOT_WRITE:
                 raise WriteError(f"{self.path} cannot be written: {error}.") from None
             raise
 
@@ -166,17 +169,20 @@ def _explaining_errors(path: Path) -> Iterator[None]:
     except UnicodeEncodeError as error:  # from an argument, such as a key
         raise UsageError(f"{error.object!a:.200} has characters that are no text. Type it again.") from None
     except sqlite3.DatabaseError as error:
-        if str(error).startswith("Could not decode to UTF-8"):
+        # Python's sqlite3 raises this one by itself, and so with no code, for text that is not UTF-8.
+        if isinstance(error, sqlite3.OperationalError) and _error_code(error) is None:
             raise _damaged(path, "a stored value is not text") from None
-        if _error_name(error).startswith(_DAMAGE):
+        if _error_code(error) in _DAMAGE:
             raise _damaged(path, str(error)) from None
-        if _error_name(error).startswith(_MISHAPS):
+        if _error_code(error) in _CANNOT_WRITE:
             raise WriteError(f"{path} cannot be used: {error}.") from None
         raise
 
 
-def _error_name(error: BaseException) -> str:
-    return getattr(error, "sqlite_errorname", "")
+def _error_code(error: BaseException) -> int | None:
+    """SQLite's primary code, which is the low byte of its extended one."""
+    code: int | None = getattr(error, "sqlite_errorcode", None)
+    return None if code is None else code & 0xFF
 
 
 def _damaged(path: Path, reason: str) -> UsageError:

@@ -17,12 +17,11 @@ from ..layout import Layout
 from ..sources.likeness import by_column, plain_spelling
 from .batches import StoredBatch
 from .database import Checkpoint
+from .keys import CONTENT_KEY
 
 # The names of a row's columns.
 Shape = frozenset[str]
 _MOST_SHAPES = 4
-# What names a row of an input that has no key.
-CONTENT_KEY = "lower(hex(substr(digest, 1, 6))) || iif(occurrence > 1, '-' || occurrence, '')"
 STAGED_KEY = f"coalesce(key, {CONTENT_KEY})"
 
 

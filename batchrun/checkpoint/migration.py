@@ -1,31 +1,28 @@
-"""Bring a checkpoint of an earlier release to today's format."""
+"""Bring a checkpoint of an earlier release to today's format.
 
+`transform` and `add_column` would leave a table without the comments that explain its columns. So a table
+that has changed is made anew from schema.py, and is then the same as in a new checkpoint.
+"""
+
+import sqlite3
 from typing import Any
 
 from sqlite_utils import Database
 
 from .. import jsontext
-from .actions import (
-    PUT_ACTION,
-    Action,
-    ActionState,
-    content_idempotency_key,
-    step_idempotency_key,
-)
-from .database import Checkpoint
-from .input_rows import CONTENT_KEY
+from .keys import CONTENT_KEY, content_idempotency_key, step_idempotency_key
 from .schema import create_missing
 
 # The tables whose columns are not those of format 1. Each is made anew, and keeps the columns that it had.
 _RESHAPED = ("tasks", "lineages", "batches", "runs", "steps", "submitted")
 
 
-def from_format_1(checkpoint: Checkpoint, job_name: str) -> None:
+def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
     db = Database(checkpoint, execute_plugins=False)
     # Otherwise the references in other tables would follow a table that is set aside.
     db.execute("PRAGMA legacy_alter_table = ON")
-    for index in ("actions", "submitted_by_token"):
-        db.execute(f"DROP INDEX {index}")
+    db.table("steps").drop_index("actions")
+    db.table("submitted").drop_index("submitted_by_token")
     db.table("_sqlite_migrations").drop(ignore=True)
     for name in _RESHAPED:
         db.rename_table(name, f"old_{name}")
@@ -42,10 +39,9 @@ def from_format_1(checkpoint: Checkpoint, job_name: str) -> None:
 
 
 def _describe_batches(db: Database) -> None:
-    db.execute(
-        """UPDATE lineages SET is_open_redo = 1 WHERE id IN (SELECT id FROM old_lineages WHERE is_redo)
-        AND id NOT IN (SELECT lineage_id FROM batches WHERE state = 'complete')"""
-    )
+    is_open_redo = "is_redo AND id NOT IN (SELECT lineage_id FROM batches WHERE state = 'complete')"
+    for lineage in db.table("old_lineages").rows_where(is_open_redo):
+        db.table("lineages").update(lineage["id"], {"is_open_redo": True})
     db.execute(
         """UPDATE batches SET version = coalesce(
             (SELECT version FROM results WHERE batch_id = batches.id AND version IS NOT NULL
@@ -62,11 +58,11 @@ def _describe_batches(db: Database) -> None:
     ]
     if sources and sources[-1]["file"]:
         db.table("owner").insert({"file": sources[-1]["file"]})
-    for model in filter(None, map(_model_in, sources)):
-        db.execute(
-            """UPDATE tasks SET model = ? WHERE json_extract(parts, '$."task.model"') = ?""",
-            [model, jsontext.digest(model)],
-        )
+    # Format 1 kept only the digest of a task's model.
+    models = {jsontext.digest(model): model for model in map(_model_in, sources) if model}
+    for task in db.table("old_tasks").rows:
+        model = models.get(jsontext.loads(task["parts"]).get("task.model"))
+        db.table("tasks").update(task["version"], {"model": model})
 
 
 def _model_in(source: dict[str, Any]) -> str | None:
@@ -76,19 +72,18 @@ def _model_in(source: dict[str, Any]) -> str | None:
 
 def _move_actions(db: Database, job_name: str) -> None:
     """Give an identity to each row that has acted, or whose code may have been given an idempotency key."""
-    db.conn.create_function(
-        "content_idempotency_key", 3, lambda *content: content_idempotency_key(job_name, *content)
-    )
+    db.register_function(content_idempotency_key)
     db.execute(
         f"""CREATE TEMP TABLE old_rows AS
         SELECT w.id AS work_id, l.name AS scope, content_id, occurrence, digest,
             nullif(coalesce(i.key, pruned_key), {CONTENT_KEY}) AS key,
-            content_idempotency_key(l.name, digest, occurrence) AS idempotency_key,
+            content_idempotency_key(?, l.name, digest, occurrence) AS idempotency_key,
             w.id IN (SELECT work_id FROM old_steps WHERE work_key IS NOT NULL) AS has_actions
         FROM work w JOIN lineages l ON l.id = lineage_id JOIN contents c ON c.id = content_id
         LEFT JOIN (SELECT work_id, key, max(batch_id) FROM items GROUP BY work_id) i ON i.work_id = w.id
         WHERE occurrence IS NOT NULL AND (has_actions OR EXISTS (
-            SELECT 1 FROM tasks WHERE parts LIKE '%.python"%' OR parts LIKE '%.command"%'))"""
+            SELECT 1 FROM tasks WHERE parts LIKE '%.python"%' OR parts LIKE '%.command"%'))""",
+        [job_name],
     )
     # With no key, a row's idempotency key is still made from its content. With one, its latest is kept.
     db.execute(
@@ -108,24 +103,34 @@ def _move_actions(db: Database, job_name: str) -> None:
                 (SELECT id FROM identities i WHERE (i.scope, i.key) = (r.scope, r.key))) AS identity_id
         FROM old_steps s JOIN old_rows r USING (work_id) WHERE work_key IS NOT NULL"""
     )
-    db.conn.executemany(PUT_ACTION, map(_action_from, found))
+    db.table("actions").insert_all(map(_action_from, found))
     db.execute("DROP TABLE temp.old_rows")
 
 
-def _action_from(step: dict[str, Any]) -> Action:
+def _action_from(step: dict[str, Any]) -> dict[str, Any]:
     name = step_name = step["name"].removesuffix("!")
     arguments_digest, occurrence = "", "1"
     if step["kind"] in ("tool", "code"):
         name, arguments_digest, occurrence = step_name.rsplit(":", 2)
-    return Action(
-        **{field: step[field] for field in ("id", "identity_id", "work_id", "at", "kind", "label", "row")},
-        **{field: step[field] for field in ("input", "output", "fallback")},
-        name=name,
-        arguments_digest=arguments_digest,
-        occurrence=int(occurrence),
-        state=ActionState(step["state"]),
-        idempotency_key=step_idempotency_key(step["work_key"], step_name),
-        row_idempotency_key=step["work_key"],
-        row_digest=step["digest"],
-        rests_on=step["basis"],
+    kept = (
+        "id",
+        "identity_id",
+        "work_id",
+        "at",
+        "kind",
+        "label",
+        "state",
+        "row",
+        "input",
+        "output",
+        "fallback",
     )
+    return {column: step[column] for column in kept} | {
+        "name": name,
+        "arguments_digest": arguments_digest,
+        "occurrence": int(occurrence),
+        "idempotency_key": step_idempotency_key(step["work_key"], step_name),
+        "row_idempotency_key": step["work_key"],
+        "row_digest": step["digest"],
+        "rests_on": step["basis"],
+    }

@@ -9,6 +9,7 @@ from ..checkpoint import actions, calls, submissions, versions
 from ..checkpoint.actions import Action, ActionState, ActionStore, Identity
 from ..checkpoint.calls import Asker
 from ..checkpoint.database import Checkpoint
+from ..checkpoint.keys import row_idempotency_key, step_idempotency_key
 from ..job.resolve import parts_of
 from ..tasks.sequence import SequenceTask
 from .plan import Plan
@@ -57,7 +58,7 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
             if output is None or name not in marked:
                 continue
             key = None if row.key_column is None else row.key
-            row_key = actions.row_idempotency_key(plan.job.name, row.scope, key, row.digest, row.occurrence)
+            row_key = row_idempotency_key(plan.job.name, row.scope, key, row.digest, row.occurrence)
             identity = Identity(
                 next(store.identity_ids),
                 row.scope,
@@ -76,7 +77,7 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
                 work_id=row.work_id,
                 at=row.finished_at or time.time(),
                 state=ActionState.DONE,
-                idempotency_key=actions.step_idempotency_key(row_key, name),
+                idempotency_key=step_idempotency_key(row_key, name),
                 row_idempotency_key=row_key,
                 row=row.input,
                 row_digest=row.digest,

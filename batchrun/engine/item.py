@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
-from ..checkpoint.actions import step_idempotency_key
 from ..checkpoint.calls import Asker
 from ..checkpoint.journal import Event, Spent
+from ..checkpoint.keys import step_idempotency_key
 from ..checkpoint.queue import QueuedItem
 from ..checkpoint.submissions import Mailed
 from ..errors import Failure

@@ -12,11 +12,9 @@ from ..checkpoint.actions import (
     ActionState,
     ActionStore,
     Identity,
-    idempotency_key_from,
-    row_idempotency_key,
-    step_idempotency_key,
 )
 from ..checkpoint.journal import Journal
+from ..checkpoint.keys import idempotency_key_from, row_idempotency_key, step_idempotency_key
 from ..checkpoint.queue import QueuedItem
 from ..errors import Failure
 from ..job.settings import OnChange
