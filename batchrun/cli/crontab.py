@@ -65,7 +65,7 @@ def crontab_line(
     script = Path(sys.executable).with_name("batchrun")
     program = [str(script)] if script.is_file() else [sys.executable, "-m", "batchrun"]
     homes = [home for home in dict.fromkeys(_program_homes(job)) if home not in _CRONS_PATH]
-    search = f"PATH={shlex.quote(':'.join([*homes, *_CRONS_PATH]))} " * bool(homes)
+    search = f"PATH={shlex.quote(':'.join([*homes, *_CRONS_PATH]))} " if homes else ""
     command = (
         f"cd {shlex.quote(os.getcwd())} && {search}{shlex.join([*program, 'run', *arguments])} >> "
         f"{shlex.quote(str(log))} 2>&1"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from ..errors import UsageError
+from ..events import STATUSES
 from . import options
 from .process import say, say_json
 
@@ -109,7 +110,8 @@ def show(key: str, batch: str | None, state: str | None, as_json: bool) -> None:
     batchrun show T-1041
     """
     from ..checkpoint.history import History
-    from ..review.story import story_of, tell
+    from ..review.story import story_of
+    from .story import story_lines
 
     with _opened(batch, state) as (_, db, stored):
         history = History(db, stored)
@@ -122,7 +124,7 @@ def show(key: str, batch: str | None, state: str | None, as_json: bool) -> None:
     if as_json:
         say_json(stories[0] | ({"repeats": stories[1:]} if stories[1:] else {}))
     else:
-        say(line for story in stories for line in tell(story))
+        say(line for story in stories for line in story_lines(story))
 
 
 def write_results(
@@ -163,11 +165,7 @@ def write_results(
 @click.option(
     "--format", type=click.Choice(["csv", "tsv", "jsonl"]), help="For stdout. Default: like the input."
 )
-@click.option(
-    "--status",
-    type=click.Choice(["pending", "succeeded", "retried", "failed", "skipped"]),
-    help="Only items with this status.",
-)
+@click.option("--status", type=click.Choice(STATUSES), help="Only items with this status.")
 @options.exact
 @options.state
 def export(

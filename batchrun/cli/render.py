@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.folder import find_state, jobs_in
 from ..errors import PERSON_TYPES, UsageError
-from ..events import STATUSES
+from ..events import STATUSES, EventKind
 from ..exports import escape_notes
 from ..job.values import show_duration
 from ..review.provenance import task_lines
-from ..review.story import tell
 from ..review.summary import Summary
 from ..text import count_list, dollars, one_line, plural, usage_text
+from .story import story_lines
 
 if TYPE_CHECKING:
     from ..engine.rehearsal import Rehearsal
@@ -25,12 +25,12 @@ CAUSES_LISTED = 20
 # A plain `retry` would change nothing for these.
 _NOT_RETRIED = {"BadRow", *PERSON_TYPES}
 _EVENT_NAMES = {
-    "retry": "retries",
-    "throttle": "rate-limited calls",
-    "pace": "changes of pace",
-    "outage": "calls into an outage",
-    "breaker": "breaker changes",
-    "fallback": "fallback results",
+    EventKind.RETRY: "retries",
+    EventKind.THROTTLE: "rate-limited calls",
+    EventKind.PACE: "changes of pace",
+    EventKind.OUTAGE: "calls into an outage",
+    EventKind.BREAKER: "breaker changes",
+    EventKind.FALLBACK: "fallback results",
 }
 
 
@@ -103,9 +103,9 @@ def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
     for kind, name in _EVENT_NAMES.items():
         if types := events.get(kind):
             detail = ", ".join(f"{error} {count:,}" for error, count in types.items())
-            yield f"{name}: {sum(types.values()):,}" + (
-                f" ({detail})" if kind in ("retry", "outage", "fallback") else ""
-            )
+            total = f"{name}: {sum(types.values()):,}"
+            has_cause = kind in (EventKind.RETRY, EventKind.OUTAGE, EventKind.FALLBACK)
+            yield f"{total} ({detail})" if has_cause else total
 
 
 def next_steps(summary: Summary) -> list[tuple[str, str]]:
@@ -116,12 +116,8 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     if counts["failed"]:
         steps.append((_command(summary, "failures"), "see why"))
         if any(error["type"] not in _NOT_RETRIED for error in summary["errors"]):
-            steps.append(
-                (
-                    _command(summary, "retry"),
-                    "run the failed rows again" + " and go on" * bool(counts["pending"]),
-                )
-            )
+            rest = " and go on" if counts["pending"] else ""
+            steps.append((_command(summary, "retry"), f"run the failed rows again{rest}"))
     if summary["stop_reason"] == "failure_rate":
         steps.append((_command(summary, "resume"), "go on, but stop again if as many fail"))
         steps.append(
@@ -153,14 +149,13 @@ def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[st
             )
             steps.append(_command(summary, "retry", then=("--error", "Repeat")) + "  # act again on them all")
         if cause["type"] not in _NOT_RETRIED:
-            is_whole_type = sum(other["type"] == cause["type"] for other in causes) == 1
+            is_whole_type = [other["type"] for other in causes].count(cause["type"]) == 1
             choice = ("--error", cause["type"]) if is_whole_type else ("--cause", cause["id"])
             steps.append(_command(summary, "retry", then=choice))
         yield from _labelled("Next", steps)
     if causes:
-        rest = f"{plural(len(causes) - CAUSES_LISTED, 'rarer cause')} not shown. " * (
-            len(causes) > CAUSES_LISTED
-        )
+        rarer = causes[CAUSES_LISTED:]
+        rest = f"{plural(len(rarer), 'rarer cause')} not shown. " if rarer else ""
         path = _near(summary["files"]["failures"])
         yield f"\n{rest}Every failed row: {path}"
         if any(cause["type"] not in PERSON_TYPES for cause in causes):
@@ -210,7 +205,8 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
     )
     policy = []
     for rule in forecast["policy"]:
-        policy += [rule["when"] + f" [{rule['rule']}]" * (rule["rule"] != "default"), f"    {rule['action']}"]
+        name = "" if rule["rule"] == "default" else f" [{rule['rule']}]"
+        policy += [rule["when"] + name, f"    {rule['action']}"]
     if not forecast["idempotent"]:
         policy += [
             "An action that is cut off or ends in a timeout, reset or 5xx",
@@ -224,7 +220,8 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
     else:
         judged = f"among the last {stop['window']} items, or sooner where chance cannot explain it"
     stops = [f"above {stop['failure_rate'] * 100:g}% failed, {judged}"]
-    stops += [f"at {stop['max_failures']} failures"] * bool(stop["max_failures"])
+    if stop["max_failures"]:
+        stops.append(f"at {stop['max_failures']} failures")
     yield from _labelled("Stop", [*stops, f"after {show_duration(forecast['breaker']['give_up'])} of outage"])
     given = [
         f"concurrency {limits['concurrency'] or 'auto'}",
@@ -246,8 +243,11 @@ def _call_lines(calls: dict[str, int]) -> list[str]:
 
 
 def _part_lines(part: dict[str, Any]) -> Iterator[str]:
-    facts = ["optional"] * part["optional"] + ["never repeated"] * (not part["idempotent"])
-    facts += [f"falls back on {', then '.join(part['fallbacks'])}"] * bool(part["fallbacks"])
+    facts = ["optional"] if part["optional"] else []
+    if not part["idempotent"]:
+        facts.append("never repeated")
+    if part["fallbacks"]:
+        facts.append(f"falls back on {', then '.join(part['fallbacks'])}")
     yield ": ".join(filter(None, [part["name"], ", ".join(facts)]))
     yield from (f"    {rule['when']}: {rule['action']}" for rule in part["policy"])
 
@@ -255,7 +255,7 @@ def _part_lines(part: dict[str, Any]) -> Iterator[str]:
 def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:
     yield from rehearsal.summary["input_notes"]
     for story in rehearsal.stories:
-        yield from tell(story, brief=True)
+        yield from story_lines(story, brief=True)
         yield ""
     if stop_message := rehearsal.summary["stop_message"]:
         yield f"A run would stop here. {stop_message}"

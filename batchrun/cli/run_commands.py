@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from ..api import Batch
 
 
-def _exit_code(summary: dict[str, Any]) -> int:
-    return 3 if summary["state"] == "stopped" else 1 if summary["counts"]["failed"] else 0
+def _exit_code(summary: dict[str, Any], has_failures: bool) -> int:
+    if summary["state"] == "stopped":
+        return 3
+    return 1 if has_failures else 0
 
 
 def _carry_out(
@@ -40,7 +42,7 @@ def _carry_out(
     claim_process()
     try:
         batch = work(*arguments, output=None if output == "-" else output, progress=not quiet, **flags)
-        code = _exit_code(batch.summary)
+        code = _exit_code(batch.summary, batch.counts["failed"] > 0)
     except (KeyboardInterrupt, WriteError) as error:
         if not isinstance(error, KeyboardInterrupt) or not getattr(error, "batch", None):
             if as_json:
@@ -190,7 +192,7 @@ def resolve(
     say([*resolved.notes, *render.summary_lines(summary)], sys.stderr)
     if as_json:
         say_json(summary)
-    return int(summary["counts"]["failed"] > 0)
+    return 1 if summary["counts"]["failed"] else 0
 
 
 @click.command("try")
@@ -235,11 +237,7 @@ def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, 
         )
     else:
         say(render.rehearsal_lines(rehearsal), stdout)
-    return (
-        3
-        if rehearsal.summary["state"] == "stopped"
-        else int(any(story["status"] == "failed" for story in rehearsal.stories))
-    )
+    return _exit_code(rehearsal.summary, any(story["status"] == "failed" for story in rehearsal.stories))
 
 
 COMMANDS = (run, resume, retry, resolve, try_)

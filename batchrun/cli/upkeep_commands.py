@@ -56,7 +56,7 @@ def prune(job: str | None, older_than: str | None, keep: int | None, dry_run: bo
         say_json([entry._asdict() for entry in pruned])
         return
     for entry in pruned:
-        count = f"{len(entry.removed):,} batch{'es' * (len(entry.removed) != 1)}"
+        count = "1 batch" if len(entry.removed) == 1 else f"{len(entry.removed):,} batches"
         done = (
             f"would remove {count}"
             if dry_run

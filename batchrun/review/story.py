@@ -1,20 +1,16 @@
-"""What happened to one item."""
+"""What happened to one item, as `show --json` gives it. narrative.py puts it into words."""
 
-from collections.abc import Iterator
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
-from ..job.values import show_duration
-from ..policy.suggestions import suggestion
-from ..text import one_line, plural, timestamp, usage_text
-from .conversation import conversation, step_lines
-from .provenance import task_text
+from ..checkpoint.actions import Action, ActionState
+from ..text import timestamp
 
 if TYPE_CHECKING:
     from ..checkpoint.history import History
 
 Story = dict[str, Any]
+Record = dict[str, Any]
 
 
 def _public(event: dict[str, Any]) -> dict[str, Any]:
@@ -39,53 +35,36 @@ def story_of(history: "History", item: dict[str, Any]) -> Story:
             "cached": item["cached_tokens"],
         },
         "cost_usd": item["cost_usd"],
-        "steps": conversation(item, history.steps(item), history.actions(item)),
+        "steps": _steps(item, history.steps(item), history.actions(item)),
         "events": [_public(event) for event in history.events(item)],
         "model": task and task.model,
         "task": task and task.task,
     }
 
 
-def tell(story: Story, *, brief: bool = False) -> Iterator[str]:
-    def clipped(text: str) -> str:
-        return one_line(text, 200) if brief else text.replace("\n", "\n    ")
-
-    facts = [f"row {story['row']:,}", plural(story["attempts"], "attempt")]
-    facts += [f"from fallback {story['fallback']}"] * bool(story["fallback"])
-    yield f"{story['key']}: {story['status']} ({', '.join(facts)})"
-    yield f"  Input   {clipped(jsontext.as_text(story['input']))}"
-    if story["version"] and story["status"] != "pending" and not brief:
-        yield f"  Task    {task_text(story)}"
-    last_traceback = None
-    for entry in sorted([*story["events"], *story["steps"]], key=lambda entry: entry["at"]):
-        if "state" in entry:
-            yield from (f"  {who:<7} {clipped(text)}" for who, text in step_lines(entry))
-            continue
-        when = "" if brief else f"{datetime.fromisoformat(entry['at']).astimezone():%Y-%m-%d %H:%M:%S}  "
-        yield f"  {when}{clipped(sentence(entry))}"
-        if entry["traceback"] and entry["traceback"] != last_traceback and not brief:
-            last_traceback = entry["traceback"]
-            yield from (f"      {line}" for line in entry["traceback"].splitlines())
-    if story["tokens"]["input"] and not brief:
-        yield f"  Tokens  {usage_text(story['tokens'], story['cost_usd'])}"
-    if story["status"] in ("succeeded", "retried"):
-        yield f"  Output  {clipped(jsontext.as_text(story['output']) or jsontext.dumps(story['output']))}"
-    elif error := story["error"]:
-        is_skip = story["status"] == "skipped"
-        yield (
-            f"  Reason  {clipped(error['message'])}"
-            if is_skip
-            else f"  Error   {error['type']}: {clipped(error['message'])}"
-        )
-        if not (is_skip or brief):
-            yield f"  Next    {suggestion(error['type'])}"
+def _steps(item: Record, steps: list[Record], actions: list[Record]) -> list[Record]:
+    """The steps and the actions that are worth telling, in the order of time."""
+    told = {step["name"].partition("#")[0] for step in steps}
+    records = [*steps, *(action for action in actions if _adds_to(item, action, told))]
+    found = []
+    for record in sorted(records, key=lambda record: record["at"]):
+        step = {name: record[name] for name in ("kind", "label", "state", "fallback")}
+        step |= {name: jsontext.loads(record[name] or "null") for name in ("input", "output")}
+        if step["kind"] in ("turn", "review"):
+            step["output"].pop("messages", None)
+        found.append({"at": timestamp(record["at"]), **step})
+    return found
 
 
-def sentence(event: dict[str, Any]) -> str:
-    who = "fallback " * (event["kind"] == "fallback") + event["step"]
-    if event["kind"] == "fallback" or not event["error_type"]:
-        return f"{who}: {event['action']}"
-    attempt = f", attempt {event['attempt']}" if event["attempt"] else ""
-    took = f" after {show_duration(event['seconds'])}" if event["seconds"] is not None else ""
-    rule = f" [rule {event['rule']}]" if event["rule"] not in (None, "default") else ""
-    return f"{who}{attempt}: {event['error_type']}{took}, so {event['action']}{rule}: {event['message']}"
+def _adds_to(item: Record, action: Record, told: set[str]) -> bool:
+    """An action is left out where its step, or the item itself, tells the same."""
+    match action["state"]:
+        case ActionState.NOT_DONE:
+            return False
+        case ActionState.HELD:
+            return bool(item["error_type"] == "Repeat")
+        case ActionState.INTENDED | ActionState.DECLINED | ActionState.WAIVED:
+            return True
+    if action["kind"] == "task":
+        return bool(action["state"] != ActionState.DONE or action["work_id"] != item["work_id"])
+    return Action(**action).step_name not in told

@@ -1,14 +1,14 @@
 """Items' stories, cut down to what a page can hold."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import jsontext
 from ..checkpoint.history import History
-from ..review.conversation import step_lines
-from ..review.provenance import task_text
-from ..review.story import Story, sentence, story_of
-from ..text import one_line, plural, usage_text
+from ..events import EventKind
+from ..review.narrative import EventLine, Line, Narrative, narrate
+from ..review.story import story_of
+from ..text import one_line, plural
 from .wording import clip
 
 # In characters. The listed items share the page equally, so a few items are shown in more detail than many.
@@ -18,11 +18,6 @@ SHORTEST_CLIP = 120
 MOST_LINES = 60
 
 
-class Line(NamedTuple):
-    who: str
-    text: str
-
-
 def items_at(history: History, rows: list[int]) -> dict[int, dict[str, Any]]:
     return {row: _item(history, history.row(row)[0], PAGE_TEXT // len(rows)) for row in rows}
 
@@ -30,45 +25,32 @@ def items_at(history: History, rows: list[int]) -> dict[int, dict[str, Any]]:
 def _item(history: History, record: dict[str, Any], room: int) -> dict[str, Any]:
     story = story_of(history, record)
     given = "\n".join(f"{name}: {jsontext.as_text(value)}" for name, value in story["input"].items())
-    ending = _ending(story)
-    lines = [Line("Input", given), *_middle(list(_happenings(story))), *ending]
+    narrative = narrate(story)
+    lines = [Line("Input", given), *_middle(list(_lines(narrative)))]
+    if narrative.outcome:
+        lines.append(narrative.outcome)
     most = _value_limit([len(line.text) for line in lines], room)
-    causes = [event for event in story["events"] if event["kind"] == "fallback"]
+    causes = [event for event in story["events"] if event["kind"] == EventKind.FALLBACK]
     values = [text for value in story["input"].values() if (text := jsontext.as_text(value)) != story["key"]]
     return {
         **{name: story[name] for name in ("row", "status", "attempts", "fallback")},
         "key": one_line(story["key"], 200),
         "kind": "fallback" if story["fallback"] else story["status"],
-        "task": task_text(story) if story["version"] and story["status"] != "pending" else None,
+        "task": narrative.task,
         "seconds": record["seconds"],
-        "usage": usage_text(story["tokens"], story["cost_usd"]) if story["tokens"]["input"] else None,
+        "usage": narrative.usage,
         "brief_input": one_line(" · ".join(filter(None, values)), 200),
-        "brief_ending": one_line(ending[0].text, 200) if ending else "",
+        "brief_ending": one_line(narrative.outcome.text, 200) if narrative.outcome else "",
         "why_fallback": one_line("{error_type}: {message}".format(**causes[-1]), 200) if causes else "",
-        "lines": [Line(who, clip(text, most)) for who, text in lines],
+        "lines": [Line(label, clip(text, most)) for label, text in lines],
     }
 
 
-def _happenings(story: Story) -> Iterator[Line]:
-    last_traceback = None
-    for entry in sorted([*story["events"], *story["steps"]], key=lambda entry: entry["at"]):
-        if "state" in entry:
-            yield from map(Line._make, step_lines(entry))
-            continue
-        yield Line(entry["kind"].capitalize(), sentence(entry))
-        if entry["traceback"] and entry["traceback"] != last_traceback:
-            last_traceback = entry["traceback"]
-            yield Line("Traceback", last_traceback.rstrip())
-
-
-def _ending(story: Story) -> list[Line]:
-    if story["status"] == "pending":
-        return []
-    if story["status"] == "skipped":
-        return [Line("Reason", story["error"]["message"])]
-    if story["status"] == "failed":
-        return [Line("Error", "{type}: {message}".format(**story["error"]))]
-    return [Line("Output", jsontext.as_text(story["output"]) or jsontext.dumps(story["output"]))]
+def _lines(narrative: Narrative) -> Iterator[Line]:
+    for line in narrative.lines:
+        yield Line(line.label, line.text)
+        if isinstance(line, EventLine) and line.traceback:
+            yield Line("Traceback", line.traceback.rstrip())
 
 
 def _middle(lines: list[Line]) -> list[Line]:

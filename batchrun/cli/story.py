@@ -1,0 +1,42 @@
+"""An item's story, laid out for a terminal."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from .. import jsontext
+from ..policy.suggestions import suggestion
+from ..review.narrative import EventLine, narrate
+from ..review.story import Story
+from ..text import one_line, plural
+
+
+def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
+    """A brief one has each value on one line, and leaves out the times, tracebacks, task and advice."""
+
+    def clipped(text: str) -> str:
+        return one_line(text, 200) if brief else text.replace("\n", "\n    ")
+
+    def labelled(label: str, text: str) -> str:
+        return f"  {label:<7} {clipped(text)}"
+
+    task, lines, usage, outcome = narrate(story)
+    source = f", from fallback {story['fallback']}" if story["fallback"] else ""
+    attempts = plural(story["attempts"], "attempt")
+    yield f"{story['key']}: {story['status']} (row {story['row']:,}, {attempts}{source})"
+    yield labelled("Input", jsontext.as_text(story["input"]))
+    if task and not brief:
+        yield labelled("Task", task)
+    for line in lines:
+        if not isinstance(line, EventLine):
+            yield labelled(*line)
+        elif brief:
+            yield f"  {clipped(line.text)}"
+        else:
+            yield f"  {datetime.fromisoformat(line.at).astimezone():%Y-%m-%d %H:%M:%S}  {clipped(line.text)}"
+            yield from (f"      {text}" for text in (line.traceback or "").splitlines())
+    if usage and not brief:
+        yield labelled("Tokens", usage)
+    if outcome:
+        yield labelled(*outcome)
+    if story["status"] == "failed" and not brief:
+        yield labelled("Next", suggestion(story["error"]["type"]))
