@@ -28,7 +28,7 @@ def backdate(project, days, job="job"):
     )
 
 
-def test_a_month_of_nights_pays_only_for_new_rows_and_notifies_only_on_news(project, server):
+def test_nightly_runs_pay_only_for_new_rows_and_notify_only_on_news(project, server):
     project.write("keys 100%.env", "export SHOP_KEY='sk-0123456789abcdef0123'\n")
     task = server.task(api_key_env="SHOP_KEY")
     notify = ["sh", "-c", "tr -d '\\n' >> news; echo >> news"]
@@ -44,29 +44,40 @@ def test_a_month_of_nights_pays_only_for_new_rows_and_notifies_only_on_news(proj
     ]
 
     def usual(call):
-        return error(400) if int(call.prompt.split()[1]) % 50 == 49 else "ok"
+        return error(400) if int(call.prompt.split()[1]) in (29, 79) else "ok"
 
-    codes = []
-    for night in range(1, 31):
-        project.input(rows(10 * night))
-        server.reply = (lambda call: asyncio.sleep(99)) if night == 12 else usual
-        server.stop() if night == 22 else None
-        with subprocess.Popen(command, env={}, cwd="/") as process:
-            if night == 12:
-                wait_until(lambda: server.busy == 4)
-                codes.append(subprocess.run(command, env={}, cwd="/").returncode)
-                process.kill()
-            codes.append(process.wait())
-        server.start() if night == 22 else None
+    def night(number):
+        """Each has ten more rows."""
+        project.input(rows(10 * number))
+        return subprocess.Popen(command, env={}, cwd="/")
 
-    assert codes == [0] * 4 + [1] * 7 + [75, -9] + [1] * 9 + [3] + [1] * 8
-    assert (len(server.prompts), len(server.calls)) == (300, 304)
+    # Two quiet nights, and one with a bad row.
+    server.reply = usual
+    assert [night(number).wait() for number in (1, 2, 3)] == [0, 0, 1]
+
+    # One hangs, is still there when the next is due, and is killed.
+    server.reply = lambda call: asyncio.sleep(99)
+    with night(4) as hanging:
+        try:
+            wait_until(lambda: server.busy == 4)
+            assert night(4).wait() == 75
+        finally:
+            hanging.kill()
+    server.reply = usual
+    assert (hanging.returncode, night(5).wait()) == (-9, 1)
+
+    # An outage, the night after it, and another bad row.
+    server.stop()
+    assert night(6).wait() == 3
+    server.start()
+    assert [night(number).wait() for number in (7, 8)] == [1, 1]
+
+    assert (len(server.prompts), len(server.calls)) == (80, 84)
     news = [json.loads(line) for line in (project.folder / "news").read_text().splitlines()]
-    assert [(summary["counts"]["total"] // 10, summary["new_failures"]) for summary in news] == [
-        (5, 1), (10, 1), (15, 1), (20, 1), (22, 0), (25, 1), (30, 1),
-    ]  # fmt: skip
-    assert (project.folder / "job.log").read_text().count("job: batch") == 7
-    assert query(project, "SELECT (SELECT count(*) FROM contents), count(input) FROM items") == [(300, 0)]
+    nights = [(summary["counts"]["total"] // 10, summary["new_failures"]) for summary in news]
+    assert nights == [(3, 1), (6, 0), (8, 1)]
+    assert (project.folder / "job.log").read_text().count("job: batch") == 3
+    assert query(project, "SELECT (SELECT count(*) FROM contents), count(input) FROM items") == [(80, 0)]
     assert server.calls[-1].headers["Authorization"] == "Bearer sk-0123456789abcdef0123"
 
 
