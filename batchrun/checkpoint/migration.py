@@ -112,20 +112,9 @@ def _action_from(step: dict[str, Any]) -> dict[str, Any]:
     arguments_digest, occurrence = "", "1"
     if step["kind"] in ("tool", "code"):
         name, arguments_digest, occurrence = step_name.rsplit(":", 2)
-    kept = (
-        "id",
-        "identity_id",
-        "work_id",
-        "at",
-        "kind",
-        "label",
-        "state",
-        "row",
-        "input",
-        "output",
-        "fallback",
-    )
-    return {column: step[column] for column in kept} | {
+    return {
+        **{column: step[column] for column in ("id", "identity_id", "work_id", "at", "kind", "label")},
+        **{column: step[column] for column in ("state", "row", "input", "output", "fallback")},
         "name": name,
         "arguments_digest": arguments_digest,
         "occurrence": int(occurrence),

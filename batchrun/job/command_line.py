@@ -13,7 +13,7 @@ from .template_marks import mark
 from .templates import Template
 from .value_guard import check_folder, check_options, marking_template, may_offend
 
-_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
+JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}
 _SCRIPT_JINJA = JINJA.overlay(finalize=mark)
 
@@ -22,9 +22,9 @@ def split(command: str | tuple[str, ...], where: str) -> tuple[str, ...]:
     """Split a string before any value goes in, keeping `{{ a b }}` whole."""
     if isinstance(command, tuple):
         return command
-    tags = iter(_TAG.findall(command))
+    tags = iter(JINJA_TAG.findall(command))
     try:
-        words = shlex.split(_TAG.sub("\0", command))
+        words = shlex.split(JINJA_TAG.sub("\0", command))
     except ValueError as error:
         raise UsageError(f"{where} cannot be split into arguments: {error}. Write it as a list.") from None
     if not words:

@@ -8,7 +8,7 @@ from jinja2 import nodes
 from ..errors import UsageError
 from .jinja import JINJA
 
-_LINKS = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
+FILE_TAGS = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
 
 
 def invalid_jinja(error: jinja2.TemplateSyntaxError, where: str) -> UsageError:
@@ -22,7 +22,7 @@ def included_files(source: str, folder: Path, where: str) -> dict[str, str]:
     while unread:
         text, place = unread.pop()
         try:
-            links = list(JINJA.parse(text).find_all(_LINKS))
+            links = list(JINJA.parse(text).find_all(FILE_TAGS))
         except jinja2.TemplateSyntaxError as error:
             raise invalid_jinja(error, place) from None
         for link in links:

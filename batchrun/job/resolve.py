@@ -8,21 +8,10 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from ..errors import UsageError
-from . import command_line
+from . import command_line, settings
 from .code import label
-from .settings import (
-    Command,
-    FallbackSettings,
-    McpSettings,
-    RawSection,
-    RetrySettings,
-    Rule,
-    StepSettings,
-    TaskSettings,
-    ToolSettings,
-    Variable,
-)
-from .values import Duration, Text, check, check_keys, mapping, reject_unknown
+from .settings import FallbackSettings, McpSettings, StepSettings, TaskSettings, ToolSettings
+from .values import Duration, Text, check, check_keys, mapping
 
 TOOL_TIMEOUT = 120.0
 
@@ -121,7 +110,7 @@ def _reviewer(written: Any, task: TaskSettings, where: str) -> TaskSettings | No
     if written is None or written is False:
         return None
     raw = {} if written is True else {"prompt": written} if isinstance(written, str) else written
-    reject_unknown(mapping(raw, where), ("prompt", *_ENDPOINT), where)
+    raw = mapping(raw, where, ("prompt", *_ENDPOINT))
     return _inherit(raw, task, [*_endpoint_keys(raw, task), "timeout"], where)
 
 
@@ -132,9 +121,9 @@ def _take(raw: dict[str, Any], key: str, kind: Any, where: str, default: Any = N
 
 def _take_policy(raw: dict[str, Any], where: str) -> tuple[dict[str, Any], Any, Any]:
     return (
-        check_keys(RetrySettings, raw.pop("retry", None), f"{where}.retry"),
-        _take(raw, "errors", tuple[Rule, ...], where, ()),
-        _take(raw, "fallback", tuple[RawSection, ...], where, ()),
+        check_keys(settings.RetrySettings, raw.pop("retry", None), f"{where}.retry"),
+        _take(raw, "errors", tuple[settings.Rule, ...], where, ()),
+        _take(raw, "fallback", tuple[settings.RawSection, ...], where, ()),
     )
 
 
@@ -142,8 +131,7 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     steps: list[StepSettings] = []
     for index, written in enumerate(task.steps):
         place, is_last = f"{where}.steps.{index}", index == len(task.steps) - 1
-        raw = mapping(written, place)
-        reject_unknown(raw, _STEP_KEYS, place)
+        raw = mapping(written, place, _STEP_KEYS)
         name = check(_StepName, raw.pop("name", None), f"{place}.name")
         if name in ("task", "input", *(step.name for step in steps)):
             raise UsageError(f"{place}.name {name!r} is taken. Give each step its own.")
@@ -165,18 +153,18 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
 
 
 def _tool(written: Any, where: str) -> ToolSettings:
-    raw = mapping(written, where) if isinstance(written, Mapping) else {"python": written}
+    raw = dict(written) if isinstance(written, Mapping) else {"python": written}
     own_keys = ("mcp", "env", "only") if "mcp" in raw else ("python", "name", "description")
-    reject_unknown(raw, (*own_keys, *_CODE, *_POLICY), where)
+    raw = mapping(raw, where, (*own_keys, *_CODE, *_POLICY))
     retry, errors, fallbacks = _take_policy(raw, where)
     extra = {key: raw.pop(key) for key in own_keys if key in raw and key != "python"}
     task = check(TaskSettings, {"timeout": TOOL_TIMEOUT, "empty": [], **raw}, where)
     for index, fallback in enumerate(fallbacks):
-        reject_unknown(fallback, _TOOL_FALLBACK_KEYS, f"{where}.fallback.{index}")
+        mapping(fallback, f"{where}.fallback.{index}", _TOOL_FALLBACK_KEYS)
     if "mcp" in extra:
         server = McpSettings(
-            command_line.split(_take(extra, "mcp", Command, where), f"{where}.mcp"),
-            _take(extra, "env", tuple[Variable, ...], where, ()),
+            command_line.split(_take(extra, "mcp", settings.Command, where), f"{where}.mcp"),
+            _take(extra, "env", tuple[settings.Variable, ...], where, ()),
             _take(extra, "only", tuple[Text, ...], where, ()),
             task.idempotent if "idempotent" in raw else None,
         )
@@ -202,7 +190,7 @@ def resolve_fallbacks(
 ) -> tuple[FallbackSettings, ...]:
     made: dict[str, FallbackSettings] = {}
     for index, raw in enumerate(written):
-        fallback = _fallback(dict(raw), task, f"{where}.{index}")
+        fallback = _fallback(raw, task, f"{where}.{index}")
         name = fallback.name
         if name in made or name in ("task", *(step.name for step in task.steps)):
             if "name" in raw:
@@ -212,8 +200,8 @@ def resolve_fallbacks(
     return tuple(made.values())
 
 
-def _fallback(raw: dict[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
-    reject_unknown(raw, _FALLBACK_KEYS, where)
+def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
+    raw = mapping(written, where, _FALLBACK_KEYS)
     name = _take(raw, "name", Text, where)
     if raw.keys() == {"value"}:
         return FallbackSettings(name or "value", value=raw["value"])

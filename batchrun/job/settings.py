@@ -12,25 +12,11 @@ from msgspec import Meta
 
 from .. import jsontext
 from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
+from . import values as v
 from .input_settings import InputSettings
 from .output import output_schema
 from .request_headers import Headers
-from .values import (
-    Amount,
-    Count,
-    Duration,
-    Fraction,
-    Positive,
-    TemplateText,
-    Text,
-    TimeLimit,
-    Whole,
-    bad,
-    check,
-    check_keys,
-    mapping,
-    reject_unknown,
-)
+from .values import Amount, Count, Duration, Fraction, Positive, TemplateText, Text, TimeLimit, Whole
 
 Code = str | Callable[..., Any]
 # What becomes of a row that has changed since it acted.
@@ -47,11 +33,11 @@ TOKEN_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 def _code(value: Any, where: str) -> Code:
     if callable(value) or (isinstance(value, str) and re.fullmatch(r".+:[\w.]+", value)):
         return value  # type: ignore[no-any-return]
-    raise bad(where, value, "file.py:function or module:function")
+    raise v.bad(where, value, "file.py:function or module:function")
 
 
 def web_address(value: Any, where: str) -> str:
-    url: str = check(Text, value, where)
+    url: str = v.check(Text, value, where)
     if "@" in url.partition("//")[2].partition("/")[0]:
         raise UsageError(
             f"{where} holds a user name or password. Take it out, and name a key with api_key_env."
@@ -62,7 +48,7 @@ def web_address(value: Any, where: str) -> str:
             return url
     except ValueError:
         pass
-    raise bad(where, value, "a URL such as http://localhost:8080/v1")
+    raise v.bad(where, value, "a URL such as http://localhost:8080/v1")
 
 
 def _variable(value: Any, where: str) -> str:
@@ -78,41 +64,41 @@ def _json(value: Any, where: str) -> Any:
     try:
         return jsontext.loads(jsontext.dumps(value))
     except (TypeError, ValueError):
-        raise bad(where, value, "something that JSON can hold") from None
+        raise v.bad(where, value, "something that JSON can hold") from None
 
 
 def _params(value: Any, where: str) -> dict[str, Any]:
-    params = mapping(_json(value, where), where)
+    params = v.mapping(_json(value, where), where)
     for name in sorted(params.keys() & {"model", "messages", "input", "stream", "tools"}):
         raise UsageError(f"{where}.{name} is not a parameter that a job can set. Remove it.")
     for name in params.keys() & TOKEN_CAPS:
-        check(Count, params[name], f"{where}.{name}")
+        v.check(Count, params[name], f"{where}.{name}")
     return params
 
 
 def _command(value: Any, where: str) -> Any:
     if not isinstance(value, list | tuple) or not value:
-        return check(Text, value, where)
+        return v.check(Text, value, where)
     for index, argument in enumerate(value):
         if not isinstance(argument, str | int | float):
-            raise bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
+            raise v.bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
     return tuple(jsontext.as_text(argument) for argument in value)
 
 
 def _concurrency(value: Any, where: str) -> Any:
     wanted = f"`auto` or a whole number from 1 to {MAX_CONCURRENCY:,}"
     number = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY, description=wanted)]
-    return None if value == "auto" else check(number, value, where)
+    return None if value == "auto" else v.check(number, value, where)
 
 
 def _when(value: Any, where: str) -> Code:
     if callable(value) or ":" in str(value):
         return _code(value, where)
-    name: str = check(Text, value, where)
+    name: str = v.check(Text, value, where)
     if name in ERROR_TYPES or re.fullmatch(r"[1-5](\d\d|xx)", name):
         return name
     if not name.isidentifier():
-        raise bad(where, value, "an error type, an exception class, an HTTP status or file.py:predicate")
+        raise v.bad(where, value, "an error type, an exception class, an HTTP status or file.py:predicate")
     # Any class name is allowed, so only a near miss of an error type can be caught.
     types = {known.casefold(): known for known in ERROR_TYPES}
     close = difflib.get_close_matches(name.casefold(), types, n=1, cutoff=0.85)
@@ -128,7 +114,7 @@ def _as_written(value: Any, where: str) -> Any:
 CodeName = Annotated[Code, _code]
 Command = Annotated[str | tuple[str, ...], _command]
 Variable = Annotated[str, _variable]
-RawSection = Annotated[dict[str, Any], mapping]
+RawSection = Annotated[dict[str, Any], v.mapping]
 FolderName = Annotated[
     Text,
     Meta(
@@ -149,9 +135,9 @@ class PriceSettings:
 
 
 def _price(value: Any, where: str) -> PriceSettings:
-    given = check_keys(PriceSettings, value, where)
+    given = v.check_keys(PriceSettings, value, where)
     if "input" not in given or "output" not in given:
-        raise bad(where, value, "dollars for a million tokens, as in {input: 0.25, output: 2}")
+        raise v.bad(where, value, "dollars for a million tokens, as in {input: 0.25, output: 2}")
     return PriceSettings(**given)
 
 
@@ -238,10 +224,9 @@ RETRY_KEYS = tuple(field.name for field in dataclasses.fields(RetrySettings))
 
 
 def _rule(value: Any, where: str) -> RuleSettings:
-    raw = mapping(value, where)
-    reject_unknown(raw, ("when", "then", *RETRY_KEYS), where)
-    given = check_keys(RetrySettings, {key: raw.pop(key) for key in RETRY_KEYS if key in raw}, where)
-    made: RuleSettings = check(RuleSettings, raw, where)
+    raw = v.mapping(value, where, ("when", "then", *RETRY_KEYS))
+    given = v.check_keys(RetrySettings, {key: raw.pop(key) for key in RETRY_KEYS if key in raw}, where)
+    made: RuleSettings = v.check(RuleSettings, raw, where)
     if not made.when:
         raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
     for name in (name for name in made.when if name in PERSON_TYPES):

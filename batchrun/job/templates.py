@@ -9,7 +9,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 
 from ..errors import Failure, UsageError, nearest
-from .includes import included_files, invalid_jinja
+from .includes import FILE_TAGS, included_files, invalid_jinja
 from .jinja import JINJA
 from .reads import Read, names_set_in, reads_in, sources_with_alternative, sources_with_default
 from .row import Row, find_column
@@ -33,7 +33,7 @@ class _RowCode:
                 sharers = (
                     other
                     for other in trees.values()
-                    if other is not tree and (tree.find(nodes.Extends) or _uses_files(other))
+                    if other is not tree and (tree.find(nodes.Extends) or any(other.find_all(FILE_TAGS)))
                 )
                 is_alone = place == where and not tree.find(nodes.Extends)
                 shared = set() if is_alone else {name for other in sharers for name in names_set_in(other)}
@@ -65,10 +65,6 @@ class _RowCode:
         variables = {name: row[name] for name in self._names if name in row}
         variables["row"] = row
         return variables
-
-
-def _uses_files(tree: nodes.Template) -> bool:
-    return any(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)))
 
 
 class Template(_RowCode):

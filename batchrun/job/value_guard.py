@@ -33,6 +33,7 @@ def _marking(node: nodes.Expr) -> nodes.Expr:
             return node
         case nodes.Or():
             return nodes.CondExpr(node.left, _marking(node.left), _marking(node.right), lineno=node.lineno)
+        # Tracing leaves a number unmarked, so without these two `{{ n ~ '_' }}` could give an option.
         case nodes.Concat():
             return nodes.Concat(list(map(_marking, node.nodes)), lineno=node.lineno)
         case nodes.Add() if any(isinstance(const.value, str) for const in node.find_all(nodes.Const)):

@@ -14,7 +14,7 @@ import dataclasses
 import math
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -51,9 +51,8 @@ def check(kind: Any, written: Any, where: str) -> Any:
 
 def check_keys(section: type, written: Any, where: str) -> dict[str, Any]:
     """The values of those keys of a section that are given."""
-    raw = {} if written is None else mapping(written, where)
     kinds = {field.name: field.type for field in dataclasses.fields(section)}
-    reject_unknown(raw, kinds, where)
+    raw = {} if written is None else mapping(written, where, kinds)
     return {key: check(kinds[key], value, f"{where}.{key}".lstrip(".")) for key, value in raw.items()}
 
 
@@ -72,22 +71,14 @@ def bad(where: str, value: Any, wanted: str) -> UsageError:
     return UsageError(f"{where} is {'empty' if value is None else repr(value)[:200]}; it must be {wanted}.")
 
 
-def reject_unknown(raw: Mapping[str, Any], known: Collection[str], where: str) -> None:
-    for key in raw:
-        if key not in known:
-            path = f"{where}.{key}".lstrip(".")
-            raise UsageError(f"Unknown key {path!r}. {nearest(key, known)}")
-
-
-def mapping(value: Any, where: str) -> dict[str, Any]:
+def mapping(value: Any, where: str, keys: Collection[str] | None = None) -> dict[str, Any]:
+    """A copy. With `keys`, it may have no others."""
     if not isinstance(value, Mapping):
         raise bad(where, value, "a mapping of `key: value` pairs")
+    for key in map(str, value):
+        if keys is not None and key not in keys:
+            raise UsageError(f"Unknown key {f'{where}.{key}'.lstrip('.')!r}. {nearest(key, keys)}")
     return {str(key): entry for key, entry in value.items()}
-
-
-def one_of(choices: tuple[str, ...]) -> Callable[[Any, str], Any]:
-    """A step for a choice that the code treats as any text."""
-    return lambda value, where: check(Literal[choices], value, where)
 
 
 def _digits_as_text(value: Any, where: str) -> Any:

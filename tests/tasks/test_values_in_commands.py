@@ -34,6 +34,12 @@ def test_a_value_does_not_become_an_option(project, command):
     assert kept.read_text() == "kept"
 
 
+@pytest.mark.parametrize("word", ["{{ v ~ 'x' }}", "{{ (v ~ '_') + 'x' }}"])
+def test_a_negative_number_does_not_begin_an_option(word):
+    refused, allowed = outcomes({"command": ["echo", word]}, [-1, 1])
+    assert (refused, allowed[0]) == ("BadRow", "1")
+
+
 @pytest.mark.parametrize(
     ("command", "value", "output"),
     [

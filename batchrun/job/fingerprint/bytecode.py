@@ -10,22 +10,16 @@ import re
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from .python_source import import_names
 
 # The key in `table[key]`, when only running the code would tell which it is.
 ANY = object()
 _PUSHES_NOTHING = re.compile(
     r"POP_|STORE_|DELETE_|JUMP|END_|LIST_(APP|EXT)END|SET_(ADD|UPDATE)|MAP_ADD|DICT_"
 )
-_DOES_NOTHING = {
-    "PRECALL",
-    "NOP",
-    "NOT_TAKEN",
-    "RESUME",
-    "EXTENDED_ARG",
-    "GET_ITER",
-    "SET_FUNCTION_ATTRIBUTE",
-}
+_DOES_NOTHING = {"PRECALL", "NOP", "NOT_TAKEN", "RESUME", "EXTENDED_ARG", "GET_ITER"}
 _ENDS = re.compile(r"RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD.*)")
 
 
@@ -42,7 +36,7 @@ class Term:
     | forward             |                                 | A function called with *args    |
     """
 
-    kind: str
+    kind: Literal["global", "local", "constant", "attribute", "item", "either", "call", "forward"]
     detail: Any = None
     of: tuple["Term | None", ...] = ()
 
@@ -91,15 +85,11 @@ def names_read(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
 
 
 def names_imported(code: types.CodeType) -> Iterator[str]:
-    """A relative import keeps its leading dots."""
     for inner in all_code(code):
         steps = instructions(inner)
         for index, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
-                module = "." * steps[index - 2].argval + step.argval
-                yield module
-                prefix = f"{module}." if step.argval else module
-                yield from (prefix + name for name in steps[index - 1].argval or ())
+                yield from import_names(steps[index - 2].argval, step.argval, steps[index - 1].argval or ())
     for call in actions(code).calls:
         match call.of:
             case (Term(detail="import_module" | "__import__"), Term("constant", str(name)), *_):
@@ -167,8 +157,9 @@ class _Reading:
         name, stack, writes = step.opname, self._stack, self._found.writes
         effect = dis.stack_effect(step.opcode, step.arg, jump=False)
         if name in _DOES_NOTHING:
-            if name == "SET_FUNCTION_ATTRIBUTE":
-                stack.append(self._pop(2)[1])
+            return
+        if name == "SET_FUNCTION_ATTRIBUTE":
+            stack.append(self._pop(2)[1])
         elif re.match(r"(LOAD|STORE)_(FAST|DEREF)", name):
             self._variable(step)
         elif name in ("LOAD_GLOBAL", "LOAD_NAME"):

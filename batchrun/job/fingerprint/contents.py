@@ -222,7 +222,7 @@ def _is_written_by_user(name: str, member: Any) -> bool:
         if _BOOKKEEPING.fullmatch(name):
             # The methods that dataclasses and named tuples generate differ between Python versions.
             plain = inspect.unwrap(member)
-            if not isinstance(plain, types.FunctionType) or not is_own_function(plain):
+            if not is_own_function(plain):
                 return False
             is_generated = "__create_fn__" in plain.__code__.co_qualname or "_tuple_new" in plain.__globals__
             return not is_generated and not name.startswith("__annotate")

@@ -63,10 +63,10 @@ class OwnState:
             bound = {name: [value] for name, value in function.keywords.items()}
             return self.call(function.func, [*([v] for v in function.args), *arguments], bound | keywords)
         if isinstance(function, types.MethodType):
-            if not _is_own(function.__func__) and not hasattr(function.__func__, "__wrapped__"):
+            if not is_own_function(function.__func__) and not hasattr(function.__func__, "__wrapped__"):
                 return self._call_library(function, arguments)
             return self.call(function.__func__, [[function.__self__], *arguments], keywords)
-        if _is_own(function):
+        if is_own_function(function):
             return self._call_own(function, arguments, keywords)
         if isinstance(function, type) and is_own_class(function):
             for name in ("__init__", "__post_init__"):
@@ -194,7 +194,7 @@ class _Call:
                 state.mark(vars(owner) if inspect.ismodule(owner) else owner, key)
                 if isinstance(setter := inspect.getattr_static(type(owner), key, None), property):
                     state.call(setter.fset, [[owner]], {})
-            elif _is_own(setter := inspect.getattr_static(type(owner), "__setitem__", None)):
+            elif is_own_function(setter := inspect.getattr_static(type(owner), "__setitem__", None)):
                 state.call(setter, [[owner]], {})
             elif setter:
                 state.mark(owner, key if isinstance(owner, dict) and _is_simple(key) else ANY)
@@ -230,7 +230,7 @@ class _Call:
             arguments, keywords = self._rest
         if any(function is super for function in first):
             return self._super()
-        if not first or not all(map(_is_own, first)):
+        if not first or not all(map(is_own_function, first)):
             self._call_back(arguments, keywords)
         return [value for function in first for value in state.call(function, arguments, keywords)]
 
@@ -258,10 +258,6 @@ def bound_values(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # It has not been assigned yet.
             values[name] = cell.cell_contents
     return values
-
-
-def _is_own(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and is_own_function(function)
 
 
 def _is_simple(value: Any) -> bool:

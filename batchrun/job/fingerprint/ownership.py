@@ -48,8 +48,10 @@ def is_own_module(module: types.ModuleType) -> bool:
     return package not in sys.stdlib_module_names
 
 
-def is_own_function(function: types.FunctionType) -> bool:
-    return is_own_source(function.__globals__.get("__file__") or function.__code__.co_filename)
+def is_own_function(value: object) -> bool:
+    if not isinstance(value, types.FunctionType):
+        return False
+    return is_own_source(value.__globals__.get("__file__") or value.__code__.co_filename)
 
 
 def is_own_class(kind: type) -> bool:

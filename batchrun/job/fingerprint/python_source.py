@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,6 @@ class Source:
 
     digest: str
     tree: ast.Module
-    # A relative import keeps its leading dots, and `from a import b` gives both `a` and `a.b`.
     imports: list[str] = field(default_factory=list)
     exports: list[str] = field(default_factory=list)
     # What it puts at the start of sys.path, and at the end.
@@ -64,6 +63,12 @@ class Source:
             if isinstance(target, ast.Name):
                 names.add(target.id)
         return names
+
+
+def import_names(level: int, module: str, members: Iterable[str]) -> list[str]:
+    """`from a import b` gives both `a` and `a.b`. A relative import keeps its leading dots."""
+    dots = "." * level
+    return [dots + module, *(dots + ".".join(filter(None, [module, member])) for member in members)]
 
 
 def read_source(path: Path) -> Source:
@@ -105,9 +110,7 @@ class _Reader:
         if isinstance(node, ast.Import):
             source.imports += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            module = "." * node.level + (node.module or "")
-            prefix = f"{module}." if node.module else module
-            source.imports += [module, *(prefix + alias.name for alias in node.names)]
+            source.imports += import_names(node.level, node.module or "", [a.name for a in node.names])
         elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
             self._assign(node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value)
         elif isinstance(node, ast.Call):

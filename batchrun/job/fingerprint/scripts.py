@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from ..command_line import JINJA_TAG
 from .credentials import is_credential_file
 from .data_files import file_digest
 from .imports import Imports
@@ -26,7 +27,6 @@ _WRITERS = {"tee", "touch", "rm"}
 _COPIERS = {"cp", "mv"}
 # The program is the first word after any of these.
 _PREFIX = re.compile(r"\w+=.*|-.*|\d.*|env|exec|time|timeout|nice|nohup|xargs|sudo|if|then|else|do|while|!")
-_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _COMMENT = re.compile(r"^[ \t]*#.*|[ \t]# [^\"'\n]*$", re.MULTILINE)
 _SEPARATORS = {";", "|", "&", "(", ")", "`", "\n"}
 _WORD = re.compile(r""">+|[;|&()`\n<]|[^\s;|&()`<>"'\\,]+""")
@@ -48,7 +48,7 @@ def named_scripts(words: Sequence[str], folder: Path) -> Iterator[str]:
 def scripts_behind(words: Sequence[str], folder: Path) -> dict[Path, str]:
     """A digest for each script and module. Logs, databases, inputs and outputs are left out."""
     search = _Search(folder)
-    search.command([_TAG.sub("$_", word) for word in words], None)
+    search.command([JINJA_TAG.sub("$_", word) for word in words], None)
     return {path: digest for path, digest in search.found.items() if path not in search.written}
 
 
