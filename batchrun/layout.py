@@ -5,6 +5,8 @@ from typing import Literal
 
 # The key column of a batch from format 1, which had a key but did not record its name.
 UNRECORDED_KEY = ""
+# In a folder's rows it changes when the job or the folder moves, and so is no part of a row's content.
+PATH_COLUMN = "path"
 
 
 @dataclass

@@ -132,6 +132,9 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
         db.execute("PRAGMA checkpoint_fullfsync = ON")
         db.execute("PRAGMA wal_autocheckpoint = 4000")
         db.execute("PRAGMA cache_size = -32000")
+        # Temporary tables hold a whole input, which then takes fewer writes and is not zeroed when dropped.
+        db.execute("PRAGMA temp.page_size = 32768")
+        db.execute("PRAGMA temp.secure_delete = OFF")
         yield db
 
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from .. import jsontext
-from ..layout import Layout
+from ..layout import PATH_COLUMN, Layout
 from ..sources.likeness import by_column, plain_spelling
 from .batches import StoredBatch
 from .database import Checkpoint
@@ -90,7 +90,7 @@ def _comparisons(shapes: Counter[Shape], layout: Layout) -> Iterator[tuple[list[
     present, visible = {name.casefold() for name in layout.columns}, layout.visible_columns
     # Where one column has gone and another has come, the rest may be too little to tell people apart. So
     # such rows pair only if it was a new name for the same values.
-    renamed = {shape for shape in shapes if shape - present and visible - shape - {"path"}}
+    renamed = {shape for shape in shapes if shape - present and visible - shape - {PATH_COLUMN}}
     plain = set(shapes) - renamed
     # JSON rows with optional fields have too many shapes for a pass each.
     if len(plain) > _MOST_SHAPES:

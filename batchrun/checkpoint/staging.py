@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import jsontext
-from ..layout import Layout
+from ..layout import PATH_COLUMN, Layout
 from ..sources.rows import InputRow
 from . import fixes
 from .batches import GOOD, Lineage, StoredBatch, update_batch
@@ -13,6 +13,7 @@ from .database import Checkpoint
 from .input_rows import STAGED_KEY, rows_of, use_staged
 from .stale import STALE, Today
 
+_ANY_REPEATED_KEY = "SELECT 1 FROM staged GROUP BY key HAVING count(*) > 1"
 _REPEATED_KEYS = """
 UPDATE staged SET
     verdict = iif(staged.digest = first.digest, 'Skip', 'BadRow'),
@@ -33,6 +34,7 @@ staged s LEFT JOIN contents c ON c.digest = s.digest
 LEFT JOIN work w ON s.verdict IS NULL
     AND w.lineage_id = :lineage AND w.content_id = c.id AND w.occurrence = s.occurrence
 """
+_CONTENT_ID = "coalesce(content_id, :last_contents + row)"
 
 
 class Forecast(NamedTuple):
@@ -64,10 +66,18 @@ def stage_rows(db: Checkpoint, rows: Iterable[InputRow], layout: Layout, latest:
     """`latest` is the job's latest batch."""
     with db.transaction():
         _create(db)
-        db.executemany(f"INSERT INTO {_COLUMNS} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        db.execute(_OCCURRENCES)
+        db.executemany(
+            f"""INSERT INTO {_COLUMNS}
+            VALUES (?, ?, nullif(?, ''), ?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''))""",
+            rows,
+        )
+        # Rows with different keys differ in content too, which saves sorting the rows a second time.
+        is_key_content = layout.key_column in layout.visible_columns - {PATH_COLUMN}
+        has_distinct_keys = is_key_content and not db.has(_ANY_REPEATED_KEY)
+        if not has_distinct_keys:
+            db.execute(_OCCURRENCES)
         fixes.apply_to_staged(db, layout, latest)
-        if layout.key_column:
+        if layout.key_column and (not has_distinct_keys or db.has("SELECT 1 FROM staged_fixes")):
             db.execute(_REPEATED_KEYS)
 
 
@@ -139,48 +149,57 @@ def rows_to_do(db: Checkpoint) -> Iterator[tuple[str, str]]:
 
 def store_staged(db: Checkpoint, batch: StoredBatch, run_id: int) -> StoredBatch:
     """Part of the transaction that adds the batch, so that half an input is never a batch."""
-    (base,) = db.execute("SELECT coalesce(max(id), 0) FROM work").fetchone()
-    values = {"batch": batch.id, "lineage": batch.lineage_id, "base": base, "run": run_id, "now": time.time()}
     # A row's content is what the input said, without the fix.
     db.execute(
         """INSERT OR IGNORE INTO contents (digest, input)
         SELECT digest, original FROM staged_fixes CROSS JOIN staged USING (row)"""
     )
-    db.execute("INSERT OR IGNORE INTO contents (digest, input) SELECT digest, input FROM staged ORDER BY row")
     db.execute(
         """INSERT OR IGNORE INTO fixes SELECT contents.id, occurrence, f.input
         FROM staged_fixes f CROSS JOIN staged USING (row) CROSS JOIN contents USING (digest)"""
     )
-    db.execute(
-        "CREATE TEMP TABLE matched (row INTEGER PRIMARY KEY, content_id, work_id, same, outdated, good)"
-    )
-    db.execute(
-        f"""INSERT INTO matched SELECT s.row, c.id, w.id, s.input = c.input, iif(provisional, run_id, NULL),
-            status IN {GOOD} AND NOT provisional FROM {_MATCHED}""",
+    # New content and new work get the last id plus their row's number, and so need not be looked up.
+    values = {"batch": batch.id, "lineage": batch.lineage_id, "run": run_id, "now": time.time()}
+    for table in ("contents", "work"):
+        (values[f"last_{table}"],) = db.execute(f"SELECT coalesce(max(id), 0) FROM {table}").fetchone()
+    added = db.execute(
+        """INSERT OR IGNORE INTO contents (id, digest, input)
+        SELECT :last_contents + row, digest, input FROM staged ORDER BY row""",
         values,
     )
+    # The rows whose content was there before them.
     db.execute(
-        """INSERT INTO work (id, lineage_id, content_id, occurrence)
-        SELECT :base + row, :lineage, content_id, occurrence FROM staged JOIN matched USING (row)
+        "CREATE TEMP TABLE matched (row INTEGER PRIMARY KEY, content_id, work_id, differs, outdated, good)"
+    )
+    if added.rowcount < db.execute("SELECT coalesce(max(row), 0) FROM staged").fetchone()[0]:
+        db.execute(
+            f"""INSERT INTO matched SELECT s.row, c.id, w.id, s.input != c.input,
+                iif(provisional, run_id, NULL), status IN {GOOD} AND NOT provisional
+            FROM {_MATCHED} WHERE c.id != :last_contents + s.row""",
+            values,
+        )
+    db.execute(
+        f"""INSERT INTO work (id, lineage_id, content_id, occurrence)
+        SELECT :last_work + row, :lineage, {_CONTENT_ID}, occurrence FROM staged LEFT JOIN matched USING (row)
         WHERE work_id IS NULL AND verdict IS NULL""",
         values,
     )
     # A row that an earlier batch turned away too is no news.
     db.execute(
-        """INSERT INTO work (id, lineage_id, content_id, status, step, error_type, error, run_id, finished_at,
-            failing_since)
-        SELECT :base + row, :lineage, content_id, iif(verdict = 'Skip', 'skipped', 'failed'), 'input',
-            verdict, reason, :run, :now, iif(verdict = 'Skip', NULL, coalesce((
+        f"""INSERT INTO work (id, lineage_id, content_id, status, step, error_type, error, run_id,
+            finished_at, failing_since)
+        SELECT :last_work + row, :lineage, {_CONTENT_ID}, iif(verdict = 'Skip', 'skipped', 'failed'),
+            'input', verdict, reason, :run, :now, iif(verdict = 'Skip', NULL, coalesce((
                 SELECT failing_since FROM work
                 WHERE lineage_id = :lineage AND content_id = matched.content_id
                 AND occurrence IS NULL AND failing_since IS NOT NULL), :run))
-        FROM staged JOIN matched USING (row) WHERE verdict IS NOT NULL""",
+        FROM staged LEFT JOIN matched USING (row) WHERE verdict IS NOT NULL""",
         values,
     )
     db.execute(
         f"""INSERT INTO items SELECT :batch, row, line, {STAGED_KEY},
-            coalesce(work_id, :base + row), iif(same, NULL, input), ignored, outdated
-        FROM staged JOIN matched USING (row)""",
+            coalesce(work_id, :last_work + row), iif(differs, input, NULL), ignored, outdated
+        FROM staged LEFT JOIN matched USING (row)""",
         values,
     )
     (reused,) = db.execute("SELECT count(*) FROM matched WHERE good").fetchone()

@@ -12,7 +12,7 @@ from ..job.attachments import Attachments
 from ..job.load import Job
 from ..job.resolve import parts_of
 from ..job.row import Row
-from .rows import InputRow
+from .rows import InputRow, row_digest
 
 
 class Attached:
@@ -36,7 +36,7 @@ class Attached:
                     places = attachments.places(Row(jsontext.loads(text)))
                     contents += b"".join(self._content(place) for place in places if isinstance(place, Path))
             self._all.update(contents)
-            whole = hashlib.blake2b(digest + contents, digest_size=16).digest() if contents else digest
+            whole = row_digest(digest + contents) if contents else digest
             yield number, line, key, whole, text, ignored, verdict, reason
 
 

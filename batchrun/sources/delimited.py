@@ -111,15 +111,19 @@ def _split(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> I
             taken.append(line)
             yield line
 
-    while True:
+    delimiter, reader = dialect["delimiter"], csv.reader(feed(), strict=True, **dialect)
+    while line := again.popleft() if again else next(lines, ""):
+        line_number += 1
+        # Such a line needs no parser, and splitting it takes a fifth of the time.
+        if '"' not in line and not dialect["skipinitialspace"]:
+            text = line.rstrip("\r\n")
+            yield line_number, text.split(delimiter) if text else [], None
+            continue
+        again.appendleft(line)
         try:
-            for cells in csv.reader(feed(), strict=True, **dialect):
-                yield line_number + 1, cells, None
-                line_number += len(taken)
-                taken.clear()
-            return
+            yield line_number, next(reader), None
+            line_number += len(taken) - 1
         except csv.Error as error:
-            line_number += 1
             read_twice += len(taken) - 1
             if read_twice > 2_000_000 + 20 * line_number:
                 raise UsageError(
@@ -130,10 +134,11 @@ def _split(lines: Iterator[str], line_number: int, dialect: dict[str, Any]) -> I
                 if "expected" in str(error).split() and len(taken) == 1
                 else "a quote is never closed"
             )
-            cells = taken[0].rstrip("\r\n").split(dialect["delimiter"])
+            cells = taken[0].rstrip("\r\n").split(delimiter)
             yield line_number, cells, cause
             again.extendleft(reversed(taken[1:]))
-            taken.clear()
+            reader = csv.reader(feed(), strict=True, **dialect)
+        taken.clear()
 
 
 def _widths(rows: Iterable[Split]) -> Counter[int]:

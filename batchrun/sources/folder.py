@@ -102,8 +102,7 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 
 class FolderSource(Source):
     name, unit, key_column = "folder", "file", "name"
-    # A file is its name and its bytes, from wherever the job looks at it.
-    incidental_columns = ("path",)
+    lists_files = True
 
     def copy(self, data: Any, settings: InputSettings, job_folder: Path, copier: Copier) -> InputCopy:
         if settings.format:

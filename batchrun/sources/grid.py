@@ -79,7 +79,7 @@ def _records(
             repeats += 1
             continue
         last_line, last_cells = line, cells
-        yield line, dict(zip(columns, cells, strict=False)), None, problem
+        yield line, dict(zip(columns, cells)), None, problem  # noqa: B905 (the keyword is slow)
     if repeats:
         layout.notes.append(f"{copy.name}: lines that repeat the header are left out ({repeats:,}).")
     if _is_total(last_cells) and not settings.skip_if:

@@ -7,19 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import jsontext
+from ..layout import PATH_COLUMN
 
 _NUMBER = re.compile(r"[-+]?(\d{1,100}\.?\d{0,100}|\.\d{1,100})([eE][-+]?\d{1,3})?", re.ASCII)
 _MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d.*)", re.ASCII)
 _EXACT = decimal.Context(prec=200)
-# A folder's row has these. Its `path` starts from the job's folder, and so changes when either moves.
-_FILE_COLUMNS = {"path", "name", "sha256"}
+# A folder's row has these.
+_FILE_COLUMNS = {PATH_COLUMN, "name", "sha256"}
 
 
 def by_column(row_json: str) -> dict[str, Any]:
     """A row's values under their columns' names in lower case, without those that are no part of it."""
     row = {name.casefold(): value for name, value in jsontext.loads(row_json).items()}
     if row.keys() >= _FILE_COLUMNS:
-        del row["path"]
+        del row[PATH_COLUMN]
     return row
 
 

@@ -10,14 +10,17 @@ from ..errors import Failure, UsageError, nearest
 from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
 from ..job.templates import Condition
-from ..layout import Layout
+from ..layout import PATH_COLUMN, Layout
 from ..sinks.spreadsheets import SHEET_CELL_LIMIT, fits_sheet_cell
 from .limits import ROW_LIMIT, row_too_long
 from .source import Input, Record
 
 # Row number, line, key, digest, the JSON that the task sees, the JSON of ignored columns, and for a row
-# that is not to be run, `Skip` or `BadRow` and the reason.
-InputRow = tuple[int, int, str | None, bytes, str, str | None, str | None, str | None]
+# that is not to be run, `Skip` or `BadRow` and the reason. What a row lacks is empty text, and the digest
+# is a bytearray, because sqlite3 takes twice as long over a row with None or bytes in it.
+InputRow = tuple[int, int, str, bytearray, str, str, str, str]
+
+_EMPTY_HASH = hashlib.blake2b(digest_size=16)
 
 
 def input_digest(given: Input, settings: InputSettings) -> str:
@@ -52,8 +55,7 @@ def check_no_rows(given: Input, layout: Layout, earlier_columns: list[str]) -> N
 def with_keys_in_digests(rows: Iterator[InputRow]) -> Iterator[InputRow]:
     """Keeps rows that differ only in an ignored key from sharing an outcome."""
     for number, line, key, digest, *rest in rows:
-        whole = hashlib.blake2b(digest + (key or "").encode(), digest_size=16).digest()
-        yield number, line, key, whole, *rest  # type: ignore[misc]
+        yield number, line, key, row_digest(digest + key.encode()), *rest  # type: ignore[misc]
 
 
 def _rows(
@@ -64,14 +66,16 @@ def _rows(
     key_column = settings.key or source.key_column
     number = bad = 0
     first_problem = ""
+    # Rows that have only these names, as most do, are spared the folding.
+    folded_names = {column.casefold() for column in layout.columns}
     for number, (line, values, text, problem) in enumerate(records, 1):
-        key = verdict = reason = ignored = None
+        key = verdict = reason = ignored = ""
         text = text or jsontext.encode(values).decode()
         if len(text) > SHEET_CELL_LIMIT // 2:
             _measure(values, number, layout, f"{name}: {source.unit} {line}")
         if key_column:
             cell = values[key_column] if key_column in values else Row(values).get(key_column)
-            key = jsontext.as_text(cell).strip() or None
+            key = jsontext.as_text(cell).strip()
         if skip_if and not problem:
             try:
                 if skip_if.holds(Row(values)):
@@ -87,9 +91,12 @@ def _rows(
         if problem:
             verdict, reason = "BadRow", f"{source.unit} {line}: {problem}"
             bad, first_problem = bad + 1, first_problem or reason
-        for column in source.incidental_columns:
-            values.pop(column, None)
-        yield number, line, key, _identity(values or {"": problem}), text, ignored, verdict, reason
+        if source.lists_files:
+            values.pop(PATH_COLUMN, None)
+        if not folded_names.issuperset(values):
+            values = _with_folded_names(values)
+        digest = row_digest(jsontext.canonical(values or {"": problem}))
+        yield number, line, key, digest, text, ignored, verdict, reason
     layout.rows = number
     if not number:
         layout.notes.append(f"There are no rows in {name}.")
@@ -109,11 +116,16 @@ def _measure(values: dict[str, Any], number: int, layout: Layout, place: str) ->
     layout.long_cell = layout.long_cell or next(too_long, None)
 
 
-def _identity(values: dict[str, Any]) -> bytes:
-    """The same for a row whose columns have only moved or changed their letter case."""
+def _with_folded_names(values: dict[str, Any]) -> dict[str, Any]:
+    """A row is the same row when its columns change their letter case."""
     folded = {name.casefold(): value for name, value in values.items()}
-    content = jsontext.canonical(folded if len(folded) == len(values) else values)
-    return hashlib.blake2b(content, digest_size=16).digest()
+    return folded if len(folded) == len(values) else values
+
+
+def row_digest(content: bytes | bytearray) -> bytearray:
+    hashed = _EMPTY_HASH.copy()
+    hashed.update(content)
+    return bytearray(hashed.digest())
 
 
 def _check_names(settings: InputSettings, skip_if: Condition | None, columns: list[str]) -> None:

@@ -21,8 +21,8 @@ class Source(ABC):
     unit = "row"
     # The key where `input.key` names none.
     key_column: str | None = None
-    # The task sees these, but a row in which they change is still the same row.
-    incidental_columns: tuple[str, ...] = ()
+    # Its rows are files, with the columns of a folder's.
+    lists_files = False
 
     def copy(self, data: Any, settings: InputSettings, job_folder: Path, copier: Copier) -> InputCopy:
         """The same input must give the same bytes, since their digest finds its batch."""

@@ -33,7 +33,7 @@ def read(name, text):
         path, how = Path(folder, name), InputSettings()
         path.write_bytes(text.encode())
         with copy_input(path, how, path.parent) as source:
-            return [(json.loads(row[4]), row[6]) for row in read_rows(source, how)[1]]
+            return [(json.loads(row[4]), row[6] or None) for row in read_rows(source, how)[1]]
 
 
 @quick
