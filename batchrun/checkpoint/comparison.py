@@ -31,7 +31,8 @@ def differences(
     """By key, with None for the batch that lacks it. `db` holds `after`, and `other` holds `before`."""
     db.execute("ATTACH ? AS other", (f"{other.absolute().as_uri()}?mode=ro",))
     for name, schema, batch in (("a", "other", before), ("b", "main", after)):
-        db.execute(f"CREATE TEMP TABLE {name} (key, row, nth, PRIMARY KEY (key, nth)) WITHOUT ROWID")
+        # Kept in the order of the rows, since sorting would hold many outputs in memory at once.
+        db.execute(f"CREATE TEMP TABLE {name} (key, row INTEGER PRIMARY KEY, nth, UNIQUE (key, nth))")
         db.execute(f"INSERT INTO {name} {_ITEMS.format(schema=schema)}", (batch.id,))
     ids = {"a": before.id, "b": after.id}
     yield from ((key, Outcome(*facts[:3]), Outcome(*facts[3:])) for key, *facts in db.execute(_CHANGED, ids))

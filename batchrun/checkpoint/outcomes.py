@@ -32,10 +32,10 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
         WHERE ended_at IS NOT NULL AND id < (SELECT max(id) FROM runs WHERE batch_id = ?)""",
         (batch.id,),
     ).fetchone()
-    by_status = ", ".join(f"coalesce(sum(status = '{status}'), 0)" for status in STATUSES[1:])
+    by_status = ", ".join(f"count(*) FILTER (WHERE status = '{status}')" for status in STATUSES[1:])
     total, *sums, fallbacks, new, changes = db.execute(
         f"""SELECT count(*), {by_status}, count(fallback),
-            count(iif(failing_since > ? AND status = 'failed', 1, NULL)),
+            count(*) FILTER (WHERE failing_since > ? AND status = 'failed'),
             total(run_id) + total(attempts)
         FROM results WHERE batch_id = ?""",
         (reported, batch.id),
@@ -73,18 +73,17 @@ def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
 
 
 def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
-    # json_each gives an object's keys, and one null key for anything that is swapped for null here.
     found = db.execute(
-        """SELECT DISTINCT field.key
-        FROM results, json_each(iif(substr(output, 1, 1) = '{', output, 'null')) field
-        WHERE batch_id = ? AND output != 'null' LIMIT ?""",
-        (batch.id, FIELD_LIMIT + 2),
+        """SELECT DISTINCT field.key FROM results, json_each(output) field
+        WHERE batch_id = ? AND output GLOB '{*' LIMIT ?""",
+        (batch.id, FIELD_LIMIT + 1),
     )
-    keys = [key for (key,) in found]
-    fields = list(dict.fromkeys([*batch.fields, *(key for key in keys if key is not None)]))
+    fields = list(dict.fromkeys([*batch.fields, *(key for (key,) in found)]))
     if len(fields) > max(FIELD_LIMIT, len(batch.fields)):
         fields = []
-    return Columns(batch.layout, fields, None in keys or not fields, _mixed_models(db, batch))
+    not_objects = "SELECT 1 FROM results WHERE batch_id = ? AND output NOT GLOB '{*' AND output != 'null'"
+    has_whole_outputs = not fields or db.has(not_objects, (batch.id,))
+    return Columns(batch.layout, fields, has_whole_outputs, _mixed_models(db, batch))
 
 
 def _mixed_models(db: Checkpoint, batch: StoredBatch) -> dict[str, str | None]:

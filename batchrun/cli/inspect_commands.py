@@ -205,11 +205,12 @@ def diff(before: str | None, after: str | None, state: str | None, as_json: bool
     \b
     batchrun run job.yaml --redo && batchrun diff
     """
-    from ..review.diff import LISTED, compare, diff_lines
+    from ..review.diff import Diff
     from .render import width
 
-    found = compare(before, after, state, None if as_json else LISTED)
-    say_json(found) if as_json else say(diff_lines(found, width()))
+    found = Diff(before, after, state)
+    for piece in found.json_pieces() if as_json else found.lines(width()):
+        say([piece])
 
 
 @click.command()

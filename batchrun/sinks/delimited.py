@@ -50,6 +50,8 @@ class TableText:
 
     def _cells(self, values: Sequence[Any]) -> list[str]:
         """Most columns need neither escapes nor quotes, and one look at the whole column tells that."""
+        if values.count(None) == len(values):
+            return [""] * len(values)
         cells = [value if type(value) is str else jsontext.as_text(value) for value in values]
         if not (self._is_exact or FORMULA_STARTS.isdisjoint([cell[:1] for cell in cells])):
             cells = [self._escape(cell) if cell[:1] in FORMULA_STARTS else cell for cell in cells]

@@ -1,11 +1,13 @@
 """How the work and the memory of the commands grow with a batch. Nothing here is timed."""
 
 import sqlite3
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 import batchrun
+from batchrun.review.diff import Diff
 
 
 def wants_fix(row):
@@ -47,3 +49,30 @@ def test_edits_take_work_in_step_with_their_number_and_none_for_old_batches(proj
     few = steps_to_retry_edits(monkeypatch, "few", 50, line)
     assert steps_to_retry_edits(monkeypatch, "many", 400, line) < 9 * few
     assert steps_to_retry_edits(monkeypatch, "old", 50, line, old_batches=4) < 1.1 * few
+
+
+OUTPUT_SIZE = 300_000
+
+
+def long_answer(row):
+    return {"text": row["letter"] * OUTPUT_SIZE}
+
+
+def test_reading_long_outputs_holds_only_a_few_at_a_time(project):
+    for letter in "ab":
+        rows = [{"id": n, "letter": letter} for n in range(40)]
+        batch = batchrun.run(long_answer, rows, key="id")
+    diff = Diff(None, None, None)
+    readers = {
+        "diff": lambda: [line for line in diff.lines(100) if "40 changed output" in line],
+        "diff --json": lambda: sum(map(len, diff.json_pieces())) > 80 * OUTPUT_SIZE,
+        "export to CSV": lambda: batch.export("out.csv") or Path("out.csv").stat().st_size > 40 * OUTPUT_SIZE,
+        "retry --where": lambda: batchrun.retry(batch, where="id == 7").counts["total"] == 40,
+    }
+    for name, read in readers.items():
+        tracemalloc.start()
+        try:
+            assert read(), name
+            assert tracemalloc.get_traced_memory()[1] < 20 * OUTPUT_SIZE, name
+        finally:
+            tracemalloc.stop()
