@@ -339,8 +339,7 @@ class Plan:
                 job.breaker,
                 timeout=settings.timeout,
                 max_wait=job.retry.max_wait,
-                one_address=bool(model),
-                lone_first_call=task.calls_model,
+                hosting=model.deployment.hosting if model else None,
             )
 
         usual = None if model else os.cpu_count() or 1 if settings.command else PYTHON_CONCURRENCY

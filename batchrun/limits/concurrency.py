@@ -1,155 +1,155 @@
-"""How many calls an endpoint should have at once."""
+"""`concurrency: auto`: as many calls at once as a model's server will work on, and only a short queue.
 
+A large provider gets the ceiling at its first reply. Any other server starts with a few calls, and gets more
+as it shows that it works on them side by side and that its latency holds.
+"""
+
+import enum
 import math
-from bisect import insort
-from collections import deque
+
+from .load import Latencies, Round, SlotCount
 
 AUTO_CEILING = 256
+# A server that is taken to be a large provider has this many replies in which to show its slots.
+TRUSTED_REPLIES = AUTO_CEILING // 2
+# After a first call that went alone, a server gets as many calls as one slot would clear in this many
+# seconds, up to the most that four slots can queue without harm.
+FIRST_QUEUE_SECONDS, LONGEST_FIRST_QUEUE = 20.0, 16
+# Calls in flight, for each slot that the server has shown. No call should wait ten times the usual reply
+# time, so the more that reply times vary, the nearer this is to the fewest.
+FEWEST_PER_SLOT, MOST_PER_SLOT = 2.5, 8.0
+# Rises in latency. Below the first there is no sign of a queue, growth aims at the second, and above the
+# third the concurrency shrinks.
+NO_QUEUE, SHORT_QUEUE, LONG_QUEUE = 1.4, 2.0, 2.5
 # After shrinking, this many rounds pass before growth may risk a timeout again.
-WARY_ROUNDS = 4
-# Latency may rise to this multiple of the unloaded latency before calls count as queueing.
-QUEUE_TOLERANCE = 2.0
-NEGLIGIBLE_DELAY = 0.025
+CAUTIOUS_ROUNDS = 4
+
+
+class Hosting(enum.Enum):
+    """What a model's name and address say about the size of its server."""
+
+    # A hosted provider's own address.
+    PROVIDER = enum.auto()
+    # A hosted provider's name or an https address: a large service, or a gateway to a small server.
+    POSSIBLE_PROVIDER = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+def _first_limit(timeout: float, hosting: Hosting) -> int:
+    """Until the first reply. It is also the most that a key which is refused slowly can cost."""
+    if hosting is not Hosting.UNKNOWN:
+        return 8
+    # With one slot and a short timeout, the last in the queue could time out.
+    return 4 if timeout > 60 else 2
 
 
 class AutoConcurrency:
-    """Grow while latency holds, and shrink once more calls only mean a longer queue.
+    """`limit` is the lower of two bounds: a few calls for each slot shown, and what keeps latency down.
 
-    Each round takes the first calls started at a level and waits for half of them. That is their median
-    latency, which neither quick rows nor a straggler can bend.
+    The slots are nearly exact, but only for a server that queues. The latency is noisy, but it also shows a
+    server that takes on every call and gets slower at each.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self.limit = 2
-        self.latency = self._latest = 0.0
-        self._unloaded = math.inf
-        # The limit and latency at which the present run of shrinking began.
+    def __init__(self, timeout: float, hosting: Hosting) -> None:
+        self._timeout, self._hosting = timeout, hosting
+        self.has_rate_limit_headers = False
+        self.limit = self._latency_bound = _first_limit(timeout, hosting)
+        # The last round's median; until there is one, the first reply's. 0 before that.
+        self.latency = 0.0
+        self._slots, self._latencies, self._round = SlotCount(), Latencies(), Round(self.limit, -math.inf)
+        # None until a round has given the server a chance to show its slots.
+        self._calls_per_slot: float | None = None
+        self._trusted_replies_left = 0
+        # The limit and the latency at which the present run of shrinking began.
         self._before_shrinking: tuple[int, float] | None = None
-        self._wary_rounds = 0
-        self._begin_round(-math.inf)
-        self._size = 1
+        self._cautious_rounds = 0
+
+    @property
+    def fastest_pace(self) -> float:
+        """In calls a second. It spreads out the calls that growth adds, so that a 429 stops most of them."""
+        if not self.latency:
+            return math.inf
+        steady_pace = self.limit / self.latency
+        if self._trusted_replies_left > 0:
+            return math.inf if self.has_rate_limit_headers else steady_pace
+        return 3 * steady_pace
+
+    def start(self, number: int, in_flight: int, now: float) -> None:
+        self._slots.start(now)
+        self._round.start(number, in_flight, now)
+
+    def forget(self, number: int, started: float) -> None:
+        """The call failed or was never made, which says nothing about latency."""
+        self._slots.end(started)
+        self._round.forget(number)
+
+    def answered(self, number: int, started: float, now: float) -> None:
+        latency = max(now - started, 1e-4)
+        self._slots.answered(started, now)
+        self._trusted_replies_left -= 1
+        if not self._latencies.recent:
+            self._take_first_reply(latency, now)
+        self._latencies.recent.append(latency)
+        self._adjust(number, latency, now)
+
+    def timed_out(self, number: int, started: float, now: float) -> None:
+        self._slots.end(started)
+        # One row that hangs among quick ones is no sign of a queue.
+        recent = self._latencies.recent
+        is_usually_quick = bool(recent) and max(self.latency, recent[-1]) <= self._timeout / 8
+        if is_usually_quick or started < self._round.began:
+            self._adjust(number, now - started, now)
+        else:
+            self.limit = self._latency_bound = max(self.limit // 2, 1)
+            self._cautious_rounds = CAUTIOUS_ROUNDS
+            self._begin_round(now)
+
+    def _take_first_reply(self, latency: float, now: float) -> None:
+        """It shows that the key is good, what the rate limits are, and roughly how long a call takes."""
+        self.latency = latency
+        # The servers that people run themselves send no rate-limit headers.
+        is_confirmed = self._hosting is Hosting.POSSIBLE_PROVIDER and self.has_rate_limit_headers
+        if is_confirmed or self._hosting is Hosting.PROVIDER:
+            self._latency_bound, self._trusted_replies_left = AUTO_CEILING, TRUSTED_REPLIES
+        elif self._round.most_in_flight == 1:
+            self._latencies.add_round(1, latency)
+            soon_cleared = int(min(FIRST_QUEUE_SECONDS, self._timeout / 4) / latency)
+            self.limit = self._latency_bound = max(self.limit, min(soon_cleared, LONGEST_FIRST_QUEUE))
+            self._begin_round(now)
+
+    def _adjust(self, number: int, latency: float, now: float) -> None:
+        if median := self._round.end(number, latency, now):
+            self._end_round(median)
+        self.limit = self._latency_bound
+        if self._calls_per_slot and self._trusted_replies_left <= 0:
+            # Any server shows one slot, and one call in its queue is enough to keep that busy.
+            self.limit = min(self.limit, 2 + int(self._calls_per_slot * (self._slots.seen - 1)))
+        if median:
+            self._begin_round(now)
 
     def _begin_round(self, now: float) -> None:
-        self._began, self._size = now, max(self.limit, 5)
-        self._members = self._crowd = 0
-        self._last_joined = now
-        self._latencies: list[float] = []
+        self._round = Round(max(self.limit, 5), now)
 
-    def start(self, busy: int, now: float) -> bool:
-        """Returns whether this call is one that the round waits for."""
-        if self._members >= self._size:
-            return False
-        self._members += 1
-        self._crowd, self._last_joined = max(self._crowd, busy), now
-        return True
-
-    def abandoned(self, started: float) -> None:
-        """A member failed, which says nothing about latency: the next call takes its place."""
-        if started >= self._began:
-            self._members -= 1
-
-    def timed_out(self, started: float, now: float) -> None:
-        # One row that hangs among quick ones is no sign of a queue.
-        usual = max(self.latency, self._latest) or math.inf
-        if started >= self._began and usual > self._timeout / 8:
-            self.limit, self._wary_rounds = max(1, self.limit // 2), WARY_ROUNDS
-            self._begin_round(now)
-
-    def answered(self, started: float, now: float) -> None:
-        if started < self._began:
-            return
-        insort(self._latencies, now - started)
-        if now - started < self._timeout:
-            self._latest = now - started
-        if self._members < self._size or len(self._latencies) <= self._size // 2:
-            return
-        median = self._latencies[self._size // 2]
-        # Those still out must have had time to show that they are the slower half.
-        if len(self._latencies) == self._size or now - self._last_joined > 0.6 * median:
-            self.latency = max(median, 1e-4)
-            self.limit = self._next_limit()
-            self._begin_round(now)
-
-    def _next_limit(self) -> int:
-        latency, limit = self.latency, self.limit
-        crowded, slow = self._before_shrinking or (limit, latency)
-        if limit <= max(crowded / 4, 1) and latency > 0.7 * slow:
+    def _end_round(self, median: float) -> None:
+        latencies, self.latency = self._latencies, median
+        limit_before, latency_before = self._before_shrinking or (self.limit, median)
+        if self.limit <= max(limit_before / 4, 1) and median > 0.7 * latency_before:
             # Far fewer calls were no quicker, so the rows have become slower: they are not queueing.
-            self._unloaded = latency
-        # A few calls may have been lucky, so they prove less about the least that a call takes.
-        self._unloaded = min(self._unloaded, latency * (1 + 0.6 / self._size**0.5))
-        self._wary_rounds -= 1
-        rise = latency / (self._unloaded + NEGLIGIBLE_DELAY)
+            latencies.forget_rounds()
+        latencies.add_round(self._round.size, median)
+        self._calls_per_slot = max(MOST_PER_SLOT / math.exp(latencies.widest_spread), FEWEST_PER_SLOT)
         # Even if every added call only queues, none should come near its timeout.
-        room = self._timeout / 4 / latency
-        if rise > 2.5 or (rise > 1.4 and room < 0.75):
-            self._before_shrinking = crowded, slow
-            self._wary_rounds = WARY_ROUNDS
-            return max(1, int(limit * 0.6))
+        rise, safe_growth = latencies.rise(median), self._timeout / 4 / median
+        if rise > LONG_QUEUE or (rise > NO_QUEUE and safe_growth < 0.75):
+            self._before_shrinking, self._cautious_rounds = (limit_before, latency_before), CAUTIOUS_ROUNDS
+            self._latency_bound = max(int(self.limit * 0.6), 1)
+            return
         self._before_shrinking = None
-        # The slower the calls, the longer a queue built by mistake takes to drain.
-        fastest = min(max(20 / latency, 4), 16)
-        growth = min(fastest if rise < 1.3 else QUEUE_TOLERANCE / rise, room)
-        # No sign of a queue at all is worth some risk, or a short timeout would stop all growth.
-        if rise < 1.15 and self._wary_rounds < 0:
+        self._cautious_rounds -= 1
+        growth = min(self._calls_per_slot if rise < NO_QUEUE else SHORT_QUEUE / rise, safe_growth)
+        # An unchanged latency is worth some risk, or a short timeout would stop all growth.
+        if rise < 1.15 and self._cautious_rounds < 0:
             growth = max(growth, 1.5)
         # From the calls really made: a limit that was not reached has not been tested.
-        return min(max(round(self._crowd * growth), limit), AUTO_CEILING)
-
-
-class CrowdCap:
-    """Notice a limit on calls at once: refusals keep coming at one size of crowd, seldom accepted."""
-
-    def __init__(self) -> None:
-        self.limit = math.inf
-        # The limit before it was last raised to see whether the cap has lifted.
-        self._safe = 0.0
-        self._accepted: deque[int] = deque(maxlen=100)
-        self._refused: deque[int] = deque(maxlen=3)
-        # How many calls had been sent when the last refusal came back.
-        self._known_at = -1
-        # Answers to wait for before the next raise, and after a raise that fails.
-        self._wait = self._patience = 0
-        self._step = 1
-
-    def accepted(self, crowd: int) -> None:
-        self._accepted.append(crowd)
-        self._wait -= 1
-        if self._wait <= 0 and crowd >= self.limit:
-            self._safe = self.limit
-            self.limit += self._step
-            self._step *= 2
-            self._wait = 5
-
-    def refused(self, crowd: int, said_so: bool, call: int, calls: int) -> bool:
-        """Whether a cap explains it. `crowd` counts the refused call; it is number `call` of `calls` sent."""
-        if self._safe < self.limit < math.inf:  # the raise was in vain
-            self._known_at = calls
-            return self._lower(max(crowd - 1, self._safe))
-        if call <= self._known_at and self.limit < math.inf:  # sent before the limit was lowered
-            return self._lower(crowd - 1) if said_so and crowd > self.limit / 2 + 1 else True
-        if said_so and crowd > 1:
-            self._known_at = calls
-            return self._lower(crowd - 1)
-        if call <= self._known_at:
-            return False
-        in_a_row, self._known_at = call == self._known_at + 1, calls
-        if self.limit < math.inf:  # refused below the cap, so it was no cap
-            self.limit, self._patience = math.inf, 0
-            self._refused.clear()
-        if in_a_row:  # a used-up window refuses a run of calls, all at much the same crowd
-            return False
-        self._refused.append(crowd)
-        least = min(self._refused)
-        alike = len(self._refused) == 3 and max(self._refused) <= least * 1.03 + 1
-        # The client counts replies in transit too, so a few crowds over the cap do get through.
-        seldom = sum(other >= least for other in self._accepted) <= len(self._accepted) / 10
-        return least > 1 and alike and seldom and self._lower(least - 1)
-
-    def _lower(self, limit: float) -> bool:
-        if limit < self.limit:
-            self.limit = self._safe = limit
-            self._wait = self._patience = min(max(self._patience * 2, 20), 200)
-            self._step = 1
-        return True
+        grown = round(self._round.most_in_flight * growth)
+        self._latency_bound = min(max(grown, self.limit), AUTO_CEILING)

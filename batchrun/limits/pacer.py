@@ -1,4 +1,8 @@
-"""Everything that decides when one endpoint may have its next call."""
+"""Everything that decides when one endpoint may have its next call.
+
+Two things hold a call back. One is the number in flight: the concurrency, a cap that the server enforces, and
+the breaker's gradual return. The other is time: the breaker's wait for a probe, and each `Limit` in force.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,31 +15,34 @@ from ..job.settings import MAX_CONCURRENCY, BreakerSettings, LimitSettings
 from ..job.values import show_duration
 from ..policy.rate_headers import Allowance
 from .breaker import Breaker
-from .concurrency import AutoConcurrency, CrowdCap
+from .concurrency import AutoConcurrency, Hosting
+from .server_cap import ServerCap
 from .silence import Silence
-from .spacing import LONG_MINUTE, ReportedLimit, Spacing, TokenLimit
+from .spacing import CallsPerMinute, Limit, ReportedLimit, TokensPerMinute
+from .start_up import FirstCalls, WarmUp
 from .throttle import Throttle
 
-# The first call goes alone for this long at most, so that a dead key costs one request.
-LONE_CALL_WAIT = 2.0
-# A concurrency above this does not start all at once: the first calls speed up over a third of a second.
+# A function or a command may call a model too. With a dead key, this many calls are all that it makes.
+FIRST_CALLS_OF_CODE = 8
+# Up to this concurrency, calls may all start at the same moment.
 SAFE_BURST = 64
-WARM_UP_CALLS = 1000
-_RATE_LIMIT = "rate limit"
+# The guess at a call's tokens is an average over about this many replies.
+TOKEN_SAMPLE = 20
 
 
 @dataclass(slots=True)
 class Permit:
-    """One call's leave to go."""
+    """Lets one call be made. It goes back to the pacer through `leave` or `withdraw`."""
 
     started: float
-    call: int
-    # Its place among the calls that the breaker counts, or 0.
+    # Its place among all of the endpoint's calls, from 1.
     number: int
-    crowd: int
+    # Its place among the calls that the breaker counts, or 0.
+    breaker_number: int
+    # How many calls were in flight as it started, itself included.
+    in_flight: int
+    # Whether it tests an endpoint that is down.
     probe: bool
-    sampled: bool = False
-    tokens: float = 0.0
 
 
 class Note(NamedTuple):
@@ -54,32 +61,32 @@ class Pacer:
         *,
         timeout: float,
         max_wait: float,
-        one_address: bool,
-        lone_first_call: bool,
-        expected_tokens: float = 0.0,
+        hosting: Hosting | None,
     ) -> None:
-        self.breaker = Breaker(breaker, one_address=one_address)
-        self.silence = Silence(breaker, one_address=one_address)
-        self.throttle = Throttle(max_wait)
-        self.busy = 0
-        self.calls = 0
-        # What the machine has room for.
-        self.ceiling = MAX_CONCURRENCY
+        """`hosting` is None for an endpoint that is no model."""
+        self.breaker = Breaker(breaker, one_address=hosting is not None)
+        self.silence = Silence(breaker, one_address=hosting is not None)
+        # Calls in flight, and the most that the machine has room for.
+        self.busy, self.ceiling = 0, MAX_CONCURRENCY
         self.notes: list[Note] = []
+        self._sent = 0
         self._fixed = limits.concurrency or 0
-        self._auto = None if limits.concurrency else AutoConcurrency(timeout)
-        self._cap = CrowdCap()
-        self._rpm = Spacing(limits.rpm / LONG_MINUTE) if limits.rpm else None
-        self._tpm = TokenLimit(limits.tpm) if limits.tpm else None
-        self._ramp = Spacing()
-        self._budgets: dict[str, ReportedLimit] = {}
-        self._tokens = expected_tokens
-        self._measured_calls = 0
-        self._lone_until = math.inf if lone_first_call else -math.inf
-        self._warm_up_calls = 0 if 0 < self._fixed <= SAFE_BURST else max(self._fixed, WARM_UP_CALLS)
-        # False while nothing but a fixed concurrency applies, which keeps the usual call cheap.
-        self._paced = bool(self._auto or self._rpm or self._tpm or lone_first_call or self._warm_up_calls)
-        self._stays_paced = bool(self._auto or self._rpm or self._tpm)
+        self._auto = None if self._fixed else AutoConcurrency(timeout, hosting or Hosting.UNKNOWN)
+        self._server_cap = ServerCap()
+        self._throttle = Throttle(max_wait)
+        self._reported: dict[str, ReportedLimit] = {}
+        # What the next call is expected to cost, and how many replies have said what they cost.
+        self._tokens, self._token_counts = 0.0, 0
+        self._first_calls = FirstCalls(1 if hosting else FIRST_CALLS_OF_CODE)
+        self._tpm = TokensPerMinute(limits.tpm) if limits.tpm else None
+        # Only those that can hold a call back now, which keeps the usual call cheap.
+        self._limits: list[Limit] = [self._first_calls]
+        if self._auto or self._fixed > SAFE_BURST:
+            self._limits.append(WarmUp(self._fixed, self._auto))
+        if limits.rpm:
+            self._limits.append(CallsPerMinute(limits.rpm))
+        if self._tpm:
+            self._limits.append(self._tpm)
 
     @property
     def concurrency(self) -> int:
@@ -88,148 +95,117 @@ class Pacer:
 
     def opens_at(self) -> float:
         """When the next call may go; infinity if one has to end first."""
-        if self.busy >= self.concurrency:
+        busy, breaker = self.busy, self.breaker
+        if busy >= self.concurrency or busy >= self._server_cap.limit:
             return math.inf
-        if not self._paced:
-            return -math.inf
-        if self.busy >= self._cap.limit or (self.busy >= self.breaker.ramp and not self.breaker.cause):
+        if busy >= breaker.ramp and not breaker.cause:
             return math.inf
-        return max(self._holds())[0]
-
-    def _holds(self) -> list[tuple[float, str]]:
-        """Until when each limit holds the next call back, and what a person knows that limit as."""
-        holds = [(self.throttle.spacing.free_at, _RATE_LIMIT), (self._ramp.free_at, "")]
-        if self.busy:
-            holds.append((self._lone_until, "first call"))
-        if self.breaker.cause:
-            holds.append((self.breaker.probe_at, "outage"))
-        if self._rpm:
-            holds.append((self._rpm.free_at, "limits.rpm"))
-        if self._tpm:
-            holds.append((self._tpm.free_at(self._tokens, self.busy), "limits.tpm"))
-        for unit, budget in self._budgets.items():
-            # With room for a dear call, as the next one's cost is only a guess.
-            holds.append((budget.free_at(2 * self._cost(unit)), _RATE_LIMIT))
-        return holds
-
-    def _cost(self, unit: str) -> float:
-        return self._tokens if unit == "tokens" else 1
+        opens = breaker.probe_at if breaker.cause else -math.inf
+        for limit in self._limits:
+            if (free_at := limit.free_at(self._tokens, busy)) > opens:
+                opens = free_at
+        return opens
 
     def waiting_for(self, now: float) -> Wait | None:
         if cause := self.breaker.cause:
             next_probe = show_duration(max(self.breaker.probe_at - now, 0))
             return Wait(WaitKind.OUTAGE, f"outage ({cause.type}), next probe in {next_probe}")
-        until, limit = max(self._holds())
-        kind = WaitKind.RATE_LIMIT if limit is _RATE_LIMIT else WaitKind.ROUTINE
-        is_held = bool(limit) and until > now - 0.1
-        if is_held and until > now + 1:
-            return Wait(kind, f"{limit}, {show_duration(until - now)} to go")
-        if is_held and kind is WaitKind.RATE_LIMIT and self.throttle.rate < math.inf:
-            return Wait(kind, f"{limit}, pacing at {self.throttle.rate:.3g}/s")
-        if self.busy >= self._cap.limit:
-            return Wait(WaitKind.RATE_LIMIT, f"{_RATE_LIMIT}, {self._cap.limit:.0f} calls at once")
-        return Wait(kind, limit) if is_held else None
+        # A limit that has only just let a call go is still what sets the pace.
+        wait, until = None, now - 0.1
+        for limit in self._limits:
+            if (free_at := limit.free_at(self._tokens, self.busy)) > until:
+                wait, until = limit.wait, free_at
+        if wait and until > now + 1:
+            return Wait(wait.kind, f"{wait.text}, {show_duration(until - now)} to go")
+        if wait and wait.kind is WaitKind.RATE_LIMIT and self._throttle.rate < math.inf:
+            return Wait(wait.kind, f"{wait.text}, pacing at {self._throttle.rate:.3g}/s")
+        if self.busy >= self._server_cap.limit:
+            return Wait(WaitKind.RATE_LIMIT, f"rate limit, {self._server_cap.limit:.0f} calls at once")
+        return wait
 
     def enter(self, now: float, counted: bool = True) -> Permit:
+        """A call starts. `counted` says whether its failure would be evidence of an outage."""
         self.busy += 1
-        self.calls += 1
-        permit = Permit(now, self.calls, self.breaker.start(now, counted), self.busy, self.breaker.is_open)
-        self.throttle.start(now)
-        if self._paced:
-            self._charge(permit, now)
+        self._sent += 1
+        breaker, number = self.breaker, self._sent
+        permit = Permit(now, number, breaker.start(now, counted), self.busy, breaker.cause is not None)
+        self._throttle.history.start(now)
+        if self._auto:
+            self._auto.start(number, self.busy, now)
+        for limit in self._limits:
+            limit.take(number, self._tokens, now)
+            if limit.is_over:
+                self._limits = [other for other in self._limits if other is not limit]
         return permit
-
-    def _charge(self, permit: Permit, now: float) -> None:
-        permit.tokens = self._tokens
-        if self._lone_until == math.inf:
-            self._lone_until = now + LONE_CALL_WAIT
-        # Spread growth out, so that the first 429 can stop the calls behind it.
-        ramp = 100 + 8 * self.calls if self.calls <= self._warm_up_calls else math.inf
-        if auto := self._auto:
-            permit.sampled = auto.start(self.busy, now)
-            if auto.latency:
-                ramp = min(ramp, 3 * auto.limit / auto.latency)
-        self._ramp.per_second = ramp
-        self._ramp.take(1, now)
-        if self._rpm:
-            self._rpm.take(1, now)
-        if self._tpm:
-            self._tpm.take(permit.call, self._tokens, now)
-        for unit, budget in self._budgets.items():
-            budget.take(self._cost(unit), now)
 
     def withdraw(self, permit: Permit) -> None:
         """The call was never made, so it says nothing about the endpoint."""
         self.busy -= 1
-        if self._auto and permit.sampled:
-            self._auto.abandoned(permit.started)
-        if permit.call == 1 and self._lone_until > -math.inf:
-            self._lone_until = math.inf
+        if self._auto:
+            self._auto.forget(permit.number, permit.started)
+        if not self.busy:
+            self._first_calls.restart_wait()
 
     def leave(self, permit: Permit, now: float, failure: Failure | None = None, outage: bool = False) -> None:
-        """`outage` says that the failure may be the endpoint's rather than the row's."""
+        """A call has ended. `outage` says that its failure may be the endpoint's rather than the row's."""
         self.busy -= 1
+        self._first_calls.ended += 1
         if not outage:
             self.silence.answered(permit.started)
-        if failure is None and not self._paced:
-            self.breaker.ever_reached = True
-            return
-        self._stays_paced |= failure is not None
-        self._paced = self._stays_paced or self.calls < self._warm_up_calls
-        self._lone_until = -math.inf
         self._tell_breaker(permit, now, failure if outage else None)
         if failure and failure.type == "RateLimit":
             self._slow_down(permit, now, failure)
         elif not outage:
-            self._cap.accepted(permit.crowd)
-        if auto := self._auto:
-            timed_out = failure is not None and failure.type == "Timeout"
-            if timed_out:
-                auto.timed_out(permit.started, now)
-            if permit.sampled and failure and not timed_out:
-                auto.abandoned(permit.started)
-            elif permit.sampled:
-                auto.answered(permit.started, now)
-
-    def _tell_breaker(self, permit: Permit, now: float, failure: Failure | None) -> None:
-        breaker, was_open = self.breaker, self.breaker.is_open
-        if failure:
-            breaker.failed(permit.number, failure, permit.started, now)
+            self._server_cap.accepted(permit.in_flight)
+        if not self._auto:
+            return
+        if not failure:
+            self._auto.answered(permit.number, permit.started, now)
+        elif failure.type == "Timeout":
+            self._auto.timed_out(permit.number, permit.started, now)
         else:
-            breaker.answered(permit.started)
-        if breaker.is_open and not was_open:
-            self.notes.append(
-                Note(EventKind.BREAKER, "opened: calls wait, and one at a time probes", failure)
-            )
-        elif was_open and not breaker.is_open:
-            self.notes.append(
-                Note(EventKind.BREAKER, f"closed after {show_duration(now - breaker.opened_at)}")
-            )
-
-    def _slow_down(self, permit: Permit, now: float, failure: Failure) -> None:
-        before = self._cap.limit
-        if self._cap.refused(permit.crowd, failure.crowded, permit.call, self.calls):
-            if self._cap.limit != before:
-                self.notes.append(
-                    Note(EventKind.PACE, f"at most {self._cap.limit:.0f} calls at once", failure)
-                )
-        elif self.throttle.refused(permit.call, permit.started, now, failure.retry_after):
-            pause = self.throttle.spacing.free_at - now
-            then = f"pause for {show_duration(pause)}, then " if pause > 0.1 else ""
-            rate = (
-                f"{self.throttle.rate:.3g} calls a second" if self.throttle.rate < math.inf else "full speed"
-            )
-            self.notes.append(Note(EventKind.PACE, then + rate, failure))
+            self._auto.forget(permit.number, permit.started)
 
     def observe(self, permit: Permit, tokens: float, allowances: Sequence[Allowance]) -> None:
         """Learn from a model's reply what a call costs and how much the server has left."""
         if tokens:
-            self._measured_calls += 1
-            self._tokens += (tokens - self._tokens) / min(self._measured_calls, 20)
+            if self._token_counts < TOKEN_SAMPLE:
+                self._token_counts += 1
+            self._tokens += (tokens - self._tokens) / self._token_counts
             if self._tpm:
-                self._tpm.correct(permit.call, tokens)
+                self._tpm.correct(permit.number, tokens)
         for allowance in allowances:
-            self._paced = self._stays_paced = True
-            budget = self._budgets.setdefault(allowance.unit, ReportedLimit())
-            spent = (self.calls - permit.call) * self._cost(allowance.unit)
-            budget.report(allowance, spent, permit.started)
+            if not (limit := self._reported.get(allowance.unit)):
+                limit = self._reported[allowance.unit] = ReportedLimit(allowance.unit)
+                self._limits.append(limit)
+                if self._auto:
+                    self._auto.has_rate_limit_headers = True
+            limit.report(allowance, permit.started, self._sent - permit.number, self._tokens)
+
+    def _tell_breaker(self, permit: Permit, now: float, failure: Failure | None) -> None:
+        breaker, was_open = self.breaker, self.breaker.cause is not None
+        if failure:
+            breaker.failed(permit.breaker_number, failure, permit.started, now)
+        else:
+            breaker.answered(permit.started)
+        if breaker.cause and not was_open:
+            action = "opened: calls wait, and one at a time probes"
+            self.notes.append(Note(EventKind.BREAKER, action, failure))
+        elif was_open and not breaker.cause:
+            action = f"closed after {show_duration(now - breaker.opened_at)}"
+            self.notes.append(Note(EventKind.BREAKER, action))
+
+    def _slow_down(self, permit: Permit, now: float, failure: Failure) -> None:
+        """A 429 comes either from too many calls at once, or from too many a second."""
+        cap, throttle = self._server_cap, self._throttle
+        cap_before = cap.limit
+        if cap.explains(permit.number, self._sent, permit.in_flight, server_says_so=failure.crowded):
+            if cap.limit != cap_before:
+                self.notes.append(Note(EventKind.PACE, f"at most {cap.limit:.0f} calls at once", failure))
+        elif throttle.refused(permit.number, permit.started, now, failure.retry_after):
+            if throttle not in self._limits:
+                self._limits.append(throttle)
+            action = f"{throttle.rate:.3g} calls a second"
+            if (pause := throttle.resumes_at - now) > 0.1:
+                action = f"pause for {show_duration(pause)}, then {action}"
+            self.notes.append(Note(EventKind.PACE, action, failure))

@@ -1,121 +1,130 @@
-"""Calls over time: spacing them under a known rate, and counting what rate they went at."""
+"""Limits on calls over time, where the job or the server states the rate."""
 
 import math
-from bisect import bisect_left, insort
-from collections import OrderedDict, deque
+from collections import OrderedDict
+from typing import ClassVar
 
+from ..events import Wait, WaitKind
 from ..policy.rate_headers import Allowance
 
 # Timers fire late; this much of the lost time may be made up.
 CATCH_UP = 0.01
-REMEMBERED_CALLS = 4096
 # Calls do not arrive as evenly as they leave, so a stated limit is spread over a little more than a minute.
 LONG_MINUTE = 61.2
 
 
-class Spacing:
-    def __init__(self, per_second: float = math.inf) -> None:
-        self.per_second = per_second
-        self.free_at = -math.inf
+class Limit:
+    """Holds calls back until some time. In its methods, `tokens` is what a call is expected to cost."""
 
-    def take(self, cost: float, now: float) -> None:
-        self.free_at = max(self.free_at, now - CATCH_UP) + cost / self.per_second
+    # What the progress line says while it does.
+    wait: ClassVar[Wait | None] = None
+    # It will never hold a call back again.
+    is_over = False
 
-    def hold(self, until: float) -> None:
-        self.free_at = max(self.free_at, until)
+    def free_at(self, tokens: float, in_flight: int) -> float:
+        """When it lets the next call go."""
+        raise NotImplementedError
+
+    def take(self, number: int, tokens: float, now: float) -> None:
+        """The call with this number starts."""
+        raise NotImplementedError
 
 
-class TokenLimit:
-    """A stated limit on tokens a minute, where what a call costs is only known from its reply."""
+class SpacedLimit(Limit):
+    """Leaves even gaps between calls."""
+
+    def __init__(self) -> None:
+        self._next_at = -math.inf
+
+    def free_at(self, tokens: float, in_flight: int) -> float:
+        return self._next_at
+
+    def _leave_gap(self, seconds: float, now: float) -> None:
+        self._next_at = max(self._next_at, now - CATCH_UP) + seconds
+
+
+class CallsPerMinute(SpacedLimit):
+    wait = Wait(WaitKind.ROUTINE, "limits.rpm")
 
     def __init__(self, per_minute: float) -> None:
-        self._per_minute = per_minute
-        self._spacing = Spacing(per_minute / LONG_MINUTE)
+        super().__init__()
+        self._gap = LONG_MINUTE / per_minute
+
+    def take(self, number: int, tokens: float, now: float) -> None:
+        self._leave_gap(self._gap, now)
+
+
+class TokensPerMinute(SpacedLimit):
+    """A call is charged a guess as it starts, and that is corrected by its reply."""
+
+    wait = Wait(WaitKind.ROUTINE, "limits.tpm")
+
+    def __init__(self, per_minute: float) -> None:
+        super().__init__()
+        self._per_minute, self._gap_per_token = per_minute, LONG_MINUTE / per_minute
+        # By number, the start and the tokens of each call in the last minute; and the sum of those tokens.
         self._recent: OrderedDict[int, tuple[float, float]] = OrderedDict()
-        self._spent = self._dearest = 0.0
+        self._spent = 0.0
+        self._most_in_one_call = 0.0
 
-    def take(self, call: int, guess: float, now: float) -> None:
-        self._spacing.take(guess, now)
-        self._recent[call] = now, guess
-        self._spent += guess
+    def take(self, number: int, tokens: float, now: float) -> None:
+        self._leave_gap(tokens * self._gap_per_token, now)
+        self._recent[number] = now, tokens
+        self._spent += tokens
         while next(iter(self._recent.values()))[0] < now - LONG_MINUTE:
-            self._spent -= self._recent.popitem(last=False)[1][1]
+            _, (_, expired) = self._recent.popitem(last=False)
+            self._spent -= expired
 
-    def correct(self, call: int, cost: float) -> None:
-        self._dearest = max(self._dearest, cost)
-        if call in self._recent:
-            started, guess = self._recent[call]
-            self._recent[call] = started, cost
-            self._spent += cost - guess
-            self._spacing.free_at += (cost - guess) / self._spacing.per_second
+    def correct(self, number: int, tokens: float) -> None:
+        self._most_in_one_call = max(self._most_in_one_call, tokens)
+        if number in self._recent:
+            started, guess = self._recent[number]
+            self._recent[number] = started, tokens
+            self._spent += tokens - guess
+            self._next_at += (tokens - guess) * self._gap_per_token
 
-    def free_at(self, guess: float, busy: int) -> float:
-        # Keep room for the next call, and those still out, to cost more than was guessed.
-        reserve = min(max(self._dearest - guess, 0) * math.sqrt(busy + 1), self._per_minute / 4)
-        over, free_at = self._spent + guess + reserve - self._per_minute, self._spacing.free_at
-        for started, cost in self._recent.values():
-            if over <= 0:
+    def free_at(self, tokens: float, in_flight: int) -> float:
+        # Keep room for the next call, and those in flight, to cost more than was guessed.
+        reserve = max(self._most_in_one_call - tokens, 0) * math.sqrt(in_flight + 1)
+        excess = self._spent + tokens + min(reserve, self._per_minute / 4) - self._per_minute
+        free_at = self._next_at
+        for started, spent in self._recent.values():
+            if excess <= 0:
                 break
-            over, free_at = over - cost, max(free_at, started + LONG_MINUTE)
+            excess, free_at = excess - spent, max(free_at, started + LONG_MINUTE)
         return free_at
 
 
-class CallHistory:
-    """When recent calls started, and which were refused. Calls are numbered from 1."""
-
-    def __init__(self) -> None:
-        self.calls = 0
-        self._starts: deque[float] = deque(maxlen=REMEMBERED_CALLS)
-        self._refused: list[int] = []
-
-    def start(self, now: float) -> None:
-        self.calls += 1
-        self._starts.append(now)
-
-    def refuse(self, call: int) -> None:
-        insort(self._refused, call)
-        del self._refused[:-REMEMBERED_CALLS]
-
-    @property
-    def oldest(self) -> int:
-        return self.calls - len(self._starts) + 1
-
-    def started(self, call: int) -> float:
-        return self._starts[max(call - self.oldest, 0)]
-
-    def first_since(self, moment: float) -> int:
-        return self.oldest + bisect_left(self._starts, moment)
-
-    def accepted(self, first: int, end: int) -> int:
-        """From `first` up to `end`. Refusals come back quickly, so a call that is still out counts."""
-        return end - first - (bisect_left(self._refused, end) - bisect_left(self._refused, first))
-
-    def rate(self, first: int, end: int) -> float:
-        # Half a call for what the server had saved towards the next.
-        return (self.accepted(first, end) + 0.5) / max(self.started(end) - self.started(first), 0.001)
-
-
-class ReportedLimit:
+class ReportedLimit(Limit):
     """A limit that response headers report: spend freely while plenty is left, then as it refills."""
 
-    def __init__(self) -> None:
-        self._level = self._refill = self._limit = math.inf
-        self._as_of = self._report_started = -math.inf
+    wait = Wait(WaitKind.RATE_LIMIT, "rate limit")
 
-    def report(self, allowance: Allowance, spent_since: float, started: float) -> None:
-        if started < self._report_started:  # a slow call brings old news
+    def __init__(self, unit: str) -> None:
+        self._counts_tokens = unit == "tokens"
+        self._size = self._refill_per_second = math.inf
+        # What the server had left at a moment, by its report and our own count since.
+        self._left, self._left_at = math.inf, -math.inf
+        self._reported_at = -math.inf
+
+    def report(self, allowance: Allowance, started: float, calls_since: int, tokens: float) -> None:
+        """The server counted when the call arrived, so the report is as old as the call's start."""
+        if started < self._reported_at:
             return
-        self._report_started = started
+        self._reported_at = self._left_at = started
+        self._size = allowance.limit
         used = max(allowance.limit - allowance.remaining, 1)
-        self._refill = used / max(allowance.full_in, 0.001)
-        self._limit = allowance.limit
-        # The server counted when the call arrived, not when its answer did.
-        self._level, self._as_of = allowance.remaining - spent_since, started
+        self._refill_per_second = used / max(allowance.full_in, 0.001)
+        self._left = allowance.remaining - calls_since * self._cost(tokens)
 
-    def take(self, cost: float, now: float) -> None:
-        self._level = min(self._limit, self._level + (now - self._as_of) * self._refill) - cost
-        self._as_of = now
+    def take(self, number: int, tokens: float, now: float) -> None:
+        refilled = self._left + (now - self._left_at) * self._refill_per_second
+        self._left, self._left_at = min(refilled, self._size) - self._cost(tokens), now
 
-    def free_at(self, cost: float) -> float:
-        short = min(cost, self._limit) - self._level
-        return self._as_of + short / self._refill if short > 0 else -math.inf
+    def free_at(self, tokens: float, in_flight: int) -> float:
+        # Twice the cost, as the next call's is only a guess.
+        lacking = min(2 * self._cost(tokens), self._size) - self._left
+        return self._left_at + lacking / self._refill_per_second if lacking > 0 else -math.inf
+
+    def _cost(self, tokens: float) -> float:
+        return tokens if self._counts_tokens else 1

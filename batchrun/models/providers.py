@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from ..errors import UsageError, nearest
 from ..job.request_headers import VARIABLE
 from ..job.settings import TaskSettings, web_address
+from ..limits.concurrency import Hosting
 from ..plugins import Registry
 
 # Each is a subclass of `wire.Wire`.
@@ -108,6 +109,18 @@ class Deployment:
     base_url: str
     key_variable: str | None
     protocol: str
+
+    @property
+    def hosting(self) -> Hosting:
+        # The providers that need no key are servers that people run themselves.
+        if self.provider_name and not self.provider.key_variable:
+            return Hosting.UNKNOWN
+        hosted = (provider for provider in PROVIDERS.values() if provider.key_variable)
+        if self._host in (urlsplit(provider.base_url).hostname for provider in hosted):
+            return Hosting.PROVIDER
+        if self.provider_name or self.base_url.startswith("https:"):
+            return Hosting.POSSIBLE_PROVIDER
+        return Hosting.UNKNOWN
 
     @functools.cached_property
     def _host(self) -> str:

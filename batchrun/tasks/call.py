@@ -138,8 +138,6 @@ class StepStore(Protocol):
 
 class Task:
     templates: Sequence["Template"] = ()
-    # Whether it calls a model, so that its first call should go alone.
-    calls_model = False
     # Outputs that would count as empty, but are this task's normal result.
     allowed_empty: tuple[Any, ...] = ()
 

@@ -30,8 +30,6 @@ class Dialogue(NamedTuple):
 
 
 class PromptTask(Task):
-    calls_model = True
-
     def __init__(self, settings: TaskSettings, folder: Path, where: str, *, is_vital: bool) -> None:
         """A fallback or an optional step is not vital: having nothing to ask fails it, and skips no row."""
         self._blank_error = "Skip" if is_vital else "BadRow"

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import re
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -15,7 +14,7 @@ from ..errors import Failure, UsageError
 from ..executors.context import Context
 from ..executors.executors import Executors
 from ..executors.function import Function
-from ..job.code import label, source_text, takes_extra
+from ..job.code import label, takes_extra
 from ..job.settings import Code
 from ..policy.exceptions import classify_exception
 from .call import Call, Task
@@ -81,13 +80,6 @@ class PythonTask(Task):
     def __init__(self, code: Code, executors: Executors, where: str) -> None:
         self._function = UserFunction(code, executors, "row, ctx", where)
         self.takes_context = self._function.takes_extra
-        self.calls_model = bool(
-            re.search(
-                "openai|anthropic|litellm|chat/completions",
-                source_text(code, executors.folder),
-                re.IGNORECASE,
-            )
-        )
         with contextlib.suppress(ValueError):  # a built-in has no signature
             if inspect.signature(self._function.function).return_annotation in (None, "None"):
                 self.allowed_empty = (None,)

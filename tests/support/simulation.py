@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from batchrun.errors import OUTAGE_TYPES, Failure
 from batchrun.job.settings import BreakerSettings, LimitSettings, RetrySettings
+from batchrun.limits.concurrency import Hosting
 from batchrun.limits.pacer import Pacer
 from batchrun.policy.rate_headers import Allowance
 from batchrun.policy.rules import Rules, Tries
@@ -76,6 +77,8 @@ class Result:
     failed: int = 0
     peak: int = 0
     openings: int = 0
+    # The longest that a call waited for a slot.
+    longest_wait: float = 0.0
     # When each accepted call reached the server, and what it cost.
     served: list = field(default_factory=list)
 
@@ -89,6 +92,7 @@ def simulate(
     cap=math.inf,
     cap_message=False,
     slots=None,
+    shared_slots=None,
     noise=0.0,
     poison=0.0,
     retry_after=math.ceil,
@@ -96,24 +100,28 @@ def simulate(
     headers=False,
     tokens=None,
     limits=None,
-    lone_first_call=True,
+    hosting=Hosting.UNKNOWN,
     timeout=600.0,
     seed=1,
 ):
-    """`latency` may be a function of the row, and `cap` and `noise` of the time."""
+    """`latency` may be a function of the row, and `cap` and `noise` of the time.
+
+    A server with `slots` queues the other calls. One with `shared_slots` takes all, and is slower at each.
+    """
     chance = random.Random(seed)
     pacer = Pacer(
         limits or LimitSettings(),
         BreakerSettings(),
         timeout=timeout,
         max_wait=60,
-        one_address=True,
-        lone_first_call=lone_first_call,
+        hosting=hosting,
     )
     rules, order = Rules(RetrySettings()), itertools.count()
     poisoned = {row for row in range(rows) if chance.random() < poison}
+    # Each row takes as long under any settings, so that two runs of one seed can be compared.
+    lengths = [_at(latency, row) * chance.lognormvariate(0, spread) for row in range(rows)]
     free_slots = [0.0] * (slots or 0)
-    serving, events, due = [], [], deque()
+    serving, events, due, tried = [], [], deque(), set()
     result, now, started, done = Result(), 0.0, 0, 0
 
     def after(seconds, action, *arguments):
@@ -135,11 +143,14 @@ def simulate(
             result.refused += 1
             told = retry_after(wait) if retry_after else None
             return refusal_latency, Failure("RateLimit", "", 429, told, crowded=crowded and cap_message), 0
-        seconds = _at(latency, row) * chance.lognormvariate(0, spread)
+        seconds = lengths[row] if row not in tried else _at(latency, row) * chance.lognormvariate(0, spread)
+        tried.add(row)
+        if shared_slots:
+            seconds *= max((len(serving) + 1) / shared_slots, 1)
         if slots:
-            ends = max(now, heapq.heappop(free_slots)) + seconds
-            heapq.heappush(free_slots, ends)
-            seconds = ends - now
+            queued = max(heapq.heappop(free_slots) - now, 0)
+            result.longest_wait, seconds = max(result.longest_wait, queued), queued + seconds
+            heapq.heappush(free_slots, now + seconds)
         heapq.heappush(serving, now + seconds)
         result.peak = max(result.peak, len(serving))
         result.served.append((now, cost))
