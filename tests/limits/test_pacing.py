@@ -208,7 +208,7 @@ def test_a_large_server_that_sends_no_headers(hosting, slowest):
 
 
 @pytest.mark.parametrize("hosting", [Hosting.POSSIBLE_PROVIDER, Hosting.UNKNOWN])
-@pytest.mark.parametrize(("latency", "spread"), product([0.2, 5], [0, 0.3, 0.6, 1]))
+@pytest.mark.parametrize(("latency", "spread"), [*product([0.2, 5], [0, 0.3, 0.6, 1])])
 def test_four_slots_never_queue_a_call_for_ten_times_their_mean_reply_time(hosting, latency, spread):
     mean = latency * math.exp(spread**2 / 2)
     runs = [simulate(200, slots=4, latency=latency, spread=spread, hosting=hosting, seed=n) for n in range(5)]
