@@ -1,4 +1,4 @@
-"""A command's process: feed it, collect what it prints, and notice its exit."""
+"""A command's process: give it its row, collect what it prints, and notice its exit."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from typing import IO
 
 from ..job.storable import OUTPUT_LIMIT
@@ -15,15 +16,21 @@ STDERR_KEPT = 16_000
 # After a command exits, a filter such as `tee` may still be passing its output on. A background process
 # that merely holds stdout open is told apart by printing nothing for this long.
 QUIET_TIME = 1.0
+# Watching a pipe is much of what a quick command costs, so for this long its output waits in the pipes.
+UNWATCHED_TIME = 0.005
 _CHUNK = 1 << 16
+# No pipe holds more.
+_CHUNKS_IN_A_PIPE = 16
 
 
-class Running:
+class CommandProcess:
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin and process.stdout and process.stderr
         self.stdout, self.stderr = bytearray(), b""
         self._process, self._loop = process, asyncio.get_running_loop()
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
+        # For each pipe that the event loop watches, the method that makes it stop.
+        self._watched: dict[IO[bytes], Callable[[int], object]] = {}
         self._exit_handle: int | None = None
         self._changed = asyncio.Event()
 
@@ -36,17 +43,20 @@ class Running:
         for pipe in (self._stdin, self._stdout, self._stderr):
             os.set_blocking(pipe.fileno(), False)
         self._write(memoryview(given))
-        for pipe in (self._stdout, self._stderr):
-            self._loop.add_reader(pipe.fileno(), self._read, pipe)
         self._watch_exit()
-        while self._process.poll() is None and not self.is_too_long:
+        timer = self._loop.call_later(UNWATCHED_TIME, self._watch_output)
+        try:
             await self._change()
-        # Its last words may still be in the pipes.
+            while self._process.poll() is None and not self.is_too_long:
+                await self._change()
+        finally:
+            timer.cancel()
         for pipe in (self._stdout, self._stderr):
-            self._read(pipe, 16 * _CHUNK)
+            self._drain(pipe)
         return self._process.returncode
 
     async def rest_of_stdout(self) -> None:
+        self._watch_output()
         while not (self._stdout.closed or self.is_too_long):
             size = len(self.stdout)
             with contextlib.suppress(TimeoutError):
@@ -60,6 +70,12 @@ class Running:
     async def _change(self) -> None:
         await self._changed.wait()
         self._changed.clear()
+
+    def _watch_output(self) -> None:
+        for pipe in (self._stdout, self._stderr):
+            if not (pipe.closed or pipe in self._watched):
+                self._loop.add_reader(pipe.fileno(), self._read, pipe)
+                self._watched[pipe] = self._loop.remove_reader
 
     def _watch_exit(self) -> None:
         if sys.platform == "linux":
@@ -91,16 +107,24 @@ class Running:
             rest = rest[:0]
         if rest:
             self._loop.add_writer(self._stdin.fileno(), self._write, rest)
+            self._watched[self._stdin] = self._loop.remove_writer
         else:
             self._close(self._stdin)
 
-    def _read(self, pipe: IO[bytes], most: int = _CHUNK) -> None:
+    def _drain(self, pipe: IO[bytes]) -> None:
+        """Take what is in it now. A background process may go on filling it."""
+        for _ in range(_CHUNKS_IN_A_PIPE):
+            if not self._read(pipe):
+                return
+
+    def _read(self, pipe: IO[bytes]) -> bool:
+        """Returns whether there was anything."""
         if pipe.closed:
-            return
+            return False
         try:
-            data = os.read(pipe.fileno(), most)
+            data = os.read(pipe.fileno(), _CHUNK)
         except BlockingIOError:
-            return
+            return False
         if not data:
             self._close(pipe)
         elif pipe is self._stderr:
@@ -108,14 +132,11 @@ class Running:
         elif not self.is_too_long:
             self.stdout += data
         self._changed.set()
+        return bool(data)
 
     def _close(self, pipe: IO[bytes]) -> None:
-        if pipe.closed:
-            return
-        if pipe is self._stdin:
-            self._loop.remove_writer(pipe.fileno())
-        else:
-            self._loop.remove_reader(pipe.fileno())
+        if stop_watching := self._watched.pop(pipe, None):
+            stop_watching(pipe.fileno())
         pipe.close()
 
     def close(self) -> None:

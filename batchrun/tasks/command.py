@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import Failure, UsageError
 from ..executors import children
-from ..executors.command_process import QUIET_TIME, STDERR_KEPT, Running
+from ..executors.command_process import QUIET_TIME, STDERR_KEPT, CommandProcess
 from ..executors.processes import describe_death, kill_group
 from ..job.command_line import CommandLine
 from ..job.settings import TaskSettings
@@ -74,7 +74,7 @@ class CommandTask(Task):
                 "BadRow" if is_the_rows else "Fatal", f"{arguments[0]} cannot be started: {error.strerror}"
             ) from None
         call.reached = True
-        running = Running(process)
+        running = CommandProcess(process)
         try:
             code = await running.exit_code(call.subject.input.encode() + b"\n")
             if code == 0:
@@ -104,7 +104,7 @@ class CommandTask(Task):
         )
 
 
-def _output(running: Running, code: int | None, redact: Callable[[str], str]) -> str:
+def _output(running: CommandProcess, code: int | None, redact: Callable[[str], str]) -> str:
     if code is None or running.is_too_long:
         raise Failure("Invalid", f"the command printed over {OUTPUT_LIMIT:,} bytes", uncertain=True)
     if code:
