@@ -23,6 +23,8 @@ from .function import Function
 
 # The longest that a result waits for the calls that were queued with it.
 LONGEST_DELAY = 0.002
+# Waking an event loop costs more than a quick call does, so it first waits this long for the threads.
+BRIEF_WAIT = 0.000_25
 _Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...], programs.Caller]
 
 
@@ -43,7 +45,9 @@ class ThreadExecutor(Executor):
         # Each with the function's value, or with why there is none.
         self._results: deque[tuple[asyncio.Future[Any], Any, Failure | None]] = deque()
         self._started = self._idle = 0
-        self._is_delivery_due = self._is_timer_set = False
+        self._is_delivery_due = self._is_timer_set = self._is_waiting = False
+        # Ends the event loop's brief wait.
+        self._done: queue.SimpleQueue[None] = queue.SimpleQueue()
         # For each call that was cut off, what is done once its thread is free.
         self._abandoned: dict[asyncio.Future[Any], asyncio.Future[None]] = {}
 
@@ -91,6 +95,10 @@ class ThreadExecutor(Executor):
         self, target: Callable[..., Any], arguments: tuple[Any, ...], caller: programs.Caller
     ) -> "asyncio.Future[Any]":
         result = self._loop.create_future()
+        # While earlier calls are still running, these are unlikely to be quick.
+        if self._idle == self._started and not self._is_waiting:
+            self._is_waiting = True
+            self._loop.call_soon(self._wait_briefly)
         if self._idle:
             self._idle -= 1
         else:
@@ -121,10 +129,20 @@ class ThreadExecutor(Executor):
                 self._results.append((result, None, classify_exception(error, time.time())))
             busy_threads.discard(thread)
             # Quick calls are delivered, and so committed, together. The timer covers for a slow one.
-            if not self._is_delivery_due and self._jobs.empty():
+            if not self._jobs.empty():
+                continue
+            if self._is_waiting:
+                self._done.put(None)
+            elif not self._is_delivery_due:
                 self._is_delivery_due = True
                 with contextlib.suppress(RuntimeError):  # the run is over
                     self._loop.call_soon_threadsafe(self._deliver)
+
+    def _wait_briefly(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._done.get(timeout=BRIEF_WAIT)
+        self._is_waiting = False
+        self._deliver()
 
     def _deliver_on_time(self) -> None:
         self._is_timer_set = not self._jobs.empty()
