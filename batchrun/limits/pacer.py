@@ -78,11 +78,12 @@ class Pacer:
         # What the next call is expected to cost, and how many replies have said what they cost.
         self._tokens, self._token_counts = 0.0, 0
         self._first_calls = FirstCalls(1 if hosting else FIRST_CALLS_OF_CODE)
+        self._warm_up = WarmUp(self._fixed, self._auto)
         self._tpm = TokensPerMinute(limits.tpm) if limits.tpm else None
         # Only those that can hold a call back now, which keeps the usual call cheap.
         self._limits: list[Limit] = [self._first_calls]
         if self._auto or self._fixed > SAFE_BURST:
-            self._limits.append(WarmUp(self._fixed, self._auto))
+            self._limits.append(self._warm_up)
         if limits.rpm:
             self._limits.append(CallsPerMinute(limits.rpm))
         if self._tpm:
@@ -150,9 +151,14 @@ class Pacer:
         """A call has ended. `outage` says that its failure may be the endpoint's rather than the row's."""
         self.busy -= 1
         self._first_calls.ended += 1
+        if permit.number == 1 and not failure:
+            self._warm_up.first_latency = now - permit.started
         if not outage:
             self.silence.answered(permit.started)
-        self._tell_breaker(permit, now, failure if outage else None)
+        if outage or self.breaker.cause:
+            self._tell_breaker(permit, now, failure if outage else None)
+        else:
+            self.breaker.answered(permit.started)
         if failure and failure.type == "RateLimit":
             self._slow_down(permit, now, failure)
         elif not outage:

@@ -10,6 +10,8 @@ FIRST_CALLS_WAIT = 2.0
 WARM_UP_CALLS = 1000
 # Replies that take longer than this slow the warm-up in proportion, since it then costs the run little.
 SLOW_REPLY = 2.5
+# If the first reply is quicker than this, so is a 429, and the warm-up may be twice as steep.
+QUICK_REPLY = 0.1
 
 
 class FirstCalls(Limit):
@@ -44,10 +46,12 @@ class WarmUp(SpacedLimit):
     def __init__(self, fixed_concurrency: int, auto: AutoConcurrency | None) -> None:
         super().__init__()
         self._last_call, self._auto = max(fixed_concurrency, WARM_UP_CALLS), auto
+        self.first_latency = math.inf
 
     def take(self, number: int, tokens: float, now: float) -> None:
-        # With quick replies, 256 calls start within 0.4 s.
-        per_second = 100.0 + 8 * number if number <= self._last_call else math.inf
+        # At 8, the first 256 calls take 0.4 s to start.
+        steepness = 16 if self.first_latency < QUICK_REPLY else 8
+        per_second = 100.0 + steepness * number if number <= self._last_call else math.inf
         if auto := self._auto:
             if auto.latency:
                 per_second *= min(SLOW_REPLY / auto.latency, 1)

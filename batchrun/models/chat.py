@@ -41,22 +41,22 @@ class _Pieces(list[str]):
 
 def _merge(whole: Json, delta: Json) -> bool:
     """Returns whether the delta added anything."""
-    added = False
+    additions = []
     for name, value in delta.items():
         if name == "tool_calls" or (name == "reasoning_details" and value):
             for entry in value or ():
-                added |= _merge(_slot(whole.setdefault(name, []), entry), entry)
+                additions.append(_merge(_slot(whole.setdefault(name, []), entry), entry))
         elif isinstance(value, dict):
             whole[name] = whole.get(name) or {}
-            added |= _merge(whole[name], value)
+            additions.append(_merge(whole[name], value))
         elif name in _JOINED and isinstance(value, str):
             whole[name] = whole.get(name) or _Pieces()
             whole[name].append(value)
-            added |= bool(value)
+            additions.append(bool(value))
         elif value or name not in whole:
-            added |= bool(value) and whole.get(name) != value
+            additions.append(bool(value) and whole.get(name) != value)
             whole[name] = value
-    return added
+    return any(additions)
 
 
 def _slot(entries: list[Json], delta: Json) -> Json:
@@ -102,7 +102,7 @@ class ChatStream(Stream):
         if has_parts := isinstance(parts, list) and bool(parts):
             self._keep_other_parts(delta["content"])
             delta = delta | {"content": _text_in(delta["content"])}
-        return _merge(self._message, delta) | _merge(self._choice, ending) | has_parts
+        return any([_merge(self._message, delta), _merge(self._choice, ending), has_parts])
 
     def _keep_other_parts(self, parts: list[Json]) -> None:
         for part in parts:

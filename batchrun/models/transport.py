@@ -52,7 +52,7 @@ class Transport:
         # Never the session's own headers: aiohttp sends those to a proxy too, outside the tunnel.
         self._credentials = credentials
         self._proxy = proxy_for(base_url)
-        is_secure = "https" in (base.scheme, self._proxy and self._proxy.scheme)
+        is_secure = "https" in (base.scheme, self._proxy.scheme if self._proxy else None)
         self._tls = tls_context() if is_secure else None
         self._session: aiohttp.ClientSession | None = None
 
@@ -74,46 +74,52 @@ class Transport:
         return self._session
 
     async def post(
-        self, body: Any, stream: Stream | None = None, idle_timeout: float = 0, url: URL | None = None
+        self,
+        body: Any,
+        stream: Stream | None = None,
+        idle_timeout: float = 0,
+        url: URL | None = None,
+        *,
+        may_renew: bool = True,
     ) -> Response:
-        """Raises Failure if there is no reply."""
-        data, url = jsontext.encode(body), url or self.url
-        identity = await self._identity()
-        response = await self._post(url, data, identity, stream, idle_timeout)
-        if response.is_unauthorized and (renewed := await self._renewed(identity)):
-            return await self._post(url, data, renewed, stream, idle_timeout)
+        """Raises Failure if there is no reply. Every call comes this way, so it is written to be cheap."""
+        if (identity := self._credentials.headers) is None:
+            identity = await self._credentials.renew(None)
+        request = (self._session or self._open()).request(
+            "POST",
+            url or self.url,
+            data=aiohttp.BytesPayload(jsontext.encode(body)),
+            headers=_POST_HEADERS | identity,
+            allow_redirects=False,
+        )
+        try:
+            if stream:
+                reply, content = await _follow(request, stream, idle_timeout)
+            else:
+                reply = await request
+                try:
+                    # A short reply has come whole with its headers.
+                    content = _buffered(reply) if reply.content.is_eof() else await _read(reply)
+                finally:
+                    reply.release()
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost(error) from None
+        if reply.status == 200:
+            return Response(200, reply.headers, _parsed(content) if isinstance(content, bytes) else content)
+        response = Response(reply.status, reply.headers, content)
+        if may_renew and response.is_unauthorized and await self._renewed(identity):
+            return await self.post(body, stream, idle_timeout, url, may_renew=False)
         return response
-
-    async def _identity(self) -> dict[str, str]:
-        headers = self._credentials.headers
-        return await self._credentials.renew(None) if headers is None else headers
 
     async def _renewed(self, stale: dict[str, str]) -> dict[str, str] | None:
         """None if there is no other key to try."""
         renewed = await self._credentials.renew(stale) if self._credentials.can_renew else stale
         return None if renewed == stale else renewed
 
-    async def _post(
-        self, url: URL, data: bytes, identity: dict[str, str], stream: Stream | None, idle_timeout: float
-    ) -> Response:
-        session = self._session or self._open()
-        request = session.post(url, data=data, headers=_POST_HEADERS | identity, allow_redirects=False)
-        try:
-            if stream:
-                response, content = await _follow(request, stream, idle_timeout)
-            else:
-                async with request as response:
-                    content = await _read(response)
-        except (aiohttp.ClientError, OSError) as error:
-            raise self._lost(error) from None
-        if response.status == 200 and isinstance(content, bytes):
-            with contextlib.suppress(ValueError, RecursionError):
-                content = jsontext.loads_reply(content)
-        return Response(response.status, response.headers, content)
-
     async def exchange(self, method: str, path: str, into: IO[bytes] | None = None, **options: Any) -> Any:
         """Any other request to this server. Returns its JSON, or writes its body `into` a file."""
-        identity = await self._identity()
+        if (identity := self._credentials.headers) is None:
+            identity = await self._credentials.renew(None)
         response = await self._exchange(method, path, into, identity, options)
         if response.is_unauthorized and (renewed := await self._renewed(identity)):
             if "data" in options:
@@ -180,10 +186,26 @@ class Transport:
             self._session = None
 
 
-async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
+def _parsed(content: bytes) -> Any:
+    try:
+        return jsontext.loads_reply(content)
+    except (ValueError, RecursionError):
+        return content
+
+
+def _check_size(response: aiohttp.ClientResponse) -> None:
     if response.content.total_bytes > REPLY_LIMIT:
         message = f"the reply is over {REPLY_LIMIT:,} bytes; set task.params.max_tokens"
         raise Failure("Limit", message, uncertain=True)
+
+
+def _buffered(response: aiohttp.ClientResponse) -> bytes:
+    _check_size(response)
+    return response.content.read_nowait()
+
+
+async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    _check_size(response)
     return await response.content.readany()
 
 
@@ -206,7 +228,8 @@ async def _follow(request: Any, stream: Stream, idle_timeout: float) -> tuple[ai
             while not stream.is_over:
                 chunk = await _next_chunk(response)
                 events = parser.feed(chunk or b"\n\n")
-                if sum(stream.feed(jsontext.loads(data)) for data in events if data.startswith(b"{")):
+                progress = [stream.feed(jsontext.loads(data)) for data in events if data.startswith(b"{")]
+                if any(progress):
                     watch.reschedule(None if stream.is_thinking else clock() + idle_timeout)
                 if not chunk or b"[DONE]" in events:
                     break

@@ -1,6 +1,6 @@
 """Whole-process times, interleaved, median of 3.
 
-Usage: speed.py peers|scale|wide [WORD ...], where the words pick cases by name. ROUNDS sets the repeats.
+Usage: speed.py peers|scale|wide|slow [WORD ...], where the words pick cases by name. ROUNDS sets the repeats.
 """
 
 import csv
@@ -107,7 +107,7 @@ def wide(url):
         "diff": Case(10_000, [BATCHRUN, "diff"], (*mixed, python("plain", "--redo"))),
     }
     return {
-        f"{name}{' x10' * (times > 1)}": case._replace(rows=case.rows * times)
+        f"{name}{' x10' if times > 1 else ''}": case._replace(rows=case.rows * times)
         for name, case in cases.items()
         for times in (1, 10)
     }
@@ -146,6 +146,10 @@ def measure(case, scratch):
 
 
 def main(suite="peers", *words):
+    if suite == "slow":
+        import slow
+
+        return slow.main(BATCHRUN, ROUNDS, words)
     with (
         subprocess.Popen(
             [sys.executable, HERE / "model_server.py"], stdout=subprocess.PIPE, text=True
