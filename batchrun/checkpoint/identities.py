@@ -101,7 +101,7 @@ def _link_by_spelling(db: Checkpoint, key_column: str) -> None:
 
 def _link_by_earlier_key(db: Checkpoint, latest: StoredBatch | None, layout: Layout) -> None:
     """In the first input with another key column, the one before still says which row is which."""
-    before = latest and latest.layout.key_column
+    before = latest.layout.key_column if latest else None
     if not before or layout.key_column in (before, UNRECORDED_KEY):
         return
     if before not in layout.visible_columns:

@@ -133,7 +133,7 @@ def forecast(db: Checkpoint, lineage: Lineage, stored: StoredBatch | None, today
             ELSE 'reused' END AS kind,
             w.id IN (SELECT work_id FROM submitted) AS is_submitted
         FROM {_MATCHED}""",
-        {"lineage": lineage.id, "batch": stored and stored.id, **today._asdict()},
+        {"lineage": lineage.id, "batch": stored.id if stored else None, **today._asdict()},
     )
     kinds = db.execute("SELECT kind, count(*) FROM forecast GROUP BY 1")
     return Forecast(**dict.fromkeys(Forecast._fields, 0) | dict(kinds))

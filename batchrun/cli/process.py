@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
+import gc
 import json
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import click
@@ -53,6 +54,17 @@ def _bound_the_exit(code: int) -> None:
         timer.daemon = True
         timer.start()
         atexit.register(timer.cancel)
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Spare the garbage collector these modules, which would otherwise take a tenth of a small run's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def reserve_stdout() -> TextIO:

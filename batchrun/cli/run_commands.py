@@ -9,7 +9,7 @@ import click
 
 from ..errors import UsageError, WriteError
 from . import options
-from .process import reserve_stdout, say, say_json, signal_exit_code
+from .process import lasting_imports, reserve_stdout, say, say_json, signal_exit_code
 
 if TYPE_CHECKING:
     from ..api import Batch
@@ -79,9 +79,10 @@ def run(dry_run: bool, **flags: Any) -> int:
     batchrun run job.yaml tickets.csv
     batchrun run tickets.csv --python tasks.py:triage --concurrency 32
     """
-    from .. import api
-    from ..engine.choices import Choices
-    from . import render
+    with lasting_imports():
+        from .. import api
+        from ..engine.choices import Choices
+        from . import render
 
     job, data = options.take_job(flags)
     if not dry_run:

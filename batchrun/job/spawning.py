@@ -7,7 +7,6 @@ functions by that name, and a pool whose workers cannot find them waits for ever
 import functools
 import importlib.machinery
 import importlib.util
-import multiprocessing.spawn
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,8 @@ def share_with_spawned(name: str, path: Path) -> None:
 @functools.cache
 def _extend_preparation() -> None:
     """A new process unpickles this data before anything else, and passes over the keys that it lacks."""
+    import multiprocessing.spawn
+
     usual = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: {**usual(name), "batchrun": _Finder()}
 

@@ -19,9 +19,11 @@ from ..job.row import Row, find_column
 from ..sinks.failures import failure_names
 from ..sinks.results import Result
 from ..sinks.spreadsheets import unescaped
-from ..sources.mangling import could_be_mangled, looks_mangled
+from ..sources.mangling import Originals, looks_mangled
 from ..sources.registry import copy_input
 from ..text import one_line, plural
+
+_PLAIN_KEY = re.compile(r"[1-9]\d{0,10}|[A-Za-z]{1,2}[-_]?\d+")
 
 
 def read_edits(
@@ -73,12 +75,10 @@ class _Items:
         return found
 
     @cached_property
-    def _fragile_keys(self) -> list[str]:
+    def _fragile_keys(self) -> Originals:
         """Of failed items. Plain short numbers and words come through any spreadsheet."""
         failed = outcomes.results(self._db, self._batch, "failed")
-        return [
-            item.key for item in failed if not re.fullmatch(r"[1-9]\d{0,10}|[A-Za-z]{1,2}[-_]?\d+", item.key)
-        ]
+        return Originals(item.key for item in failed if not _PLAIN_KEY.fullmatch(item.key))
 
     def match(self, cells: Row, place: str) -> Result:
         """`_row` tells apart keys that a spreadsheet has made the same, as it does 7 and 007."""
@@ -89,16 +89,12 @@ class _Items:
         if item and (item.key == key or looks_mangled(item.key, key)):
             return item
         rows = self._rows_by_key.get(key, [])
-        alike = (
-            [other for other in self._fragile_keys if other != key and looks_mangled(other, key)]
-            if could_be_mangled(key)
-            else []
-        )
+        alike = self._fragile_keys.behind(key)
         if len(rows) == 1 and not alike and (item := outcomes.result_at(self._db, self._batch, rows[0])):
             return item
         if alike or rows:
             raise UsageError(
-                f"{place}: _key {key!r} could stand for {(alike or [key])[0]!r}, and _row does not say "
+                f"{place}: _key {key!r} could stand for {alike or key!r}, and _row does not say "
                 "which row is meant. Start again from this batch's failures.csv, and keep _key and "
                 "_row as they are."
             )

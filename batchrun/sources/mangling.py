@@ -2,6 +2,7 @@
 
 import calendar
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
 from ..sinks.spreadsheets import SHEET_CELL_LIMIT
@@ -12,6 +13,9 @@ _MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abb
 _MONTH = re.compile(f"({'|'.join(_MONTHS)})[a-z]*", re.IGNORECASE)
 _MOMENT = re.compile(r"\d{1,4}([-/.:, T]+\d{1,6}){1,6} ?([AP]M|Z)?", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+# A spreadsheet may take the zeros off the front of these, but keeps every other digit.
+_CODE = re.compile("[0-9]{1,15}")
+_WORD = re.compile(r"[\w-]+", re.ASCII)
 _LOST_CHARACTERS = re.compile("[^ -~\n\t]")
 
 
@@ -33,6 +37,31 @@ def could_be_mangled(now: str) -> bool:
     return (
         "?" in now or now in ("TRUE", "FALSE") or bool(re.fullmatch(r"[-+\d.,eE%$€£]+", now) or _moment(now))
     )
+
+
+class Originals:
+    """Texts that a spreadsheet may have rewritten, arranged so that a cell is compared with few of them."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._codes: dict[str, list[str]] = {}
+        self._others: list[str] = []
+        for text in texts:
+            if _CODE.fullmatch(text):
+                self._codes.setdefault(text.lstrip("0"), []).append(text)
+            elif not _WORD.fullmatch(text) or could_be_mangled(text.upper()):
+                self._others.append(text)
+
+    def behind(self, cell: str) -> str | None:
+        """Another text that a spreadsheet could have turned into this cell."""
+        if not could_be_mangled(cell):
+            return None
+        if _CODE.fullmatch(cell):
+            codes = self._codes.get(cell.lstrip("0"), [])
+        else:
+            codes = [code for same_value in self._codes.values() for code in same_value]
+        return next(
+            (text for text in codes + self._others if text != cell and looks_mangled(text, cell)), None
+        )
 
 
 def _is_same_number(was: str, now: str) -> bool:

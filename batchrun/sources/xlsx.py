@@ -89,7 +89,8 @@ class _Workbook:
             kind, part = links[{name.rpartition("}")[2]: value for name, value in sheet.items()}["id"]]
             if kind == "worksheet":
                 self.sheets[sheet.attrib["name"]] = part
-                self.visible += [sheet.attrib["name"]] * (sheet.get("state", "visible") == "visible")
+                if sheet.get("state", "visible") == "visible":
+                    self.visible.append(sheet.attrib["name"])
         self._awaits_calculation = _is_set(book, "calcPr", "fullCalcOnLoad")
         self._spellings = self._read_spellings(parts.get("styles"), _is_set(book, "workbookPr", "date1904"))
         strings = self._stream(parts["sharedStrings"], "si") if "sharedStrings" in parts else ()

@@ -52,7 +52,9 @@ def _padded(stored: str, whole: int, decimals: int, percent: bool) -> str:
     number = Decimal(plain(stored)).scaleb(2 if percent else 0)
     before, _, after = format(abs(number), "f").partition(".")
     after = after.ljust(decimals, "0")
-    return "-" * (number < 0) + before.zfill(whole) + "." * bool(after) + after + "%" * percent
+    digits = f"{before.zfill(whole)}.{after}".removesuffix(".")
+    text = f"-{digits}" if number < 0 else digits
+    return f"{text}%" if percent else text
 
 
 def _masked(stored: str, mask: list[str]) -> str:
@@ -68,7 +70,8 @@ def _masked(stored: str, mask: list[str]) -> str:
 def _duration(stored: str) -> str:
     seconds, milliseconds = divmod(round(abs(float(stored)) * 86_400_000), 1000)
     fraction = f".{milliseconds:03}" if milliseconds else ""
-    return f"{'-' * (float(stored) < 0)}{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"
+    sign = "-" if float(stored) < 0 else ""
+    return f"{sign}{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"
 
 
 def _moment(stored: str, epoch: datetime.datetime, shows_time: bool) -> str:

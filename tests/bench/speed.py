@@ -25,6 +25,9 @@ def plain(row): return row["id"]
 async def coroutine(row): return row["id"]
 def look_up(order: str): return {"order": order}
 def large(row): return row["text"] * 460
+def huge(row): return row["text"] * 46_000
+def upper(row): return huge(row).upper()
+def wants_an_edit(row): return row["text"].index("edited")
 def ends_the_run(row): os._exit(0)
 def fails_a_tenth(row): return {"n": 1 / (int(row["id"]) % 10)}
 
@@ -77,14 +80,23 @@ def peers(url):
 
 def scale(url):
     nearly_done = (python("plain", "--limit", "999000"),)
+    all_edited = (
+        python("wants_an_edit", "--set", "stop.failure_rate=1"),
+        ("sh", "-c", "sed s/ticket/edited/ batches/rows/latest/failures.csv > fixed.csv"),
+    )
     return {
         "100,000 rows": Case(100_000, python("plain")),
         "1,000,000 rows": Case(10**6, python("plain")),
+        "1,000,000 rows, async def": Case(10**6, python("coroutine")),
         "1,000,000 rows, floor": Case(10**6, [sys.executable, HERE / "floor.py", "rows.csv", "8"]),
         "status": Case(10**6, [BATCHRUN, "status"], nearly_done),
         "first call of a resumed run": Case(10**6, python("ends_the_run", "--keep"), nearly_done),
+        "retry --from": Case(100_000, [BATCHRUN, "retry", "--from", "fixed.csv"], all_edited),
+        "diff of 10 MB outputs": Case(60, [BATCHRUN, "diff"], (python("huge"), python("upper", "--redo"))),
         "--help": Case(1, [BATCHRUN, "--help"]),
         "10 rows": Case(10, python("plain")),
+        "10 rows, command": Case(10, [*RUN, "--command", "true"]),
+        "10 rows, prompt": Case(10, prompt(url)),
     }
 
 

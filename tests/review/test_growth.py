@@ -8,6 +8,7 @@ import pytest
 
 import batchrun
 from batchrun.review.diff import Diff
+from batchrun.sources import mangling
 
 
 def wants_fix(row):
@@ -76,3 +77,16 @@ def test_reading_long_outputs_holds_only_a_few_at_a_time(project):
             assert tracemalloc.get_traced_memory()[1] < 20 * OUTPUT_SIZE, name
         finally:
             tracemalloc.stop()
+
+
+def test_keys_with_no_row_number_are_not_each_compared_with_all(project, monkeypatch):
+    keys = [f"{n:013}" for n in range(1, 200)]
+    rows = [{"id": key, "text": "wrong"} for key in keys]
+    batch = batchrun.run(wants_fix, rows, key="id", stop={"failure_rate": 1})
+    project.write("fixed.csv", "_key,text\n" + "".join(f"{key},right\n" for key in keys))
+    compared, looks_mangled = [], mangling.looks_mangled
+    monkeypatch.setattr(
+        mangling, "looks_mangled", lambda *pair: compared.append(pair) or looks_mangled(*pair)
+    )
+    assert batchrun.retry(batch, edited="fixed.csv").counts["failed"] == 0
+    assert len(compared) <= len(keys)
