@@ -161,7 +161,8 @@ def main(suite="peers", *words):
     if suite == "slow":
         import slow
 
-        return slow.main(BATCHRUN, ROUNDS, words)
+        slow.main(BATCHRUN, ROUNDS, words)
+        return
     with (
         subprocess.Popen(
             [sys.executable, HERE / "model_server.py"], stdout=subprocess.PIPE, text=True
