@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from pathlib import Path
 
 from ..errors import UsageError, nearest
@@ -28,9 +29,9 @@ class Executors:
         if name not in EXECUTORS:
             raise UsageError(f"executor cannot be {name!r}. {nearest(name, EXECUTORS.names())}")
         kind = EXECUTORS.load(name)
-        if not (isinstance(kind, type) and issubclass(kind, Executor)):
+        if not (isinstance(kind, type) and issubclass(kind, Executor)) or inspect.isabstract(kind):
             raise UsageError(
-                f"The plug-in {name!r} is {kind!r}, which is no subclass of Executor. "
+                f"The plug-in {name!r} is {kind!r}, which is no subclass of Executor with a `run` method. "
                 "Correct its entry point, or choose another executor."
             )
         self.chosen: Executor = kind()

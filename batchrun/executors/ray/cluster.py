@@ -1,4 +1,4 @@
-"""`executor: ray`, worker processes on a Ray cluster's nodes. Only `driver`, another process, imports Ray."""
+"""`executor: ray`, worker processes on a Ray cluster's nodes. The run itself never imports Ray."""
 
 import asyncio
 import contextlib
