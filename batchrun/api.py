@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .batch import Batch, PathLike
-from .checkpoint import staging, submissions
-from .checkpoint.batches import StoredBatch
+from .checkpoint import outcomes, staging, submissions
+from .checkpoint.batches import StoredBatch, find_batches
 from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
@@ -18,28 +18,33 @@ from .checkpoint.queue import Selection
 from .engine import admission, earlier_work, naming
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
-from .engine.notify import notify
+from .engine.notify import is_news, notify
 from .engine.plan import Plan
-from .engine.replay import Replays
 from .engine.session import Request, run_batch
 from .errors import Interrupted, UsageError
+from .events import Listener, Listeners
 from .executors.context import Context
+from .finish import finish
 from .job import values
 from .job.input_settings import InputSettings
 from .job.load import Job, JobSource, is_job_file, load_job
+from .publish import publish
 from .review import picking, policy
 from .review.edits import read_edits
+from .review.event_log import EventLog
 from .review.locate import State, locate
+from .review.progress import Progress
 from .review.summary import summarize
 from .review.targets import Kept, check_target, earlier_inputs, inputs, job_files
 from .sinks.registry import sink_for
 from .sources.copies import STDIN, Data, storable_path
 from .sources.folder import find_file_set
 from .sources.registry import named_after
+from .tasks.prompt.replies import StoredReplies
 from .text import inert
 
 if TYPE_CHECKING:
-    from .engine.rehearsal import Rehearsal
+    from .rehearsal import Rehearsal
 
 __all__ = ["Batch", "Context", "load", "resolve", "resume", "retry", "run"]
 
@@ -146,14 +151,16 @@ def resolve(
     state: State = None,
 ) -> Batch:
     """A person's verdict on failed items, by key or by error type: done, with this output, or skipped."""
-    from .engine.verdicts import resolve_items
+    from .engine.resolve import resolve_items
 
     keys, errors = _one_or_many(key), _one_or_many(error)
     if not (keys or errors):
         raise UsageError("Name the rows to resolve: one or more keys, or an error type as in --error Repeat.")
     folder, stored = _locate(batch, state)
     with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
-        summary, notes = resolve_items(folder, db, stored, keys, errors, done=done, output=output)
+        notes = resolve_items(db, stored, keys, errors, done=done, output=output)
+        (stored,) = find_batches(db, id=stored.id)
+        summary = publish(folder, db, stored, outcomes.totals(db, stored))
     return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
 
 
@@ -175,7 +182,7 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
             earlier_work.store_replies(db, plan, candidate.today.version)
         counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today)
         store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
-        replays = Replays(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
+        replays = StoredReplies(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
         model_calls = forecast_calls(plan, replays, staging.rows_to_do(db))
     calls, seconds = policy.worst_item(plan.job)
     return {
@@ -197,7 +204,7 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
 def rehearse(
     job: JobLike, data: Input, *, state: State, limit: int, inject: Mapping[str, float], **settings: Any
 ) -> "Rehearsal":
-    from .engine import rehearsal
+    from . import rehearsal
 
     plan, rows, folder = _prepare(job, data, state, settings, Choices())
     done = rehearsal.rehearse(plan, rows, folder, limit, inject)
@@ -344,23 +351,37 @@ def _work(
             sink_for(request.output).check(request.output, candidate.layout)
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
         _tell(notes if request.progress else ())
-        summary, signal, is_news, afterwards = run_batch(folder, db, plan, candidate, request)
-        afterwards += [
+        with (
+            _listening(request) as listener,
+            run_batch(folder, db, plan, candidate, request, listener) as ending,
+        ):
+            summary = finish(folder, db, ending)
+        afterwards = ending.notes + [
             f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
             for name in submissions.left_behind(db, summary["batch"])
         ]
         _tell(afterwards if request.progress else ())
         notes += afterwards
     # After the lock is gone, so that the command may start a run of its own.
-    if is_news and plan.job.settings.notify and (problem := notify(plan.job, summary)):
+    is_worth_telling = is_news(summary) and not ending.stays_stopped
+    if is_worth_telling and plan.job.settings.notify and (problem := notify(plan.job, summary)):
         notes.append(problem)
         _tell([problem])
     batch = Batch(folder, summary, plan.job.source, notes)
     if frame is not None or request.command == "run":
         batch._remember(frame)
-    if signal:
-        raise Interrupted(signal, batch)
+    if ending.signals:
+        raise Interrupted(ending.signals[0], batch)
     return batch
+
+
+@contextlib.contextmanager
+def _listening(request: Request) -> Iterator[Listener]:
+    listeners: list[Listener] = [Progress(sys.stderr)] if request.progress else []
+    with contextlib.ExitStack() as stack:
+        if request.log:
+            listeners.append(stack.enter_context(contextlib.closing(EventLog(request.log))))
+        yield Listeners(listeners)
 
 
 def _tell(lines: Iterable[str]) -> None:

@@ -1,8 +1,8 @@
 """What a run reports of itself: to the checkpoint, the log, the progress line and the report."""
 
 import enum
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 STATUSES = ("pending", "succeeded", "retried", "failed", "skipped")
 
@@ -28,8 +28,12 @@ class EventKind(enum.StrEnum):
     PROVIDER = "provider"
 
 
+# The types in policy/decide.py, by the names that they are stored under.
+DecisionName = Literal["retry", "wait", "fall back", "fail", "skip", "stop", "ask"]
+
+
 class Event(NamedTuple):
-    """Something that happened. Programs go by its `kind`; `action` is for people to read."""
+    """Something that happened. Programs go by its `kind` and `decision`; `action` is for people to read."""
 
     kind: EventKind
     # 'task', or the name of a step, tool or fallback.
@@ -45,12 +49,15 @@ class Event(NamedTuple):
     wait: float | None = None
     message: str | None = None
     traceback: str | None = None
+    decision: DecisionName | None = None
 
 
 class WaitKind(enum.Enum):
     OUTAGE = enum.auto()
     RATE_LIMIT = enum.auto()
     PROVIDER = enum.auto()
+    # The provider has to finish a batch before it is known whether that is ours.
+    LOST_SUBMISSION = enum.auto()
     # Waits that are part of any healthy run: a limit that the job sets, a first call, a retry's backoff.
     ROUTINE = enum.auto()
 
@@ -90,3 +97,30 @@ class Listener:
 
     def ended(self) -> None:
         pass
+
+
+class Listeners(Listener):
+    """Tells each of several."""
+
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        self._listeners = listeners
+
+    def started(self, job: str, batch: str, total: int, to_do: int) -> None:
+        for listener in self._listeners:
+            listener.started(job, batch, total, to_do)
+
+    def event(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener.event(event)
+
+    def status(self, status: Status) -> None:
+        for listener in self._listeners:
+            listener.status(status)
+
+    def say(self, text: str) -> None:
+        for listener in self._listeners:
+            listener.say(text)
+
+    def ended(self) -> None:
+        for listener in self._listeners:
+            listener.ended()

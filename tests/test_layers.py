@@ -15,6 +15,8 @@ LAYERS = [
     "cli",
     "api",
     "batch",
+    "rehearsal",
+    "finish",
     "publish",
     "web",
     "review",

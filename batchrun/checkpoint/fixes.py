@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from .. import jsontext
 from ..errors import UsageError
+from ..events import Event, EventKind
 from ..layout import Layout
 from ..sources.likeness import by_column, key_in
 from . import identities
 from .batches import StoredBatch, lineage_of, update_batch
 from .database import Checkpoint
 from .input_rows import pair_alike
-from .journal import Event, Journal
+from .journal import Journal
 
 
 class Fix(NamedTuple):
@@ -41,7 +42,9 @@ def apply_edits(db: Checkpoint, batch: StoredBatch, edits: Edits, journal: Journ
         for fix in edits.fixes:
             for change in fix.changes:
                 journal.event(
-                    Event("edit", "input", f"edited {change}", time.time(), work_ids[fix.row], fix.key)
+                    Event(
+                        EventKind.EDIT, "input", f"edited {change}", time.time(), work_ids[fix.row], fix.key
+                    )
                 )
         if _use_fixed_keys(db, batch, edits.fixes):
             identities.note_last_seen(db, batch)

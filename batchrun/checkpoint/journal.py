@@ -1,45 +1,19 @@
 """Everything that a run records. It gathers in memory and commits as one group."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .. import jsontext
+from ..events import Event, Listener
 from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
 from .batches import GOOD
 from .calls import PUT_CALL, REUSE_CALL, Asker
 from .database import Checkpoint
+from .steps import StepRecord
 
 
-class Event(NamedTuple):
-    kind: str
-    step: str
-    action: str
-    at: float
-    work_id: int | None = None
-    key: str | None = None
-    attempt: int | None = None
-    error_type: str | None = None
-    rule: str | None = None
-    seconds: float | None = None
-    wait: float | None = None
-    message: str | None = None
-    traceback: str | None = None
-
-
-class Step(NamedTuple):
-    name: str
-    kind: str
-    label: str
-    state: str
-    basis: str = ""
-    input: str | None = None
-    output: str | None = None
-    fallback: str | None = None
-    provisional: bool = False
-
-
-class Ledger(NamedTuple):
+class Spending(NamedTuple):
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -63,13 +37,13 @@ _NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?10, error_type = ?, error =
     output = NULL, fallback = NULL,
     failing_since = iif(?10 = 'failed', coalesce(failing_since, ?8), NULL) WHERE id = ?"""
 _EVENT = f"INSERT INTO events (run_id, {', '.join(Event._fields)}) VALUES (?{', ?' * len(Event._fields)})"
-_STEP_FIELDS = ", ".join(Step._fields)
+_STEP_FIELDS = ", ".join(StepRecord._fields)
 _STEP = f"""INSERT OR REPLACE INTO steps (work_id, version, at, {_STEP_FIELDS})
-    VALUES (?, ?, ?{", ?" * len(Step._fields)})"""
+    VALUES (?, ?, ?{", ?" * len(StepRecord._fields)})"""
 _UNPROVEN = "UPDATE work SET deferrals = 1 WHERE id = ?"
-_JUDGED = "DELETE FROM submitted WHERE work_id = ?"
+_BATCH_REPLY_USED = "DELETE FROM submitted WHERE work_id = ?"
 _FORGET = "DELETE FROM steps WHERE work_id = ? AND name = ?"
-_RUN = f"UPDATE runs SET in_flight = ?, {' = ?, '.join(Ledger._fields)} = ? WHERE id = ?"
+_RUN = f"UPDATE runs SET in_flight = ?, {' = ?, '.join(Spending._fields)} = ? WHERE id = ?"
 
 
 class Journal:
@@ -78,16 +52,16 @@ class Journal:
         db: Checkpoint,
         run_id: int,
         version: str,
-        listener: Callable[[Event], None] | None = None,
+        listener: Listener | None = None,
     ) -> None:
-        self._db, self.run_id, self.version, self._listener = db, run_id, version, listener
+        self._db, self.run_id, self.version, self._listener = db, run_id, version, listener or Listener()
         # In this order, an outcome overrules the progress that led to it.
         self._writes: dict[str, list[tuple[Any, ...]]] = {
             _PROGRESS: [],
             _GOOD: [],
             _NO_RESULT: [],
             _UNPROVEN: [],
-            _JUDGED: [],
+            _BATCH_REPLY_USED: [],
             REUSE_CALL: [],
             PUT_CALL: [],
             PUT_IDENTITY: [],
@@ -96,9 +70,9 @@ class Journal:
         self._has_intent = False
         self._events: list[Event] = []
         # Each with its time, or None if it is to be deleted.
-        self._steps: dict[tuple[int, str], tuple[Step, float | None]] = {}
-        self.ledger = Ledger()
-        self._standing: tuple[list[int], Ledger] = [], self.ledger
+        self._steps: dict[tuple[int, str], tuple[StepRecord, float | None]] = {}
+        self.spending = Spending()
+        self._standing: tuple[list[int], Spending] = [], self.spending
 
     def progress(self, work_id: int, spent: Spent, defer: bool = False) -> None:
         self._writes[_PROGRESS].append((*spent, defer, work_id))
@@ -144,23 +118,22 @@ class Journal:
         """Its failure may be an outage's, and so does not stand in the next run."""
         self._writes[_UNPROVEN].append((work_id,))
 
-    def judged(self, work_id: int) -> None:
-        """Its reply from a provider's batch has been used."""
-        self._writes[_JUDGED].append((work_id,))
+    def batch_reply_used(self, work_id: int) -> None:
+        self._writes[_BATCH_REPLY_USED].append((work_id,))
 
     def event(self, event: Event) -> None:
         self._events.append(event)
 
-    def put_step(self, work_id: int, step: Step) -> None:
+    def put_step(self, work_id: int, step: StepRecord) -> None:
         self._steps[work_id, step.name] = step, time.time()
 
-    def forget_step(self, work_id: int, step: Step) -> None:
+    def forget_step(self, work_id: int, step: StepRecord) -> None:
         self._steps[work_id, step.name] = step, None
 
-    def steps(self, work_id: int) -> list[tuple[Step, bool]]:
+    def steps(self, work_id: int) -> list[tuple[StepRecord, bool]]:
         """Those that are committed, each with whether today's task made it."""
         query = f"SELECT {_STEP_FIELDS}, version = ? FROM steps WHERE work_id = ? ORDER BY +id"
-        return [(Step(*row[:-1]), row[-1]) for row in self._db.execute(query, (self.version, work_id))]
+        return [(StepRecord(*row[:-1]), row[-1]) for row in self._db.execute(query, (self.version, work_id))]
 
     def put_call(self, request: bytes, asker: Asker, text: str | None, turn: str | None) -> None:
         self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn))
@@ -179,7 +152,7 @@ class Journal:
 
     def commit(self, in_flight: Iterable[int] = ()) -> None:
         """Raises WriteError, and then keeps what it had for another try."""
-        db, standing = self._db, (list(in_flight), self.ledger)
+        db, standing = self._db, (list(in_flight), self.spending)
         if standing == self._standing and not (any(self._writes.values()) or self._events or self._steps):
             return
         with db.transaction():
@@ -193,23 +166,23 @@ class Journal:
                     db.execute(_STEP, (work_id, self.version, at, *step))
                 else:
                     db.execute(_FORGET, (work_id, name))
-            db.execute(_RUN, (jsontext.as_text(standing[0]), *self.ledger, self.run_id))
+            db.execute(_RUN, (jsontext.as_text(standing[0]), *self.spending, self.run_id))
         self._standing = standing
         for rows in self._writes.values():
             rows.clear()
         if self._events:
             events, self._events = self._events, []
-            for event in events if self._listener else ():
-                self._listener(event)  # type: ignore[misc]
+            for event in events:
+                self._listener.event(event)
         self._steps.clear()
         if self._has_intent:
             self._has_intent = False
             db.sync()
 
 
-def ledger_of(db: Checkpoint, batch_id: int) -> Ledger:
+def spending_of(db: Checkpoint, batch_id: int) -> Spending:
     """What a batch's runs have spent. Rows that it reuses were paid for by another."""
-    return Ledger(
+    return Spending(
         *db.execute(
             """SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(cost_usd),
                 sum(unconfirmed_usd), max(dearest_usd), sum(replayed) FROM runs WHERE batch_id = ?""",

@@ -14,7 +14,7 @@ from .keys import CONTENT_KEY, content_idempotency_key, step_idempotency_key
 from .schema import create_missing
 
 # The tables whose columns are not those of format 1. Each is made anew, and keeps the columns that it had.
-_RESHAPED = ("tasks", "lineages", "batches", "runs", "steps", "submitted")
+_RESHAPED = ("tasks", "lineages", "batches", "runs", "steps", "submitted", "events")
 
 
 def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
@@ -23,6 +23,7 @@ def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
     db.execute("PRAGMA legacy_alter_table = ON")
     db.table("steps").drop_index("actions")
     db.table("submitted").drop_index("submitted_by_token")
+    db.table("events").drop_index("events_by_work")
     db.table("_sqlite_migrations").drop(ignore=True)
     for name in _RESHAPED:
         db.rename_table(name, f"old_{name}")
@@ -33,6 +34,8 @@ def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
         where = "WHERE work_key IS NULL" if name == "steps" else ""
         db.execute(f"INSERT INTO {name} ({shared}) SELECT {shared} FROM old_{name} {where}")
     _describe_batches(db)
+    # Format 1 has only the words of a decision, and those do not tell a failure from a fallback.
+    db.execute("UPDATE events SET decision = 'fail' WHERE action LIKE 'give up%'")
     _move_actions(db, job_name)
     for name in _RESHAPED:
         db.table(f"old_{name}").drop()

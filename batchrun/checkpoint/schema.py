@@ -269,7 +269,8 @@ CREATE TABLE events (
     seconds REAL,              -- how long the call took
     wait REAL,
     message TEXT,
-    traceback TEXT
+    traceback TEXT,
+    decision TEXT              -- after a failure: retry, wait, fall back, fail, skip, stop or ask
 );
 
 CREATE INDEX events_by_work ON events (work_id);

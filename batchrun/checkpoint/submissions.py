@@ -18,7 +18,9 @@ class Submission(NamedTuple):
     remote_id: str | None = None
 
 
-class Mailed(NamedTuple):
+class BatchReply(NamedTuple):
+    """What a provider's batch API has answered for one row."""
+
     status: int
     reply: str
     estimate_usd: float
@@ -188,10 +190,10 @@ def usual_input_tokens(db: Checkpoint, batch: StoredBatch) -> float:
     return float(db.execute(query, (batch.lineage_id,)).fetchone()[0])
 
 
-def reply_for(db: Checkpoint, work_id: int) -> Mailed | None:
-    query = f"SELECT {', '.join(Mailed._fields)} FROM submitted WHERE work_id = ? AND status IS NOT NULL"
+def reply_for(db: Checkpoint, work_id: int) -> BatchReply | None:
+    query = f"SELECT {', '.join(BatchReply._fields)} FROM submitted WHERE work_id = ? AND status IS NOT NULL"
     found = db.execute(query, (work_id,)).fetchone()
-    return Mailed(*found) if found else None
+    return BatchReply(*found) if found else None
 
 
 def proven(db: Checkpoint, batch: StoredBatch, version: str) -> tuple[int, float, int]:

@@ -79,7 +79,8 @@ def rates(db: Checkpoint, batch: StoredBatch, most: int) -> list[Rates]:
                 FROM events CROSS JOIN runs ON runs.id = events.run_id
                 WHERE work_id IS NOT NULL GROUP BY batch_id, work_id) past
             CROSS JOIN events ON events.id = past.last CROSS JOIN work ON work.id = work_id
-            WHERE work.run_id > events.run_id AND (kind = 'fallback' OR action LIKE 'give up%')
+            WHERE work.run_id > events.run_id
+                AND (kind = 'fallback' OR decision IN ('fall back', 'fail', 'ask'))
                 AND past.batch_id != (SELECT batch_id FROM runs WHERE id = work.run_id))
         SELECT name, ran, retried, fell_back, failed FROM batches JOIN (
             SELECT batch_id, count(*) AS ran, sum(retried) AS retried, sum(fell_back) AS fell_back,

@@ -19,7 +19,7 @@ from ..text import count_list, dollars, one_line, plural, usage_text
 from .story import story_lines
 
 if TYPE_CHECKING:
-    from ..engine.rehearsal import Rehearsal
+    from ..rehearsal import Rehearsal
 
 CAUSES_LISTED = 20
 # A plain `retry` would change nothing for these.

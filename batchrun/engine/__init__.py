@@ -1,1 +1,1 @@
-"""The scheduler, and one item's life."""
+"""A run: the scheduler, and one row's steps, attempts and actions."""

@@ -4,17 +4,17 @@ A task and its non-idempotent fallbacks share one record: they are different way
 """
 
 import asyncio
-import time
 from typing import Any
 
 from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
 from ..errors import REJECTED_TYPES, Failure
+from ..events import EventKind
 from ..job.storable import storable
+from ..limits.endpoints import STUCK_GRACE
 from ..tasks.call import Call
-from .floor import STUCK_GRACE
-from .item import Item, Piece, calls_around, piece_of
-from .routes import Route
+from ..tasks.steps import Route
+from .item import Item, StepRun, calls_around, step_of
 from .row_actions import describe
 
 # For an action that is known to have happened, but not what it returned.
@@ -23,19 +23,23 @@ _CONFIRMED_OUTPUTS = {"tool": '"It was done."', "code": "true"}
 EVERYTHING = "task"
 
 
-def wanted_by(piece: Piece, route: Route) -> Action:
+def wanted_by(step_run: StepRun, route: Route) -> Action:
     """The action that this route would take for a task, a step or a tool."""
-    chain, within = piece.chain, piece.within
-    action = Action(chain.kind, chain.name, route.label, code=chain.main.code_digest, fallback=route.name)
-    given = piece.steps
-    if chain.kind == "tool":
-        given = piece.arguments
-        action = action._replace(arguments_digest=piece.name.split(":")[1])
+    step, within = step_run.step, step_run.within
+    action = Action(
+        step.kind, step.name, route.place.label, code=step.code_digest, fallback=route.place.fallback
+    )
+    given = step_run.outputs
+    if step.kind == "tool":
+        given = step_run.arguments
+        action = action._replace(arguments_digest=step_run.name.split(":")[1])
     if given is not None:
         action = action._replace(input=jsontext.dumps(given))
     if within:
         # What it did rests on these fallbacks for good, even once their steps are redone.
-        action = action._replace(within=within.subject.name, rests_on=", ".join(piece.item.marks(within)))
+        action = action._replace(
+            within=within.step.name, rests_on=", ".join(step_run.item.fallbacks_behind(within))
+        )
     return action
 
 
@@ -52,17 +56,15 @@ async def find_earlier(item: Item, wanted: Action, call: Call | None, cause: Fai
 
 async def intend(call: Call, wanted: Action) -> Action:
     """Whatever cuts the action off after this leaves its intent on disk."""
-    item = piece_of(call).item
+    item = step_of(call).item
     action = item.actions.begin(wanted)
     item.actions.begun[action.id] = call
-    left, call.deadline = call.deadline - time.monotonic(), float("inf")
     try:
-        await item.floor.committed()
+        with call.deadline_paused():
+            await item.control.committed()
     except asyncio.CancelledError:
         conclude(item, action.id, Failure("Timeout", "it never began"))
         raise
-    finally:
-        call.deadline = time.monotonic() + left
     return action
 
 
@@ -76,7 +78,7 @@ def conclude(item: Item, action_id: int, outcome: str | Failure) -> None:
         item.actions.put(action._replace(state=ActionState.DONE))
     else:
         item.actions.put(action._replace(state=ActionState.NOT_DONE))
-    item.floor.wake()
+    item.control.wake()
 
 
 def _has_acted(failure: Failure) -> bool:
@@ -84,18 +86,18 @@ def _has_acted(failure: Failure) -> bool:
     return failure.type in REJECTED_TYPES and not failure.status
 
 
-async def act(piece: Piece, route: Route, call: Call) -> Any:
-    action = await intend(call, wanted_by(piece, route))
-    piece.action_key = action.idempotency_key
+async def act(step_run: StepRun, route: Route, call: Call) -> Any:
+    action = await intend(call, wanted_by(step_run, route))
+    step_run.action_key = action.idempotency_key
     try:
         output = storable(await route.task.run(call))
     except Failure as failure:
-        if piece.chain.kind != "tool" or not _has_acted(failure) or failure.uncertain:
-            conclude(piece.item, action.id, failure)
+        if step_run.step.kind != "tool" or not _has_acted(failure) or failure.uncertain:
+            conclude(step_run.item, action.id, failure)
             raise
         # Told that it had failed, the model would ask for it again.
         output = jsontext.dumps("It was done, but its result cannot be shown.")
-    conclude(piece.item, action.id, output)
+    conclude(step_run.item, action.id, output)
     return jsontext.loads(output)
 
 
@@ -105,10 +107,10 @@ def output_of(action: Action) -> str:
     return action.output or _CONFIRMED_OUTPUTS.get(action.kind, "null")
 
 
-def replayed_output(piece: Piece, action: Action) -> str:
+def replayed_output(step_run: StepRun, action: Action) -> str:
     """A model is told where it gets the result of another call than the one that it made."""
     output = output_of(action)
-    if piece.chain.kind != "tool" or action.step_name == piece.name:
+    if step_run.step.kind != "tool" or action.step_name == step_run.name:
         return output
     result = jsontext.as_text(jsontext.loads(output))
     return jsontext.dumps(f"Not done again: {describe(action)} has already been done, and returned: {result}")
@@ -132,7 +134,7 @@ def cut_off(item: Item, leaving: str | None = None) -> list[Action]:
         action
         for action in actions
         if action.state is ActionState.INTENDED
-        and (action.id in actions.ended or actions.begun.get(action.id) not in item.floor.calls)
+        and (action.id in actions.ended or not item.run.deadlines.is_running(actions.begun.get(action.id)))
         and not can_wait(action)
     ]
 
@@ -150,17 +152,20 @@ def settle(item: Item, action: Action, cause: Failure | None, answer: Any, *, is
     """Record what `confirm` has said, or raise InDoubt. `answer` is a Failure that says why if it has not."""
     is_unknown = isinstance(answer, Failure)
     if answer is False or (is_unknown and not is_this_runs and item.actions.doubt_is_overruled):
-        item.note("confirm", action.label, "run again, as asked" if is_unknown else "it did not happen")
+        item.note(
+            EventKind.CONFIRM, action.label, "run again, as asked" if is_unknown else "it did not happen"
+        )
         item.actions.put(action._replace(state=ActionState.NOT_DONE))
     elif not is_unknown:
-        item.note("confirm", action.label, "it did happen")
+        item.note(EventKind.CONFIRM, action.label, "it did happen")
         output = None if answer is True else storable(answer)
         item.actions.put(action._replace(state=ActionState.CONFIRMED, output=output))
     else:
         # From now on it is this row's doubt, whichever version of the row began it.
         item.actions.put(action)
         if not is_this_runs:
-            item.excused = True  # an earlier run's death is not this run's failure
+            # An earlier run's death is not this run's failure.
+            item.counts_in_failure_rate = False
             why = "was cut off in an earlier run"
         else:
             why = f"ended in {cause}" if cause else "was cut off"
@@ -182,27 +187,28 @@ async def _ask(item: Item, action: Action, begun: Call | None) -> Any:
         return Failure("InDoubt", "no `ctx.step` with those arguments has given a `confirm` to ask")
     # Only the route that acted knows where to look.
     found = [
-        (chain, route)
-        for chain in item.floor.plan.chains
-        for route in (chain.main, *chain.fallbacks)
-        if isinstance(route, Route)
-        and route.confirm
-        and (chain.kind, route.label) == (action.kind, action.label)
+        (step, route)
+        for step in item.run.plan.steps
+        for route in step.routes
+        if route.confirm and (step.kind, route.place.label) == (action.kind, action.label)
     ]
     if not found:
         return Failure("InDoubt", "the job has no `confirm` to ask")
-    (chain, route), thread = found[0], begun and begun.abandoned
+    (step, route), thread = found[0], begun and begun.abandoned
     if thread:
         await asyncio.wait([thread], timeout=STUCK_GRACE)
     still_runs = thread and not thread.done()
     # It is asked about the row as that was then.
-    piece = Piece(item, chain)
-    piece.name, piece.input, piece.action_key = action.step_name, action.row, action.idempotency_key
-    setattr(piece, "arguments" if action.kind == "tool" else "steps", jsontext.loads(action.input or "null"))
-    call = Call(piece, max(item.attempts, 1), None, route.settings.timeout, time.monotonic())
+    step_run = StepRun(item, step)
+    step_run.name, step_run.input, step_run.action_key = action.step_name, action.row, action.idempotency_key
+    if action.kind == "tool":
+        step_run.arguments = jsontext.loads(action.input or "null")
+    else:
+        step_run.outputs = jsontext.loads(action.input or "null")
+    call = Call(step_run, max(item.attempts, 1), None, route.settings.timeout, item.control.now())
     try:
         assert route.confirm
-        answer = await item.floor.timed(call, route.confirm.run(call))
+        answer = await step_run.timed(call, route.confirm.run(call))
     except Failure as failure:
         answer = failure
     if answer is False and still_runs:

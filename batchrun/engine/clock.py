@@ -47,7 +47,9 @@ class AwakeClock:
 
 
 class AwakeLoop(asyncio.SelectorEventLoop):
-    """Its timers, such as a stream's idle timeout, go by that clock."""
+    """Its timers, such as a stream's idle timeout, go by that clock. So does all of the engine."""
+
+    has_thread = False
 
     def __init__(self) -> None:
         self.clock = AwakeClock()

@@ -12,14 +12,17 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..errors import Interrupted, WriteError
+from ..events import Listener
 from ..executors import children
 from ..executors.threads import needing_a_thread
 from ..limits.concurrency import AUTO_CEILING
-from ..review.progress import Progress
+from ..policy.stop import Stop, StopReason
+from .clock import AwakeLoop
 from .plan import Plan
 from .scheduler import Scheduler
 
-LANDING_TIME = 30.0
+# How long calls in flight are given after a signal.
+GRACE_TIME = 30.0
 # How long a loop that was told to end at once is waited for.
 ABORT_TIME = 1.5
 SYNC_INTERVAL = 1.0
@@ -32,7 +35,7 @@ GC_THRESHOLD = 20_000
 
 @contextlib.contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """The first two signals are only noted, so that the run can land and write its files."""
+    """The first two signals are only noted, so that calls can finish and the run can write its files."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
@@ -62,18 +65,18 @@ def _allow_open_files(wanted: int) -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def _fit_open_files(plan: Plan, progress: Progress) -> None:
+def _fit_open_files(plan: Plan, listener: Listener) -> None:
     """Raise the limit on open files, and where it will go no higher, make fewer calls at once."""
-    lanes = {route.lane for route in plan.routes if route.lane.takes_slot}
+    endpoints = [endpoint for endpoint in plan.endpoints if endpoint.takes_slot]
     # A socket and one that is closing; or three pipes and a process.
-    per_slot = sum(2 if lane.is_model else 4 for lane in lanes)
+    per_slot = sum(2 if endpoint.is_model else 4 for endpoint in endpoints)
     chosen = plan.job.settings.limits.concurrency
     limit = _allow_open_files(per_slot * (chosen or AUTO_CEILING) + 1024)
     most = max((limit - OWN_FILES) // per_slot, 1)
-    for lane in lanes:
-        lane.gate.ceiling = most
+    for endpoint in endpoints:
+        endpoint.pacer.ceiling = most
     if chosen and most < chosen:
-        progress.say(f"{most:,} calls at once, not {chosen:,}: `ulimit -n` allows {limit:,} open files")
+        listener.say(f"{most:,} calls at once, not {chosen:,}: `ulimit -n` allows {limit:,} open files")
 
 
 @contextlib.contextmanager
@@ -89,10 +92,23 @@ def _collecting_less_often() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
+@contextlib.contextmanager
+def new_loop() -> Iterator[AwakeLoop]:
+    """The thread that runs it closes it. Should none get that far, it is closed here."""
+    loop = AwakeLoop()
+    try:
+        yield loop
+    finally:
+        if not loop.has_thread:
+            loop.close()
+
+
 @_collecting_less_often()
-def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], progress: Progress) -> None:
-    _fit_open_files(scheduler.floor.plan, progress)
-    loop, errors = scheduler.loop, list[BaseException]()
+def drive(
+    loop: AwakeLoop, scheduler: Scheduler, signals: list[int], sync: Callable[[], None], listener: Listener
+) -> None:
+    plan, control, errors = scheduler.run.plan, scheduler.run.control, list[BaseException]()
+    _fit_open_files(plan, listener)
     started = children.current()
 
     def serve() -> None:
@@ -100,39 +116,33 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
         started.busy_threads.add(threading.get_native_id())
         try:
             with children.as_current(started), loop.clock.running():
-                loop.run_until_complete(scheduler.run())
+                loop.run_until_complete(scheduler.run_to_end())
         except BaseException as error:
             errors.append(error)
         finally:
             started.busy_threads.discard(threading.get_native_id())
             loop.close()
 
-    def tell(action: Callable[..., None], *arguments: str) -> None:
-        with contextlib.suppress(RuntimeError):  # it has just ended
+    def tell(action: Callable[..., None], *arguments: Stop) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has just ended.
             loop.call_soon_threadsafe(action, *arguments)
 
     thread = threading.Thread(target=serve, name="batchrun-loop", daemon=True)
-    try:
-        with needing_a_thread():
-            thread.start()
-    except BaseException:
-        # Left to the garbage collector, the loop may print an error as the program exits.
-        loop.close()
-        raise
+    with needing_a_thread():
+        thread.start()
+    loop.has_thread = True
     synced_at, abort_at = time.monotonic(), None
     try:
         while thread.is_alive():
             thread.join(0.1)
-            scheduler.floor.plan.executors.blocking.look(thread.ident or 0)
+            plan.executors.blocking.look(thread.ident or 0)
             now = time.monotonic()
-            progress.update(
-                scheduler.tally.counts, scheduler.tally.finished, scheduler.waiting_for, scheduler.cost_usd
-            )
+            listener.status(scheduler.status())
             if signals and abort_at is None:
-                abort_at = now + LANDING_TIME
-                tell(scheduler.floor.halt, "interrupted", "")
-                progress.say(
-                    f"Stopping: calls in flight get {LANDING_TIME:.0f}s. A second signal ends them now."
+                abort_at = now + GRACE_TIME
+                tell(control.halt, Stop(StopReason.INTERRUPTED, ""))
+                listener.say(
+                    f"Stopping: calls in flight get {GRACE_TIME:.0f}s. A second signal ends them now."
                 )
             if len(signals) > 1 or (abort_at and now > abort_at):
                 break
@@ -141,9 +151,7 @@ def drive(scheduler: Scheduler, signals: list[int], sync: Callable[[], None], pr
                 try:
                     sync()
                 except WriteError as error:
-                    tell(scheduler.floor.halt, "write_failed", str(error))
-        if scheduler.courier and (doubt := scheduler.courier.doubt):
-            progress.say(f"waiting: {doubt}")
+                    tell(control.halt, Stop(StopReason.WRITE_FAILED, str(error)))
     finally:
         tell(scheduler.abort)
         thread.join(ABORT_TIME)

@@ -11,10 +11,10 @@ from ..checkpoint.calls import Asker
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.keys import row_idempotency_key, step_idempotency_key
 from ..job.resolve import parts_of
-from ..tasks.sequence import SequenceTask
+from ..tasks.prompt.replies import Question, request_of
+from ..tasks.sequence import SequenceWorkflow
+from ..tasks.steps import Step
 from .plan import Plan
-from .replay import Question, request_of
-from .routes import Route
 
 
 def store_replies(db: Checkpoint, plan: Plan, version: str) -> None:
@@ -28,15 +28,15 @@ def store_replies(db: Checkpoint, plan: Plan, version: str) -> None:
     if any(part.attachments for part in parts) or not any(part.prompt for part in parts):
         return
     for row in calls.rows_run_by(db, version):
-        for route, name, steps, output in _outputs(db, plan.main, row):
-            if not route.prompt:
+        for step, name, outputs, output in _outputs(db, plan.step, row):
+            if not step.prompt:
                 continue
-            if not (request := request_of(row.scope, Question(route.prompt, steps), row.input)):
+            if not (request := request_of(row.scope, Question(step.prompt, outputs), row.input)):
                 continue
             if output is None:
                 submissions.set_request(db, row.work_id, request)
             else:
-                text = output if route.settings.output else jsontext.loads(output)
+                text = output if step.main.settings.output else jsontext.loads(output)
                 asker = Asker(row.key, name, row.row, row.work_id)
                 db.execute(calls.PUT_CALL, (request, *asker, row.run_id, text, None))
 
@@ -47,14 +47,14 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
     Returns whether there were any.
     """
     marked = {
-        chain.name: chain
-        for chain in plan.chains
-        if chain.kind in ("task", "step") and not chain.main.settings.idempotent
-        if not actions.is_on_record(db, chain.kind, chain.name, chain.main.code_digest)
+        step.name: step
+        for step in plan.steps
+        if step.kind in ("task", "step") and not step.main.settings.idempotent
+        if not actions.is_on_record(db, step.kind, step.name, step.code_digest)
     }
     store, has_found = ActionStore(db), False
     for row in calls.rows_run_by(db, version) if marked else ():
-        for _, name, _, output in _outputs(db, plan.main, row):
+        for _, name, _, output in _outputs(db, plan.step, row):
             if output is None or name not in marked:
                 continue
             key = None if row.key_column is None else row.key
@@ -91,21 +91,21 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
 
 def note_code(db: Checkpoint, plan: Plan) -> None:
     """What each action runs today is what it is known by if it is renamed tomorrow."""
-    for chain in plan.chains:
-        if chain.acts:
-            actions.set_code(db, chain.kind, chain.name, chain.main.code_digest)
+    for step in plan.steps:
+        if step.acts:
+            actions.set_code(db, step.kind, step.name, step.code_digest)
 
 
 def _outputs(
-    db: Checkpoint, main: Route, row: calls.EarlierRow
-) -> Iterator[tuple[Route, str, dict[str, Any] | None, str | None]]:
-    """Each route, its step's name, the outputs before it, and its own. A submitted row has no output."""
-    if not isinstance(main.task, SequenceTask):
+    db: Checkpoint, task: Step, row: calls.EarlierRow
+) -> Iterator[tuple[Step, str, dict[str, Any] | None, str | None]]:
+    """Each step, its name, the outputs before it, and its own. A submitted row has no output."""
+    if not isinstance(task.main, SequenceWorkflow):
         if row.output or row.is_submitted:
-            yield main, "task", None, row.output
+            yield task, "task", None, row.output
         return
     outputs: dict[str, Any] = {}
     for name, state, output, fallback in calls.named_steps(db, row.work_id, row.version):
         if state == "done" and not fallback:
-            yield main.task.chains[name].main, name, dict(outputs), output
+            yield task.main.steps[name], name, dict(outputs), output
         outputs[name] = jsontext.loads(output) if state == "done" else None

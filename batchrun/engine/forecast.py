@@ -8,10 +8,10 @@ from typing import Any
 from .. import jsontext
 from ..checkpoint.calls import Asker
 from ..errors import Failure
-from ..tasks.sequence import SequenceTask
+from ..tasks.prompt.replies import Question, StoredReplies
+from ..tasks.sequence import SequenceWorkflow
+from ..tasks.steps import Route, Workflow
 from .plan import Plan
-from .replay import Question, Replays
-from .routes import Route
 
 # Fewer repeats than this, or than this share of the calls, are not worth a word.
 FEWEST_REPEATS = 5
@@ -37,12 +37,12 @@ class _Unknown(enum.Enum):
     NOT_RUN = enum.auto()
 
 
-def forecast_calls(plan: Plan, replays: Replays, rows: Iterable[tuple[str, str]]) -> CallForecast:
+def forecast_calls(plan: Plan, replies: StoredReplies, rows: Iterable[tuple[str, str]]) -> CallForecast:
     """`rows` gives the key and the JSON of each row that is to run."""
-    counter = _Counter(replays)
-    if any(route.is_model and not route.is_spare for route in plan.routes):
+    counter = _Counter(replies)
+    if any(route.endpoint.is_model and not route.place.is_fallback for route in plan.routes):
         for key, row_json in rows:
-            counter.count_row(plan.main, key, row_json)
+            counter.count_row(plan.step.main, key, row_json)
     return counter.forecast
 
 
@@ -57,17 +57,17 @@ def repeat_notes(paid: int, repeats: int) -> list[str]:
 
 
 class _Counter:
-    def __init__(self, replays: Replays) -> None:
-        self._replays, self.forecast = replays, CallForecast()
+    def __init__(self, replies: StoredReplies) -> None:
+        self._replies, self.forecast = replies, CallForecast()
         self._paid_for: set[bytes] = set()
 
-    def count_row(self, main: Route, key: str, row_json: str) -> None:
+    def count_row(self, main: Route | Workflow, key: str, row_json: str) -> None:
         self._is_open = self._has_paid = False
         self._done: list[str] = []
-        if isinstance(main.task, SequenceTask):
+        if isinstance(main, SequenceWorkflow):
             outputs: dict[str, Any] = {}
-            for name, chain in main.task.chains.items():
-                output = self._count(chain.main, Asker(key, name), row_json, dict(outputs))
+            for name, step in main.steps.items():
+                output = self._count(step.main, Asker(key, name), row_json, dict(outputs))
                 self._done.append(name)
                 if not isinstance(output, _Unknown):
                     outputs[name] = output
@@ -76,29 +76,29 @@ class _Counter:
         if self._is_open:
             self.forecast.open_rows += 1
 
-    def _count(self, route: Route, asker: Asker, row_json: str, steps: dict[str, Any] | None) -> Any:
+    def _count(self, way: Route | Workflow, asker: Asker, row_json: str, steps: dict[str, Any] | None) -> Any:
         """Returns the output, where it is known."""
-        if route.settings.is_agent:
-            # Only its first turn is known beforehand, and not even that until an MCP server lists its tools.
-            self._is_open = True
-            if not any(tool.mcp for tool in route.settings.tools):
-                self._count_call(route.task.turns.main, asker, row_json, steps)  # type: ignore[attr-defined]
-            return _Unknown.NOT_RUN
-        return self._count_call(route, asker, row_json, steps) if route.prompt else _Unknown.NOT_RUN
+        if isinstance(way, Route):
+            return self._count_call(way, asker, row_json, steps) if way.prompt else _Unknown.NOT_RUN
+        # Only an agent's first turn is known, and not even that until an MCP server lists its tools.
+        self._is_open = True
+        if way.first_step and not any(tool.mcp for tool in way.settings.tools):
+            self._count(way.first_step.main, asker, row_json, steps)
+        return _Unknown.NOT_RUN
 
     def _count_call(self, route: Route, asker: Asker, row_json: str, steps: dict[str, Any] | None) -> Any:
         assert route.prompt
-        request, stored = self._replays.look_up(Question(route.prompt, steps), asker, row_json, self._done)
+        request, stored = self._replies.look_up(Question(route.prompt, steps), asker, row_json, self._done)
         if stored:
             output = _output_of(route, stored.text)
             if output is not _Unknown.NEW_REPLY:
                 self.forecast.replayed += 1
                 return output
-        if request in self._paid_for and self._replays.dedupes:
+        if request in self._paid_for and self._replies.dedupes:
             self.forecast.replayed += 1
         elif request:
             self._pay(request)
-        elif steps is not None and (self._has_paid or not self._replays.may_find):
+        elif steps is not None and (self._has_paid or self._replies.is_empty):
             self._pay(None)  # it reads a step's output that is not known yet, and no reply can fit
         elif steps is not None:
             self._is_open = True

@@ -5,33 +5,44 @@ from typing import Any
 
 from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
-from ..checkpoint.journal import Step
+from ..checkpoint.steps import StepRecord
 from ..errors import Failure
-from ..executors.context import ConfirmFirst, Recorded, RunIt, StepAsked
+from ..executors.context import (
+    BeginStep,
+    Confirmed,
+    ConfirmFirst,
+    EndStep,
+    Recorded,
+    RunIt,
+    StepAsked,
+    StepRequest,
+)
 from ..tasks.call import Call
+from ..tasks.steps import code_digest
 from . import actions
-from .item import piece_of
-from .routes import code_digest
+from .item import step_of
 
 _ARGUMENTS_KEPT = 2000
 
 
-async def serve(call: Call, verb: str, step: StepAsked, *details: Any) -> Any:
+async def serve(call: Call, request: StepRequest) -> Any:
     """A Failure is returned, for the function to raise."""
     try:
-        if verb == "end":
-            return await (_end if step.idempotent else _end_action)(call, step, *details)
-        if call not in piece_of(call).item.floor.calls:
-            raise Failure("Timeout", "this attempt is over")
-        if verb == "confirm":
-            return _confirm(call, *details)
-        return _begin(call, step) if step.idempotent else await _begin_action(call, step)
+        match request:
+            case EndStep(step, handle, outcome):
+                return await (_end if step.idempotent else _end_action)(call, step, handle, outcome)
+            case _ if not step_of(call).item.run.deadlines.is_running(call):
+                raise Failure("Timeout", "this attempt is over")
+            case Confirmed(action, answer, cause):
+                return _confirm(call, action, answer, cause)
+            case BeginStep(step):
+                return _begin(call, step) if step.idempotent else await _begin_action(call, step)
     except Failure as failure:
         return failure
 
 
 def _occurrence(call: Call, stem: str) -> int:
-    return next(number for number in itertools.count(1) if f"{stem}:{number}" not in call.taken)
+    return next(number for number in itertools.count(1) if f"{stem}:{number}" not in call.inner_steps)
 
 
 def _brief(arguments: str) -> str:
@@ -41,25 +52,26 @@ def _brief(arguments: str) -> str:
 
 
 def _begin(call: Call, step: StepAsked) -> Recorded | RunIt:
-    stem = f"{call.subject.name}/{step.name}:{jsontext.digest(step.arguments)}"
+    stem = f"{call.step.name}/{step.name}:{jsontext.digest(step.arguments)}"
     name = f"{stem}:{_occurrence(call, stem)}"
-    call.taken[name] = None
-    recorded = piece_of(call).item.records.get(name)
+    call.inner_steps[name] = None
+    recorded = step_of(call).item.records.get(name)
     return Recorded(recorded.output) if recorded and recorded.output else RunIt(name)
 
 
 async def _end(call: Call, step: StepAsked, name: str, outcome: str | Failure) -> None:
-    item = piece_of(call).item
+    item = step_of(call).item
     if isinstance(outcome, Failure):
         # The function may try it again, and then that is still the same step.
-        call.taken.pop(name, None)
+        call.inner_steps.pop(name, None)
         return
-    item.records.put(Step(name, "code", step.name, "done", input=_brief(step.arguments), output=outcome))
-    await item.floor.committed()
+    await item.record_step(
+        StepRecord(name, "code", step.name, "done", input=_brief(step.arguments), output=outcome)
+    )
 
 
 async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | ConfirmFirst:
-    item, digest = piece_of(call).item, jsontext.digest(step.arguments)
+    item, digest = step_of(call).item, jsontext.digest(step.arguments)
     occurrence = _occurrence(call, f"{step.name}:{digest}")
     wanted = Action(
         "code",
@@ -67,7 +79,7 @@ async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | Confi
         step.name,
         digest,
         occurrence,
-        within=call.subject.name,
+        within=call.step.name,
         code=code_digest(step.function),
         input=_brief(step.arguments),
     )
@@ -77,11 +89,11 @@ async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | Confi
                 return ConfirmFirst(action.id)
             await actions.settle_all(item, None, leaving=actions.EVERYTHING)
     earlier = await actions.find_earlier(item, wanted, call, None)
-    if not earlier and item.floor.plan.stage:
+    if not earlier and item.run.is_rehearsal:
         raise Failure(
             "Skip", f"not idempotent, so not run; it would call {step.name}({step.arguments[1:-1]})"
         )
-    call.taken[wanted.step_name] = None
+    call.inner_steps[wanted.step_name] = None
     if earlier:
         return Recorded(actions.output_of(earlier))
     action = await actions.intend(call, wanted)
@@ -91,17 +103,17 @@ async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | Confi
 
 
 async def _end_action(call: Call, step: StepAsked, action_id: int, outcome: str | Failure) -> None:
-    item = piece_of(call).item
+    item = step_of(call).item
     actions.conclude(item, action_id, outcome)
     item.actions.ended.add(action_id)
     if isinstance(outcome, Failure):
-        call.taken.pop(item.actions.get(action_id).step_name, None)
+        call.inner_steps.pop(item.actions.get(action_id).step_name, None)
     else:
-        await item.floor.committed()
+        await item.control.committed()
 
 
 def _confirm(call: Call, action_id: int, answer: Any, cause: Failure | None) -> None:
-    item = piece_of(call).item
+    item = step_of(call).item
     item.actions.doubted.add(action_id)
     is_this_runs = action_id in item.actions.begun
     actions.settle(

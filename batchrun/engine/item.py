@@ -1,170 +1,151 @@
-"""An item in a run: who it is, what it has spent, and what is written about it."""
+"""A row while it runs: what it has spent, what is on record for it, and the step that it is at."""
 
-import asyncio
 import time
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Awaitable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from .. import jsontext
 from ..checkpoint.calls import Asker
-from ..checkpoint.journal import Event, Spent
+from ..checkpoint.journal import Spent
 from ..checkpoint.keys import step_idempotency_key
 from ..checkpoint.queue import QueuedItem
-from ..checkpoint.submissions import Mailed
+from ..checkpoint.steps import StepRecord
+from ..checkpoint.submissions import BatchReply
 from ..errors import Failure
+from ..events import Event, EventKind
 from ..job.row import Row
+from ..limits.control import Waiter
+from ..limits.pacer import Permit
 from ..models.prices import Usage
-from ..tasks.call import Call, StepStore
+from ..tasks.call import Call
+from ..tasks.prompt.replies import Lookup, Question
+from ..tasks.steps import Route, Step
 from .records import Records
-from .replay import Lookup, Question
-from .routes import Chain, Route
 from .row_actions import RowActions
+from .run import Run
 
-if TYPE_CHECKING:
-    from .floor import Floor
-
-# An item in flight at this many deaths runs in a child process, whose death is then its own.
+# A row that was in flight when this many runs died runs in a child process, whose death is then its own.
 DEATHS_BEFORE_ISOLATION = 2
 
-
-@dataclass(slots=True)
-class Good:
-    output: str
-    fallback: str | None = None
-    # It rests on a value, a cached output or a guess made in an outage, so later batches do not reuse it.
-    stands_in: bool = False
-    # The task that gave it, if that may not be today's.
-    version: str | None = None
+T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class Lost:
-    failure: Failure
-    # fail, fallback, skip, or outage for an endpoint that was not waited for
-    then: str
-
-
-class Item:
-    # Its place among the items that the failure rate judges, or 0.
+class Item(Waiter):
+    # Class-level defaults keep the usual row cheap to make.
+    # Its place among the rows that the failure rate judges, or 0.
     number = 0
-    # The run stopped over it, or over an outage that it may have been the cause of.
-    suspected = False
-    # Its failure says nothing about the health of this run.
-    excused = False
+    counts_in_failure_rate = True
+    # If the run stops for an outage or a fatal error, the next one does this row last.
+    may_have_caused_stop = False
     # It has failed while its endpoint answered nobody, so the next run tries it again.
     is_unproven = False
-    # How many things it is doing at once, and the waits among them.
-    strands = 1
-    waits: Collection[asyncio.Future[Any]] = ()
     # Whether `records` and `actions` have been read.
     has_records = has_actions = False
     # It has started over, and so replays nothing.
     wants_fresh_answers = False
-    # Its reply from a batch API, until that is judged.
-    mailed: Mailed | None = None
+    # The reply that the feed has brought for it, until that is used.
+    batch_reply: BatchReply | None = None
     # In this run.
     cost = last_cost = 0.0
-    _unrecorded: Usage | None = None
+    _unrecorded_usage: Usage | None = None
     unrecorded_seconds = 0.0
 
-    def __init__(self, queued: QueuedItem, floor: "Floor") -> None:
-        self.queued, self.floor = queued, floor
-        self.key, self.input, self.attempts = queued.key, queued.input, queued.attempts
-        # One that has failed before is no evidence of an outage.
-        self.is_witness = queued.work_status != "failed" and not queued.deferrals
-        self.was_in_doubt = queued.row in floor.rows_in_doubt
+    def __init__(self, queued: QueuedItem, run: Run) -> None:
+        self.queued, self.run, self.control = queued, run, run.control
+        self.key, self.attempts = queued.key, queued.attempts
+        self.was_in_doubt = queued.row in run.rows_in_doubt
+        # The errors of a row that has failed before are no evidence of an outage.
+        self.is_evidence = queued.work_status != "failed" and not queued.deferrals
 
-    @property
-    def is_waiting(self) -> bool:
-        """An item that only waits cannot be what kills the process."""
-        return bool(self.waits) and sum(not wait.done() for wait in self.waits) >= self.strands
+    def row(self) -> Row:
+        return Row(jsontext.loads(self.queued.input))
 
     @cached_property
     def idempotency_key(self) -> str:
-        rules = self.floor.action_rules
-        return (
-            self.actions.idempotency_key if rules.store.knows_rows else rules.new_idempotency_key(self.queued)
-        )
+        rules = self.run.action_rules
+        if rules.store.knows_rows:
+            return self.actions.idempotency_key
+        return rules.new_idempotency_key(self.queued)
 
     @cached_property
     def actions(self) -> RowActions:
         self.has_actions = True
-        return RowActions(self.floor.action_rules, self.queued)
+        return RowActions(self.run.action_rules, self.queued)
 
     @cached_property
     def records(self) -> Records:
         self.has_records = True
-        return Records(self.floor.journal, self.queued)
-
-    def marks(self, call: Call) -> list[str]:
-        """The fallbacks that the call's steps owe something to."""
-        acted = {action.name: action.rests_on for action in self.actions.standing() if action.kind == "step"}
-        owed = []
-        for name in call.taken:
-            step = self.records.get(name)
-            owed += [step and step.fallback, acted.get(name)]
-        return list(dict.fromkeys(mark for marks in owed if marks for mark in marks.split(", ")))
+        return Records(self.run.journal, self.queued)
 
     @cached_property
     def broken_streams(self) -> set[object]:
         return set()
 
-    def row(self) -> Row:
-        return Row(jsontext.loads(self.input))
+    def fallbacks_behind(self, call: Call) -> list[str]:
+        """The fallbacks that the call's steps owe something to."""
+        acted = {action.name: action.rests_on for action in self.actions.standing() if action.kind == "step"}
+        owed = []
+        for name in call.inner_steps:
+            record = self.records.get(name)
+            owed += [record.fallback if record else None, acted.get(name)]
+        return list(dict.fromkeys(name for names in owed if names for name in names.split(", ")))
 
     def charge(self, usage: Usage) -> None:
         self.last_cost = usage.cost or 0.0
         self.cost += self.last_cost
-        if self._unrecorded:
-            self._unrecorded.add(usage)
+        if self._unrecorded_usage:
+            self._unrecorded_usage.add(usage)
         else:
-            self._unrecorded = usage
+            self._unrecorded_usage = usage
 
     def spent(self) -> Spent:
         """Each token and each second is handed out once."""
         seconds, self.unrecorded_seconds = self.unrecorded_seconds or None, 0.0
-        if not (usage := self._unrecorded):
+        if not (usage := self._unrecorded_usage):
             return self.attempts, 0, 0, 0, None, seconds
-        self._unrecorded = None
+        self._unrecorded_usage = None
         return self.attempts, usage.input, usage.output, usage.cached, usage.cost, seconds
 
     def record_progress(self) -> None:
-        self.floor.journal.progress(self.queued.work_id, self.spent())
+        self.run.journal.progress(self.queued.work_id, self.spent())
 
-    def note(self, kind: str, step: str, action: str, failure: Failure | None = None, **details: Any) -> None:
+    async def record_step(self, record: StepRecord) -> None:
+        """Returns once it is committed, so that nothing builds on a step that a kill could lose."""
+        self.records.put(record)
+        self.record_progress()
+        await self.control.committed()
+
+    def note(
+        self, kind: EventKind, step: str, action: str, failure: Failure | None = None, **details: Any
+    ) -> None:
         if failure:
-            details |= {
-                "error_type": failure.type,
-                "message": failure.message,
-                "traceback": failure.traceback,
-            }
-        self.floor.journal.event(
+            details.update(error_type=failure.type, message=failure.message, traceback=failure.traceback)
+        self.run.journal.event(
             Event(kind, step, action, time.time(), self.queued.work_id, self.key, **details)
         )
 
 
-class Piece:
-    """What one chain is asked for: a whole item, or one of its steps."""
+class StepRun:
+    """One step, for one row. A task sees this as `call.step`."""
 
     name = "task"
     arguments: Any = None
-    steps: dict[str, Any] | None = None
-    # The call that it is a step of.
+    outputs: dict[str, Any] | None = None
+    # The workflow's call that it is part of; None for the job's own task.
     within: Call | None = None
-    # Its fallbacks have been tried in this outage.
-    tried_fallbacks = False
-    # The attempts of its main route.
+    # The attempts at its main way.
     attempts = 0
+    has_tried_fallbacks_in_outage = False
     # The idempotency key of the action that it has begun, or is asked to confirm.
     action_key: str | None = None
-    # What the scheduler has found in the call store for its main route.
+    # What the scheduler hands to a row that it starts: a permit for the first call, or a stored reply.
+    permit: Permit | None = None
     lookup: Lookup | None = None
 
-    def __init__(self, item: Item, chain: Chain) -> None:
-        self.item, self.chain = item, chain
-        self.key, self.input = item.key, item.input
+    def __init__(self, item: Item, step: Step) -> None:
+        self.item, self.step = item, step
+        self.key, self.input = item.key, item.queued.input
         self.isolated = item.queued.deaths >= DEATHS_BEFORE_ISOLATION
 
     @property
@@ -172,8 +153,27 @@ class Piece:
         return self.action_key or step_idempotency_key(self.item.idempotency_key, self.name)
 
     @property
-    def store(self) -> StepStore:
-        return self.item.floor.plan.store
+    def broken_streams(self) -> set[object]:
+        return self.item.broken_streams
+
+    async def serve(self, call: Call, request: Any) -> Any:
+        return await self.item.run.serve(call, request)
+
+    def timed(self, call: Call, work: Awaitable[T]) -> Awaitable[T]:
+        return self.item.run.deadlines.within(call, work, self.item, self.within)
+
+    def give_back_permit(self) -> None:
+        """For when no call follows at once."""
+        if self.permit and isinstance(self.step.main, Route):
+            self.step.main.endpoint.cancel(self.permit)
+            self.permit = None
+
+    @property
+    def waits_out_outage(self) -> bool:
+        """It does once nothing else is left to try, for it and for the steps around it."""
+        if self.step.fallbacks and not self.has_tried_fallbacks_in_outage:
+            return False
+        return self.step.main.place.is_required and (not self.within or step_of(self.within).waits_out_outage)
 
     @property
     def asker(self) -> Asker:
@@ -182,29 +182,25 @@ class Piece:
 
     def question(self, route: Route) -> Question:
         assert route.prompt
-        return Question(route.prompt, self.steps, self.arguments)
+        return Question(route.prompt, self.outputs, self.arguments)
 
     def look_up(self, route: Route) -> Lookup:
         done = self.item.records if self.within else ()
-        return self.item.floor.replays.look_up(self.question(route), self.asker, self.input, done)
+        return self.item.run.replies.look_up(self.question(route), self.asker, self.input, done)
 
-    @property
-    def broken_streams(self) -> set[object]:
-        return self.item.broken_streams
-
-    @property
-    def is_patient(self) -> bool:
-        """Whether it waits out an outage, as nothing else is left to try."""
-        if self.chain.fallbacks and not self.tried_fallbacks:
-            return False
-        return self.chain.main.is_vital and (not self.within or piece_of(self.within).is_patient)
+    def look_up_main(self) -> Lookup:
+        """The stored reply for its main way, if that is a prompt. It is kept for the first attempt."""
+        main = self.step.main
+        if not (self.lookup or self.item.run.replies.is_empty) and isinstance(main, Route) and main.prompt:
+            self.lookup = self.look_up(main)
+        return self.lookup or Lookup()
 
 
-def piece_of(call: Call) -> Piece:
-    assert isinstance(call.subject, Piece)
-    return call.subject
+def step_of(call: Call) -> StepRun:
+    assert isinstance(call.step, StepRun)
+    return call.step
 
 
 def calls_around(call: Call | None) -> list[Call]:
     """This call, and those that it is a step of."""
-    return [call, *calls_around(piece_of(call).within)] if call else []
+    return [call, *calls_around(step_of(call).within)] if call else []

@@ -3,21 +3,22 @@
 import json
 import os
 import subprocess
+from collections.abc import Mapping
+from typing import Any
 
 from ..executors.children import start_apart
 from ..executors.processes import kill_group
 from ..job import command_line
 from ..job.load import Job
-from ..review.summary import Summary
 
 TIMEOUT = 60.0
 
 
-def is_news(summary: Summary) -> bool:
+def is_news(summary: Mapping[str, Any]) -> bool:
     return bool(summary["state"] == "stopped" or summary["new_failures"])
 
 
-def notify(job: Job, summary: Summary) -> str | None:
+def notify(job: Job, summary: Mapping[str, Any]) -> str | None:
     """Returns what went wrong, which is never the batch's concern."""
     assert job.settings.notify
     words = command_line.split(job.settings.notify, "notify")

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from ..checkpoint.journal import Journal, Step
+from ..checkpoint.journal import Journal
 from ..checkpoint.queue import QueuedItem
+from ..checkpoint.steps import StepRecord
 
 
 class Records:
     def __init__(self, journal: Journal, queued: QueuedItem) -> None:
         self._journal, self._work_id = journal, queued.work_id
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, StepRecord] = {}
         self._used: set[str] = set()
         for step, is_current in journal.steps(queued.work_id):
             if is_current and _still_holds(step, queued):
@@ -17,22 +18,22 @@ class Records:
             else:
                 journal.forget_step(self._work_id, step)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[StepRecord]:
         return iter(list(self._steps.values()))
 
     def __contains__(self, name: object) -> bool:
         return name in self._steps
 
-    def get(self, name: str) -> Step | None:
+    def get(self, name: str) -> StepRecord | None:
         self._used.add(name)
         return self._steps.get(name)
 
-    def put(self, step: Step) -> None:
+    def put(self, step: StepRecord) -> None:
         self._used.add(step.name)
         self._steps[step.name] = step
         self._journal.put_step(self._work_id, step)
 
-    def forget(self, step: Step) -> None:
+    def forget(self, step: StepRecord) -> None:
         if self._steps.pop(step.name, None):
             self._journal.forget_step(self._work_id, step)
 
@@ -44,7 +45,7 @@ class Records:
                 self.forget(step)
 
 
-def _still_holds(step: Step, queued: QueuedItem) -> bool:
+def _still_holds(step: StepRecord, queued: QueuedItem) -> bool:
     if queued.work_status == "pending":
         return True
     if step.kind == "step" and step.state == "failed":

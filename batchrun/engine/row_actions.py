@@ -162,7 +162,9 @@ class RowActions:
         """Whether this very conversation or function has done or replayed it, and now asks for one more."""
         if not action.arguments_digest or self.changes_since(action):
             return False
-        return any(action.step_name in call.taken or action.within in call.taken for call in calls)
+        return any(
+            action.step_name in call.inner_steps or action.within in call.inner_steps for call in calls
+        )
 
     def failed_before(self, wanted: Action) -> bool:
         """A function may try again what it asked for beside its other actions, and what did not happen."""

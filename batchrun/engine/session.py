@@ -1,48 +1,49 @@
-"""One run, from an admitted batch to its files."""
+"""One run, from an admitted batch to its ending."""
 
 import contextlib
 import functools
-import os
-import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
 
 from ..checkpoint import batches, calls, fixes, journal, outcomes, stale, submissions
 from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
+from ..checkpoint.journal import Journal
 from ..checkpoint.queue import Queue, Selection
-from ..errors import UsageError, WriteError
+from ..errors import WriteError
+from ..events import Listener
+from ..feeds.feed import Feed
+from ..feeds.provider_batches.takeover import take_over_requests
 from ..job.resolve import parts_of
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
-from ..publish import publish
-from ..review.progress import Progress, progress_for
-from ..review.story import event_line
-from ..review.summary import Summary, summarize
+from ..limits.control import Control
+from ..policy.stop import Stop, StopReason
+from ..tasks.prompt.replies import StoredReplies
+from . import driver, function_steps
 from .admission import Candidate, admit
 from .choices import Choices
-from .custody import custody
-from .driver import drive, noting_signals
-from .floor import Stop
+from .deadlines import Deadlines
 from .forecast import repeat_notes
-from .notify import is_news
+from .meter import Meter
 from .plan import Plan
-from .replay import Replays
-from .request_takeover import take_over_requests
+from .processes import ending_its_processes
 from .row_actions import ActionRules
+from .run import Run
 from .scheduler import Scheduler
+from .tally import Tally
 
 
 @dataclass(frozen=True)
 class Request:
     """What a run is asked to do, besides the job."""
 
-    command: str
+    command: Literal["run", "resume", "retry", "try"]
     choices: Choices
     selection: Selection
     output: Path | None = None
@@ -53,63 +54,61 @@ class Request:
     waits: bool = True
 
 
-class Ending(NamedTuple):
-    summary: Summary
-    # The signal that ended the run, if one did.
-    signal: int | None
-    # It stopped, or has failures, that nobody has been told of.
-    is_news: bool
-    notes: list[str]
+@dataclass
+class Ending:
+    """How a run has ended. The checkpoint is yet to be told."""
+
+    batch: StoredBatch
+    run_id: int
+    # The signals that have come, which more may join.
+    signals: list[int]
+    # The failure rate had stopped the batch, and nothing has changed since, so nothing was run.
+    stays_stopped: bool
+    stop: Stop | None = None
+    # Whether rows that this run was to do are left because it was cut short.
+    is_unfinished: bool = True
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def state(self) -> Literal["partial", "interrupted", "stopped"]:
+        if not self.is_unfinished:
+            return "partial"
+        return "interrupted" if self.signals else "stopped"
 
 
+@contextlib.contextmanager
 def run_batch(
     folder: JobFolder,
     db: Checkpoint,
     plan: Plan,
     candidate: Candidate,
     request: Request,
+    listener: Listener,
     history: Checkpoint | None = None,
-) -> Ending:
-    """`history` is where `cached` fallbacks look, if not in `db`."""
-    job = plan.job
+) -> Iterator[Ending]:
+    """Yields once the run has ended, while signals are still held off, so that its files can be written.
+
+    `history` is where `cached` fallbacks look, if not in `db`.
+    """
     # A finished batch needs no server and no cluster.
     is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate)
-    with (
-        _event_log(request.log) as listener,
-        custody(folder, plan),
-        contextlib.nullcontext() if is_idle else plan.opened(),
-    ):
+    with ending_its_processes(folder, plan), contextlib.nullcontext() if is_idle else plan.opened():
         batch, run_id = admit(db, plan, candidate, request.choices, request.command)
-        with noting_signals() as signals:
-            # Otherwise cron would grind through a batch that is known to be failing.
-            stays_stopped = (request.command, batch.stop_reason, batch.signature) == (
-                "run",
-                "failure_rate",
-                job.signature,
-            )
-            stop, unfinished = Stop("failure_rate", batch.stop_message or "") if stays_stopped else None, True
+        with driver.noting_signals() as signals:
+            ending = Ending(batch, run_id, signals, _stays_stopped(batch, plan, request))
             try:
-                batch = _prepare(folder, db, plan, batch, request, stays_stopped)
-                if not stays_stopped:
-                    records = journal.Journal(db, run_id, batch.version, listener)
-                    if request.edits:
-                        batch = fixes.apply_edits(db, batch, request.edits, records)
-                    scheduler = _scheduler(db, plan, batch, candidate, request, records, history or db)
-                    with contextlib.closing(_progress(folder, batch, scheduler, request)) as progress:
-                        drive(scheduler, signals, db.sync, progress)
-                    records.commit()
-                    stop, unfinished = scheduler.tally.final(scheduler.floor.stop), scheduler.left_work
-                    if stop and stop.reason == "outage":
-                        scheduler.queue.defer_the_rest()
+                ending.batch = _prepare(folder, db, plan, ending, request)
+                if ending.stays_stopped:
+                    ending.stop = Stop(StopReason.FAILURE_RATE, batch.stop_message or "")
+                else:
+                    _run(db, plan, candidate, request, ending, listener, history or db)
             except WriteError as error:
-                stop = _write_failed(error)
-            state = "partial" if not unfinished else "interrupted" if signals else "stopped"
-            summary = _finish(folder, db, batch, run_id, state, stop if state == "stopped" else None)
-    if stays_stopped and summary["stop_reason"] == "failure_rate":
-        summary["stop_message"] += "\nNothing has changed since, so nothing was run."
-    signal = signals[0] if signals else None
-    notes = [*_repeat_notes(db, plan, run_id), *filter(None, [plan.executors.blocking.hint])]
-    return Ending(summary, signal, is_news(summary) and not stays_stopped, notes)
+                ending.stop = Stop.for_write_error(error)
+            if plan.job.model and not plan.job.settings.task.dedupe:
+                ending.notes += repeat_notes(*calls.count_repeats(db, run_id))
+            if hint := plan.executors.blocking.hint:
+                ending.notes.append(hint)
+            yield ending
 
 
 def _is_finished(db: Checkpoint, candidate: Candidate) -> bool:
@@ -118,22 +117,16 @@ def _is_finished(db: Checkpoint, candidate: Candidate) -> bool:
     return not (outcomes.totals(db, batch).counts["pending"] or submissions.standing(db, batch).rows)
 
 
-def _repeat_notes(db: Checkpoint, plan: Plan, run_id: int) -> list[str]:
-    if not plan.job.model or plan.job.settings.task.dedupe:
-        return []
-    return repeat_notes(*calls.count_repeats(db, run_id))
+def _stays_stopped(batch: StoredBatch, plan: Plan, request: Request) -> bool:
+    """Otherwise cron would grind through a batch that is known to be failing."""
+    is_failing = batch.stop_reason == StopReason.FAILURE_RATE
+    return is_failing and request.command == "run" and batch.signature == plan.job.signature
 
 
-def _prepare(
-    folder: JobFolder, db: Checkpoint, plan: Plan, batch: StoredBatch, request: Request, stays_stopped: bool
-) -> StoredBatch:
-    job = plan.job
-    if any(
-        fallback.kind == "cached"
-        for chain in plan.chains
-        for fallback in chain.fallbacks
-        if isinstance(fallback, FallbackSettings)
-    ):
+def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, request: Request) -> StoredBatch:
+    job, batch = plan.job, ending.batch
+    fallbacks = (fallback for step in plan.steps for fallback in step.fallbacks)
+    if any(isinstance(fallback, FallbackSettings) and fallback.kind == "cached" for fallback in fallbacks):
         with db.transaction():
             journal.index_keys(db)
     # `resume` and `retry` keep the file that `run` was given up to date.
@@ -141,7 +134,7 @@ def _prepare(
     batch = batches.update_batch(
         db,
         batch,
-        **{} if stays_stopped else {"state": "running", "stop_reason": None, "stop_message": None},
+        **{} if ending.stays_stopped else {"state": "running", "stop_reason": None, "stop_message": None},
         signature=job.signature,
         job=job.source.to_json(),
         fields=list((job.settings.task.output or {}).get("properties", ())),
@@ -153,127 +146,79 @@ def _prepare(
     return batch
 
 
-def _scheduler(
+def _run(
     db: Checkpoint,
     plan: Plan,
-    batch: StoredBatch,
     candidate: Candidate,
     request: Request,
-    records: journal.Journal,
+    ending: Ending,
+    listener: Listener,
     history: Checkpoint,
-) -> Scheduler:
-    settings, queue = plan.job.settings, Queue(db, batch, request.selection)
-    if (age := settings.input.max_age) and batch.created_at < time.time() - age:
-        queue.skip_stale(
-            time.time() - age, records.run_id, f"read more than {show_duration(age)} ago (input.max_age)"
-        )
-    scope = candidate.lineage.name
-    replays_from = records.run_id if request.selection.wants_fresh_answers else batch.replays_from
+) -> None:
+    job, scope = plan.job, candidate.lineage.name
+    records = Journal(db, ending.run_id, ending.batch.version, listener)
+    if request.edits:
+        ending.batch = fixes.apply_edits(db, ending.batch, request.edits, records)
+    batch = ending.batch
+    queue = _queue(db, batch, plan, request, ending.run_id)
+    replays_from = ending.run_id if request.selection.wants_fresh_answers else batch.replays_from
+    replies = StoredReplies(calls.CallStore(db, replays_from), scope, dedupe=job.settings.task.dedupe)
+    if plan.step.prompt and not replays_from and submissions.left_behind(db, batch.name):
+        take_over_requests(db, batch, plan.step.prompt, scope, batch.version)
     action_rules = ActionRules(
         ActionStore(db),
         records,
-        plan.job.name,
+        job.name,
         scope,
         batch.layout.key_column,
-        settings.task.on_change,
+        job.settings.task.on_change,
         request.selection.overruled,
-        {(chain.kind, chain.name): chain.main.code_digest for chain in plan.chains if chain.acts},
-        has_attachments=any(part.attachments for part in parts_of(settings.task)),
+        {(step.kind, step.name): step.code_digest for step in plan.steps if step.acts},
+        has_attachments=any(part.attachments for part in parts_of(job.settings.task)),
     )
-    scheduler = Scheduler(
-        plan,
-        queue,
-        records,
-        functools.partial(journal.last_good_output, history),
-        outcomes.totals(db, batch).counts,
-        journal.ledger_of(db, batch.id),
-        action_rules,
-        Replays(calls.CallStore(db, replays_from), scope, dedupe=settings.task.dedupe),
-    )
-    if plan.main.prompt and not replays_from and submissions.left_behind(db, batch.name):
-        take_over_requests(db, batch, plan.main.prompt, scope, batch.version)
-    if (settings.task.via == "batch" and not plan.stage) or submissions.standing(db, batch).rows:
-        from .courier import Courier
+    tally = Tally(job, records, outcomes.totals(db, batch).counts)
+    with driver.new_loop() as loop:
+        control = Control(loop)
+        meter = Meter(job.settings.limits.max_cost, journal.spending_of(db, batch.id), control)
+        feed = Feed(queue, control)
+        if (job.settings.task.via == "batch" and request.command != "try") or submissions.standing(
+            db, batch
+        ).rows:
+            from ..feeds.provider_batches.feed import ProviderBatchFeed
+            from ..feeds.provider_batches.parts import Parts
 
-        scheduler.courier = Courier(db, batch, queue, scheduler.floor, scheduler.tally, waits=request.waits)
-    return scheduler
-
-
-def _progress(folder: JobFolder, batch: StoredBatch, scheduler: Scheduler, request: Request) -> Progress:
-    if not (request.progress and scheduler.queue.size):
-        return Progress()
-    return progress_for(
-        sys.stderr, folder.name, batch.name, scheduler.tally.counts["total"], scheduler.queue.size
-    )
-
-
-def _write_failed(error: WriteError) -> Stop:
-    return Stop("write_failed", f"{error}\nWhat was recorded is safe. Make room or fix the permissions.")
-
-
-def _finish(
-    folder: JobFolder, db: Checkpoint, batch: StoredBatch, run_id: int, state: str, stop: Stop | None
-) -> Summary:
-    def ended(state: str, stop: Stop | None) -> dict[str, str | None]:
-        return {"state": state, "stop_reason": stop and stop.reason, "stop_message": stop and stop.message}
-
-    totals = outcomes.totals(db, batch)
-    if db.is_gone:
-        values = ended("stopped", Stop("write_failed", f"{db.path} was deleted or replaced during the run."))
-        summary = summarize(folder, db, batches.update_batch(db, batch, **values), totals)
-        return summary | {"stop_message": f"{values['stop_message']}\n{_put_back(folder, db, run_id)}"}
-    if state == "partial" and not totals.counts["pending"]:
-        state = "complete"
-    try:
-        with db.transaction():
-            batch = batches.update_batch(db, batch, **ended(state, stop))
-            batches.end_run(db, run_id)
-        db.sync()
-        summary = publish(folder, db, batch, totals)
-        if state == "complete" and batch.layout.rows:
-            batches.close_redo(db, batch.lineage_id)
-        return summary
-    except WriteError as error:
-        failed = ended("stopped", _write_failed(error))
-        if batch.stop_reason != "failure_rate":
-            with contextlib.suppress(WriteError):
-                batches.update_batch(db, batch, **failed)
-        return summarize(folder, db, batch, totals) | failed
-
-
-def _put_back(folder: JobFolder, db: Checkpoint, run_id: int) -> str:
-    """This process has the only copy of results that were paid for. Returns what became of it."""
-    is_replaced = db.path.exists()
-    path = db.path.with_name(f"rescued-{os.getpid()}.db") if is_replaced else db.path
-    try:
-        folder.create()
-        batches.end_run(db, run_id)
-        # A log that is left of the old file would be taken for the new one's.
-        for suffix in ("-wal", "-shm"):
-            Path(f"{path}{suffix}").unlink(missing_ok=True)
-        db.save_as(path)
-    except (OSError, WriteError) as error:
-        return f"What it held could not be saved: {error}"
-    if is_replaced:
-        return f"What it held is saved as {path}."
-    return "It has been put back, with every result. Run again to go on, or delete it again to start afresh."
-
-
-@contextlib.contextmanager
-def _event_log(path: Path | None) -> Iterator[Callable[[journal.Event], None] | None]:
-    if path is None:
-        yield None
-        return
-    try:
-        file = path.open("ab", buffering=0)
-    except OSError as error:
-        raise UsageError(f"--log {path} cannot be written: {error.strerror}. Choose another path.") from None
-
-    def write(event: journal.Event) -> None:
+            parts = Parts(db, batch, job, control, records, meter.budget, replies, plan.redactor, tally)
+            feed = ProviderBatchFeed(queue, parts, plan.step.prompt, waits=request.waits)
+        run = Run(
+            plan,
+            feed,
+            control,
+            Deadlines(plan.executors.blocking, control.now()),
+            records,
+            meter,
+            replies,
+            action_rules,
+            action_rules.store.rows_in_doubt(),
+            functools.partial(journal.last_good_output, history),
+            function_steps.serve,
+            is_rehearsal=request.command == "try",
+        )
+        listener.started(job.name, batch.name, tally.counts["total"], feed.size)
         try:
-            file.write(event_line(event._asdict()))
-        except OSError as error:
-            raise WriteError(f"{path} cannot be written: {error.strerror}.") from None
+            driver.drive(loop, Scheduler(run, tally), ending.signals, db.sync, listener)
+            records.commit()
+            ending.stop = tally.final(control.stop)
+            ending.is_unfinished = tally.finished < feed.size and bool(control.stop or ending.signals)
+            for line in feed.finish(ending.stop):
+                listener.say(line)
+        finally:
+            listener.ended()
 
-    with file:
-        yield write
+
+def _queue(db: Checkpoint, batch: StoredBatch, plan: Plan, request: Request, run_id: int) -> Queue:
+    queue = Queue(db, batch, request.selection)
+    if (age := plan.job.settings.input.max_age) and batch.created_at < time.time() - age:
+        queue.skip_stale(
+            time.time() - age, run_id, f"read more than {show_duration(age)} ago (input.max_age)"
+        )
+    return queue

@@ -1,110 +1,124 @@
-"""Record each item's ending, count it, and judge whether the batch should go on."""
+"""Record each row's outcome, count it, and judge whether the batch should go on."""
 
 import math
-import time
 
+from ..checkpoint.journal import Journal
 from ..errors import SETUP_TYPES, TRANSIENT_TYPES
-from ..policy.stop import FailureRate, Span
-from .floor import Floor, Stop
-from .item import Good, Item, Lost
+from ..events import EventKind
+from ..job.load import Job
+from ..policy.decide import Skip
+from ..policy.stop import FailureRate, Span, Stop, StopReason
+from .item import Item
+from .outcome import GaveUp, Outcome, Success
 
 _GOOD = ("succeeded", "retried")
 
 
 class Tally:
-    def __init__(self, floor: Floor, counts: dict[str, int]) -> None:
-        self._floor, self._settings = floor, floor.plan.job.settings.stop
+    def __init__(self, job: Job, journal: Journal, counts: dict[str, int]) -> None:
+        """`counts` are the batch's rows by status, as the run begins."""
+        self._journal, self._settings = journal, job.settings.stop
         self._rate = FailureRate(self._settings.failure_rate, self._settings.window, self._settings.min_items)
-        job = floor.plan.job
+        # The names of the fallbacks whose constant would be the row's result.
         self._constants = {fallback.name for fallback in job.fallbacks if fallback.kind == "value"}
         for last in job.settings.task.steps[-1:]:
-            self._constants |= {
-                f"{last.name}/{spare.name}" for spare in last.fallbacks if spare.kind == "value"
-            }
-        # Among the items that the failure rate judges: those that have ended, those that it counts as
+            self._constants |= {f"{last.name}/{each.name}" for each in last.fallbacks if each.kind == "value"}
+        # Among the rows that the failure rate judges: those that have ended, those that it counts as
         # failing, and those of the latter that ended on a fallback's value.
         self._judged = self._failures = self._on_values = 0
         self.counts = dict(counts)
-        self.finished = self.withdrawn = 0
+        # Of this run's rows.
+        self.finished = self.left_pending = 0
         self.last_fallback_at = -math.inf
 
     def start(self, item: Item) -> None:
         if item.queued.work_status == "pending":
             item.number = self._rate.start()
 
-    def record(self, item: Item, ending: Good | Lost) -> None:
-        queued, journal = item.queued, self._floor.journal
-        if isinstance(ending, Good):
-            failing = ending.stands_in and (ending.fallback or "").rpartition(", ")[2] in self._constants
-        else:
-            failing = ending.then != "skip"
+    def record(self, item: Item, outcome: Outcome) -> None:
         if item.has_records:
             item.records.forget_dead_ends()
-        error_type = ending.failure.type if isinstance(ending, Lost) else None
-        is_worse = isinstance(ending, Lost) or ending.stands_in
-        # A good result must not hide a doubt.
-        if queued.status in _GOOD and is_worse and error_type != "InDoubt":
-            status = queued.status
-            item.note("kept", "task", "the earlier result stands")
-            journal.progress(queued.work_id, item.spent())
-        elif isinstance(ending, Good):
-            # A success that a person has had redone was no failed try.
-            tries = item.attempts - queued.attempts * (queued.status == "succeeded")
-            status = "retried" if ending.fallback or tries > 1 else "succeeded"
-            journal.good(
-                queued.work_id,
-                item.spent(),
-                status,
-                ending.output,
-                ending.fallback,
-                ending.stands_in,
-                ending.version,
-            )
-            if ending.fallback:
-                self.last_fallback_at = time.monotonic()
+        earlier = item.queued.status
+        if earlier in _GOOD and _is_worse_than_a_result(outcome):
+            status = earlier
+            item.note(EventKind.KEPT, "task", "the earlier result stands")
+            item.record_progress()
+        elif isinstance(outcome, Success):
+            status = self._record_success(item, outcome)
         else:
-            status, failure = "failed" if failing else "skipped", ending.failure
-            kind = failure.type if failing else "Skip"
-            reason = failure.message if kind == failure.type else str(failure)
-            could_pass = kind in TRANSIENT_TYPES | SETUP_TYPES
-            journal.no_result(
-                queued.work_id, item.spent(), status, kind, reason, could_pass, failure.step or "task"
-            )
-            if item.is_unproven:
-                journal.unproven(queued.work_id)
-        self.counts[queued.status] -= 1
+            status = self._record_no_result(item, outcome)
+        self.counts[earlier] -= 1
         self.counts[status] += 1
         self.finished += 1
-        if item.number and (
-            status == "skipped" or item.excused or item.is_unproven or error_type == "Repeat"
-        ):
-            self._rate.drop(item.number)
-        elif item.number:
-            self._judged += 1
-            if failing:
-                self._rate.fail(item.number)
-                self._failures += 1
-                if isinstance(ending, Good):
-                    self._on_values += 1
+        if item.number:
+            self._judge(item, outcome)
 
-    def withdraw(self, item: Item) -> None:
-        stop = self._floor.stop
-        defer = item.suspected and stop is not None and stop.reason in ("fatal", "outage")
-        self._floor.journal.progress(item.queued.work_id, item.spent(), defer)
-        self.withdrawn += 1
+    def _record_success(self, item: Item, success: Success) -> str:
+        queued, attempts = item.queued, item.attempts
+        # A success that a person has had redone was no failed attempt.
+        if queued.status == "succeeded":
+            attempts -= queued.attempts
+        status = "retried" if success.fallback or attempts > 1 else "succeeded"
+        self._journal.good(
+            queued.work_id,
+            item.spent(),
+            status,
+            success.output,
+            success.fallback,
+            success.provisional,
+            success.version,
+        )
+        if success.fallback:
+            self.last_fallback_at = item.control.now()
+        return status
+
+    def _record_no_result(self, item: Item, outcome: GaveUp) -> str:
+        failure, work_id = outcome.failure, item.queued.work_id
+        status, kind = ("skipped", "Skip") if isinstance(outcome.decision, Skip) else ("failed", failure.type)
+        reason = failure.message if kind == failure.type else str(failure)
+        could_pass = kind in TRANSIENT_TYPES | SETUP_TYPES
+        self._journal.no_result(
+            work_id, item.spent(), status, kind, reason, could_pass, failure.step or "task"
+        )
+        if item.is_unproven:
+            self._journal.unproven(work_id)
+        return status
+
+    def _judge(self, item: Item, outcome: Outcome) -> None:
+        gave_up = isinstance(outcome, GaveUp)
+        if not item.counts_in_failure_rate or (isinstance(outcome, GaveUp) and _is_no_fault(outcome)):
+            self._rate.drop(item.number)
+            return
+        self._judged += 1
+        is_on_value = isinstance(outcome, Success) and outcome.provisional and self._ends_on_value(outcome)
+        if is_on_value:
+            self._on_values += 1
+        if gave_up or is_on_value:
+            self._rate.fail(item.number)
+            self._failures += 1
+
+    def _ends_on_value(self, success: Success) -> bool:
+        return (success.fallback or "").rpartition(", ")[2] in self._constants
+
+    def leave_pending(self, item: Item) -> None:
+        stop = item.control.stop
+        is_about_a_row = stop is not None and stop.reason in (StopReason.FATAL, StopReason.OUTAGE)
+        self._journal.progress(
+            item.queued.work_id, item.spent(), item.may_have_caused_stop and is_about_a_row
+        )
+        self.left_pending += 1
 
     def reason_to_stop(self) -> Stop | None:
         if span := self._rate.passed:
-            return Stop("failure_rate", self._rate_message(span))
-        if self._failures >= (self._settings.max_failures or math.inf):
+            return Stop(StopReason.FAILURE_RATE, self._rate_message(span))
+        if (most := self._settings.max_failures) and self._failures >= most:
             return Stop(
-                "max_failures",
-                f"{self._failures} items failed; stop.max_failures is {self._settings.max_failures}.",
+                StopReason.MAX_FAILURES, f"{self._failures} items failed; stop.max_failures is {most}."
             )
         return None
 
     def final(self, stop: Stop | None) -> Stop | None:
-        """The same stop, counting the calls that landed after it, so that it agrees with the summary."""
+        """The same stop, counting the calls that ended after it, so that it agrees with the summary."""
         again = self.reason_to_stop()
         return again if stop and again and again.reason == stop.reason else stop
 
@@ -118,3 +132,12 @@ class Tally:
             return f"{counted} in this run ({self._failures / judged:.0%}), above {limit}."
         share = self._rate.failures(span) / span.size
         return f"{counted} in this run. Among {span.size:,} in a row that was {share:.0%}, above {limit}."
+
+
+def _is_worse_than_a_result(outcome: Outcome) -> bool:
+    """A doubt is not: an earlier good result must not hide it."""
+    return outcome.provisional if isinstance(outcome, Success) else outcome.failure.type != "InDoubt"
+
+
+def _is_no_fault(outcome: GaveUp) -> bool:
+    return isinstance(outcome.decision, Skip) or outcome.failure.type == "Repeat"

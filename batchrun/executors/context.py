@@ -18,9 +18,9 @@ from ..job.row import Row
 from ..job.storable import storable
 from ..policy.exceptions import classify_exception
 
-# Carries a request to the step store from any thread.
+# Carries a request to the run from any thread.
 Link = Callable[..., Future[Any]]
-# Yields a request to the step store, or a function to call, and is sent the result.
+# Yields a request to the run, or a function to call, and is sent the result.
 _Moves = Generator[Future[Any] | Callable[[], Any], Any, Any]
 
 
@@ -34,8 +34,33 @@ class StepAsked(NamedTuple):
     has_confirm: bool
 
 
+class BeginStep(NamedTuple):
+    """The answer is Recorded, RunIt or ConfirmFirst."""
+
+    step: StepAsked
+
+
+class EndStep(NamedTuple):
+    step: StepAsked
+    # From RunIt.
+    handle: Any
+    # Its output as JSON, or its error.
+    outcome: str | Failure
+
+
+class Confirmed(NamedTuple):
+    """What `confirm` has returned or raised, for an action that was cut off."""
+
+    action: int
+    answer: Any
+    cause: Failure | None
+
+
+StepRequest = BeginStep | EndStep | Confirmed
+
+
 class Recorded(NamedTuple):
-    """The step store's answer where the step has been done."""
+    """The run's answer where the step has been done."""
 
     output: str
 
@@ -46,7 +71,7 @@ class RunIt(NamedTuple):
 
 
 class ConfirmFirst(NamedTuple):
-    """The step store's answer where the action was cut off before."""
+    """The run's answer where the action was cut off before."""
 
     action: int
 
@@ -116,36 +141,36 @@ class Context:
 
     def _moves(self, asked: StepAsked, work: Callable[[], Any], confirm: Callable[[], Any] | None) -> _Moves:
         """One step, for sync and async code alike: it yields what is to be waited for or called."""
-        reply = yield self._ask("begin", asked)
+        reply = yield self._ask(BeginStep(asked))
         if isinstance(reply, ConfirmFirst):
-            yield from self._confirm(asked, reply.action, confirm, None)
-            reply = yield self._ask("begin", asked)
+            yield from self._confirm(reply.action, confirm, None)
+            reply = yield self._ask(BeginStep(asked))
         if isinstance(reply, Recorded):
             return jsontext.loads(reply.output)
         try:
             output = storable((yield work))
         except Exception as error:
             failure = classify_exception(error, time.time())
-            yield self._ask("end", asked, reply.handle, failure)
+            yield self._ask(EndStep(asked, reply.handle, failure))
             if not (confirm and failure.uncertain):
                 raise
-            if (yield from self._confirm(asked, reply.handle, confirm, failure)) is False:
+            if (yield from self._confirm(reply.handle, confirm, failure)) is False:
                 raise
-            return jsontext.loads((yield self._ask("begin", asked)).output)
-        yield self._ask("end", asked, reply.handle, output)
+            return jsontext.loads((yield self._ask(BeginStep(asked))).output)
+        yield self._ask(EndStep(asked, reply.handle, output))
         return jsontext.loads(output)
 
-    def _confirm(self, asked: StepAsked, action: Any, confirm: Any, cause: Failure | None) -> _Moves:
+    def _confirm(self, action: Any, confirm: Any, cause: Failure | None) -> _Moves:
         """Returns what it said. Raises InDoubt if it could not tell."""
         try:
             answer = jsontext.loads(storable((yield confirm)))
         except Exception as error:
             answer = classify_exception(error, time.time())
-        yield self._ask("confirm", asked, action, answer, cause)
+        yield self._ask(Confirmed(action, answer, cause))
         return answer
 
-    def _ask(self, *request: Any) -> Future[Any]:
-        return (self._link or self.worker_link[0])(*request)
+    def _ask(self, request: StepRequest) -> Future[Any]:
+        return (self._link or self.worker_link[0])(request)
 
 
 def _follow(moves: _Moves) -> Any:

@@ -135,7 +135,7 @@ class Job:
             return task.python if isinstance(task.python, str) else f"function {label(task.python)}"
         if task.command:
             return f"command {command_line.split(task.command, 'task.command')[0]}"
-        return "agent" if task.is_agent else "prompt"
+        return task.kind
 
     @cached_property
     def signature(self) -> str:

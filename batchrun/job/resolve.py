@@ -10,6 +10,7 @@ from msgspec import Meta
 from ..errors import UsageError
 from . import command_line, settings
 from .code import label
+from .kinds import plugin_keys
 from .settings import FallbackSettings, McpSettings, StepSettings, TaskSettings, ToolSettings
 from .values import Duration, Text, check, check_keys, mapping
 
@@ -52,6 +53,8 @@ def every_task(task: TaskSettings, fallbacks: Iterable[FallbackSettings] = ()) -
 def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
     """`given` is the task as written; what it does not name may be inherited, and so resolved already."""
     kinds = [kind for kind in _KINDS if getattr(task, kind)]
+    if isinstance(task, settings.PluginTaskSettings):
+        kinds.append(task.plugin)
     if len(kinds) != 1:
         raise UsageError(
             f"{where} needs one of prompt, python, command or steps; it has {' and '.join(kinds) or 'none'}."
@@ -87,8 +90,8 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
 
 
 def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], where: str) -> TaskSettings:
-    inherited = {key: getattr(parent, key) for key in keys}
-    return TaskSettings(**inherited | check_keys(TaskSettings, raw, where))
+    inherited = {key: getattr(parent, key) for key in keys if key not in raw}
+    return dataclasses.replace(settings.task_settings(raw, where), **inherited)
 
 
 def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
@@ -131,7 +134,7 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     steps: list[StepSettings] = []
     for index, written in enumerate(task.steps):
         place, is_last = f"{where}.steps.{index}", index == len(task.steps) - 1
-        raw = mapping(written, place, _STEP_KEYS)
+        raw = mapping(written, place, [*_STEP_KEYS, *plugin_keys(written, _STEP_KEYS)])
         name = check(_StepName, raw.pop("name", None), f"{place}.name")
         if name in ("task", "input", *(step.name for step in steps)):
             raise UsageError(f"{place}.name {name!r} is taken. Give each step its own.")
@@ -201,7 +204,8 @@ def resolve_fallbacks(
 
 
 def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
-    raw = mapping(written, where, _FALLBACK_KEYS)
+    plugins = plugin_keys(written, _FALLBACK_KEYS)
+    raw = mapping(written, where, [*_FALLBACK_KEYS, *plugins])
     name = _take(raw, "name", Text, where)
     if raw.keys() == {"value"}:
         return FallbackSettings(name or "value", value=raw["value"])
@@ -210,7 +214,7 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
     if not raw or raw.keys() & {"value", "cached"}:
         raise UsageError(f"{where} needs exactly one of model, python, command, cached or value.")
     keys = [*_CHECKS, "timeout"] if task.timeout < math.inf else [*_CHECKS]
-    if raw.keys() & {"python", "command"}:
+    if raw.keys() & {"python", "command", *plugins}:
         keys.append("idempotent")
     elif "prompt" in raw or task.prompt:
         keys += [*_endpoint_keys(raw, task), *_CONVERSATION]
@@ -221,4 +225,4 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
         # Or its reviewer would be the very model that has just failed.
         own = dataclasses.replace(own, reflect=_reviewer(own.reflect.prompt or True, own, where))
     own = resolve_task(own, raw, where)
-    return FallbackSettings(name or (label(own.python) if own.python else own.model or "command"), own)
+    return FallbackSettings(name or (label(own.python) if own.python else own.model or own.kind), own)

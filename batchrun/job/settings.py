@@ -14,6 +14,7 @@ from .. import jsontext
 from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
 from . import values as v
 from .input_settings import InputSettings
+from .kinds import plugin_keys
 from .output import output_schema
 from .request_headers import Headers
 from .values import Amount, Count, Duration, Fraction, Positive, TemplateText, Text, TimeLimit, Whole
@@ -178,11 +179,38 @@ class TaskSettings:
 
     @property
     def kind(self) -> str:
-        return "steps" if self.steps else "python" if self.python else "command" if self.command else "prompt"
+        """Its name in job/kinds.py."""
+        if self.is_agent:
+            return "agent"
+        return next((key for key in ("steps", "python", "command") if getattr(self, key)), "prompt")
 
     @property
     def is_agent(self) -> bool:
         return bool(self.tools or self.reflect)
+
+
+@dataclass(frozen=True)
+class PluginTaskSettings(TaskSettings):
+    """For a kind of task that another package provides."""
+
+    plugin: str = ""
+    # What the job has written under the plug-in's name, in JSON's types.
+    options: Any = None
+
+    @property
+    def kind(self) -> str:
+        return self.plugin
+
+
+TASK_KEYS = tuple(field.name for field in dataclasses.fields(TaskSettings))
+
+
+def task_settings(written: Any, where: str) -> TaskSettings:
+    raw = {} if written is None else v.mapping(written, where)
+    for plugin in plugin_keys(raw, TASK_KEYS):
+        options = _json(raw.pop(plugin), f"{where}.{plugin}")
+        return PluginTaskSettings(**v.check_keys(TaskSettings, raw, where), plugin=plugin, options=options)
+    return TaskSettings(**v.check_keys(TaskSettings, raw, where))
 
 
 @dataclass(frozen=True)
@@ -302,7 +330,7 @@ class ResultSettings:
 class Settings:
     name: FolderName = ""
     input: InputSettings = InputSettings()
-    task: TaskSettings = TaskSettings()
+    task: Annotated[TaskSettings, task_settings] = TaskSettings()
     retry: RetrySettings = RetrySettings()
     errors: tuple[Rule, ...] = ()
     # As written; each becomes FallbackSettings once the task that it inherits from is known.

@@ -4,11 +4,16 @@ import math
 
 from ..errors import Failure
 from ..job.settings import BreakerSettings
+from ..policy.backoff import backoff
 from ..policy.stop import StartOrder
 
 LONGEST_COOLDOWN = 15.0
 # How long an endpoint that has never taken a connection is given.
 UNREACHABLE_PATIENCE = 3.0
+
+
+def probe_wait(settings: BreakerSettings, earlier_probes: int) -> float:
+    return backoff(settings.cooldown, 1.25, earlier_probes, max(LONGEST_COOLDOWN, settings.cooldown))
 
 
 class Breaker:
@@ -17,7 +22,7 @@ class Breaker:
         # With one address, a refused connection cannot be a row's fault.
         self._one_address = one_address
         self._calls = StartOrder(settings.min_calls, settings.min_calls)
-        self._cooldown = settings.cooldown
+        self._probes = 0
         self._closed_at_call = 0
         self.ever_reached = False
         self.cause: Failure | None = None
@@ -40,8 +45,8 @@ class Breaker:
     def start(self, now: float, counted: bool) -> int:
         """`counted` is false for an item that has failed here before, so a poison row counts once."""
         if self.cause:
-            self._cooldown = min(self._cooldown * 1.25, max(LONGEST_COOLDOWN, self._settings.cooldown))
-            self.probe_at = now + self._cooldown
+            self._probes += 1
+            self.probe_at = now + probe_wait(self._settings, self._probes)
             return 0
         return self._calls.start() if counted else 0
 
@@ -54,7 +59,8 @@ class Breaker:
             self._closed_at_call = self._calls.started
 
     def failed(self, number: int, failure: Failure, started: float, now: float) -> None:
-        self.ever_reached |= not failure.unsent
+        if not failure.unsent:
+            self.ever_reached = True
         if self.cause:
             self.cause = failure
         elif started < self.opened_at:
@@ -72,6 +78,5 @@ class Breaker:
 
     def _open(self, failure: Failure, now: float) -> None:
         self.cause, self.opened_at = failure, now
-        self._cooldown = self._settings.cooldown
-        self.probe_at = now + self._cooldown
+        self._probes, self.probe_at = 0, now + self._settings.cooldown
         self.openings += 1

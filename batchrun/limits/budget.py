@@ -2,8 +2,10 @@
 
 import math
 
+from ..policy.stop import Stop, StopReason
 
-class Purse:
+
+class Budget:
     """A call's cost is known only afterwards, so the dearest one so far stands in for it."""
 
     def __init__(self, limit: float | None, spent: float, dearest: float) -> None:
@@ -26,6 +28,9 @@ class Purse:
         # Few calls say little about the rest, and any in flight may turn out dearer than all before.
         if in_flight > self._measured:
             return False
-        return self.spent < self.limit and self.spent + (2 * in_flight + 1) * self.dearest <= self.limit * (
-            1 + 1e-9
-        )
+        worst = self.spent + (2 * in_flight + 1) * self.dearest
+        return self.spent < self.limit and worst <= self.limit * (1 + 1e-9)
+
+    def stop(self) -> Stop:
+        spent = f"${self.spent:.4g} is spent, and another call could pass the budget of ${self.limit:g}."
+        return Stop(StopReason.MAX_COST, f"{spent}\nRaise limits.max_cost to go on.")

@@ -9,7 +9,7 @@ import math
 
 from ..errors import Failure
 from ..job.settings import BreakerSettings, RetrySettings
-from .breaker import LONGEST_COOLDOWN
+from .breaker import probe_wait
 
 # These say that the server is not there, whatever was asked of it. A 500 may well be the row's doing.
 _DOWN_STATUSES = {502, 503, 521, 522, 523, 529}
@@ -28,6 +28,7 @@ class Blame(enum.Enum):
 class Silence:
     def __init__(self, settings: BreakerSettings, *, one_address: bool) -> None:
         self._settings, self._one_address = settings, one_address
+        self.give_up = settings.give_up
         # When the latest call that was answered began.
         self.answered_at = -math.inf
         # By row, the time after which an answer would show that its failure is its own.
@@ -58,15 +59,13 @@ class Silence:
         is_same_outage = self.stops > 0 and self.answered_at == -math.inf
         silent_for = now - min(self._failures.values(), default=now)
         if is_down or is_same_outage:
-            if silent_for < self._settings.give_up:
+            if silent_for < self.give_up:
                 return Blame.NOT_KNOWN_YET
             return Blame.ENDPOINT if self.stops < MOST_STOPS else Blame.ROW
-        if several and waits and silent_for < min(self._settings.give_up, UNCLEAR_PATIENCE):
+        if several and waits and silent_for < min(self.give_up, UNCLEAR_PATIENCE):
             return Blame.NOT_KNOWN_YET
         return Blame.ROW
 
     def pause(self, probes: int) -> float:
         """Before a row's next probe."""
-        cooldown = self._settings.cooldown
-        longest = min(max(LONGEST_COOLDOWN, cooldown), self._settings.give_up)
-        return float(min(cooldown * 1.5 ** min(probes, 50), longest))
+        return min(probe_wait(self._settings, probes), self.give_up)

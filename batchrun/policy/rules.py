@@ -1,10 +1,8 @@
 """Which rule an error falls under, and how long to wait under it."""
 
 import dataclasses
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from ..errors import (
     OUTAGE_TYPES,
@@ -15,13 +13,12 @@ from ..errors import (
     UNREPEATABLE_TYPES,
     Failure,
 )
+from ..job.predicates import Predicate
 from ..job.row import Row
-from ..job.settings import RetrySettings, RuleSettings
+from ..job.settings import RetrySettings, RuleSettings, StepSettings
+from .backoff import backoff
 
-if TYPE_CHECKING:
-    from tenacity.stop import stop_base
-
-Predicate = Callable[[Failure, Row], bool]
+_DEFAULT = "default"
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,21 @@ class Rule:
     def repeats(self) -> bool:
         return self.retry.attempts > 1 or not self.uses_attempts
 
+    @property
+    def is_default(self) -> bool:
+        """Whether none of the job's own rules has matched."""
+        return self.name == _DEFAULT
+
+    def wait_after(self, failures: int) -> float:
+        retry = self.retry
+        # Rate limits are not bounded by attempts, so their wait must grow even from 0.
+        first = retry.wait if self.uses_attempts else max(retry.wait, 0.01)
+        return backoff(first, 2 if retry.backoff == "exponential" else 1, failures - 1, retry.max_wait)
+
+    def with_jitter(self, wait: float, chance: float) -> float:
+        """Jitter only adds, since Retry-After is a minimum."""
+        return min(wait * (1 + self.retry.jitter * chance), self.retry.max_wait)
+
 
 class Rules:
     def __init__(
@@ -47,21 +59,18 @@ class Rules:
         predicates: dict[object, Predicate] | None = None,
     ) -> None:
         self._retry = retry
-        self._rules = rules
+        self.listed = rules
         self._predicates = predicates or {}
 
-    def under(
-        self, retry: dict[str, Any], rules: Sequence[RuleSettings], predicates: dict[object, Predicate]
-    ) -> "Rules":
+    def under(self, step: StepSettings, predicates: dict[object, Predicate] | None = None) -> "Rules":
         """With a step's own settings first."""
-        return Rules(
-            dataclasses.replace(self._retry, **retry), [*rules, *self._rules], self._predicates | predicates
-        )
+        retry = dataclasses.replace(self._retry, **step.retry)
+        return Rules(retry, [*step.errors, *self.listed], self._predicates | (predicates or {}))
 
     def match(self, failure: Failure, row: Row, *, is_model: bool) -> Rule:
         """The first of the job's rules that matches, else the default."""
         if failure.type != "Skip":
-            for index, rule in enumerate(self._rules):
+            for index, rule in enumerate(self.listed):
                 if any(self._matches(when, failure, row) for when in rule.when):
                     return self.merge(failure.type, is_model, rule, rule.name or f"errors.{index}")
         return self.merge(failure.type, is_model)
@@ -77,7 +86,7 @@ class Rules:
         return when in failure.classes or when in statuses
 
     def merge(
-        self, kind: str, is_model: bool, rule: RuleSettings | None = None, name: str = "default"
+        self, kind: str, is_model: bool, rule: RuleSettings | None = None, name: str = _DEFAULT
     ) -> Rule:
         own, then = (rule.retry, rule.then) if rule else ({}, None)
         reasks = is_model and kind in REJECTED_TYPES
@@ -104,46 +113,14 @@ def _holds(predicate: Predicate, failure: Failure, row: Row) -> bool:
 def _default_ending(kind: str) -> str:
     if kind in TRANSIENT_TYPES | REJECTED_TYPES | UNREPEATABLE_TYPES:
         return "fallback"
-    return "stop" if kind in SETUP_TYPES else "skip" if kind == "Skip" else "fail"
+    if kind in SETUP_TYPES:
+        return "stop"
+    return "skip" if kind == "Skip" else "fail"
 
 
 def suggests_outage(failure: Failure, rule: Rule) -> bool:
     """A job that skips or stops on such an error has said what it means, and is obeyed."""
     return failure.type in OUTAGE_TYPES and rule.then in ("fallback", "fail")
-
-
-class Tries:
-    """One item's attempts at one task, from its first failure on."""
-
-    def __init__(self, started: float, used: int = 0, chance: Callable[[], float] = random.random) -> None:
-        self.started = started
-        self.used = used
-        self.throttled = 0
-        self._chance = chance
-
-    def next_wait(self, failure: Failure, rule: Rule, now: float) -> float | None:
-        """Count a failed call. Returns the wait before the next, or None if there is to be none."""
-        import tenacity
-
-        if rule.uses_attempts:
-            self.used += 1
-        else:
-            self.throttled += 1
-        retry = rule.retry
-        state = tenacity.RetryCallState(None, None, (), {})  # type: ignore[arg-type]
-        state.attempt_number = self.used if rule.uses_attempts else self.throttled
-        state.start_time, state.outcome_timestamp = self.started, now
-        wait = failure.retry_after
-        if wait is None or (not wait and self.throttled > 3):  # "retry now", over and over, would spin
-            base = 2 if retry.backoff == "exponential" else 1
-            first = retry.wait if rule.uses_attempts else max(retry.wait, 0.01)
-            wait = tenacity.wait_exponential(first, retry.max_wait, base)(state)
-        # Jitter only adds: Retry-After is a minimum.
-        state.upcoming_sleep = min(wait * (1 + retry.jitter * self._chance()), retry.max_wait)
-        stop: stop_base = tenacity.stop_before_delay(retry.deadline)
-        if rule.uses_attempts:
-            stop |= tenacity.stop_after_attempt(retry.attempts)
-        return None if stop(state) else state.upcoming_sleep
 
 
 def worst_case(rule: Rule, timeout: float) -> tuple[int, float]:
@@ -153,10 +130,9 @@ def worst_case(rule: Rule, timeout: float) -> tuple[int, float]:
     ceiling = retry.deadline + timeout
     if not rule.uses_attempts:
         return retry.attempts, ceiling
-    seconds, wait = timeout, retry.wait * (1 + retry.jitter)
-    for _ in range(retry.attempts - 1):
-        seconds += min(wait, retry.max_wait) + timeout
+    seconds = timeout
+    for failures in range(1, retry.attempts):
+        seconds += rule.with_jitter(rule.wait_after(failures), 1.0) + timeout
         if seconds >= ceiling:
             return retry.attempts, ceiling
-        wait *= 2 if retry.backoff == "exponential" else 1
     return retry.attempts, seconds

@@ -1,16 +1,47 @@
-"""Failure rates, judged in starting order.
+"""Why a run stops, and failure rates, which are judged in starting order.
 
 Failures return faster than successes, so the order of finishing would make a healthy batch look sick.
 """
 
+import enum
 import math
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from typing import NamedTuple
 
+from ..errors import Failure, WriteError
+from ..job.values import show_duration
+
 # Unless the job says, no fewer items than this are judged.
 FEWEST_ITEMS = 20
 _CHANCE = 0.005
+
+
+class StopReason(enum.StrEnum):
+    FAILURE_RATE = "failure_rate"
+    MAX_FAILURES = "max_failures"
+    MAX_COST = "max_cost"
+    MAX_RUNTIME = "max_runtime"
+    FATAL = "fatal"
+    OUTAGE = "outage"
+    STUCK_THREADS = "stuck_threads"
+    WRITE_FAILED = "write_failed"
+    INTERRUPTED = "interrupted"
+
+
+class Stop(NamedTuple):
+    reason: StopReason
+    message: str
+
+    @classmethod
+    def for_outage(cls, seconds: float, cause: Failure) -> "Stop":
+        message = f"No answer for {show_duration(seconds)}. {cause}\nCheck that the server is up."
+        return cls(StopReason.OUTAGE, message)
+
+    @classmethod
+    def for_write_error(cls, error: WriteError) -> "Stop":
+        message = f"{error}\nWhat was recorded is safe. Make room or fix the permissions."
+        return cls(StopReason.WRITE_FAILED, message)
 
 
 class Span(NamedTuple):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..errors import ERROR_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES
@@ -21,11 +20,15 @@ _TYPES = [
 ]
 
 
-def effective_rules(job: Job, task: TaskSettings) -> Iterator[tuple[str, Rule]]:
+def _rules_of(job: Job) -> Rules:
+    return Rules(job.settings.retry, job.settings.errors)
+
+
+def _effective_rules(rules: Rules, task: TaskSettings) -> Iterator[tuple[str, Rule]]:
     """What each rule is for, in the order that they are tried."""
-    settings, is_model = job.settings, any(part.prompt for part in parts_of(task))
-    rules, covered = Rules(settings.retry), set() if task.is_agent or task.steps else {"Limit"}
-    for rule in settings.errors:
+    is_model = any(part.prompt for part in parts_of(task))
+    covered = set() if task.is_agent or task.steps else {"Limit"}
+    for rule in rules.listed:
         for when in rule.when:
             name = when if isinstance(when, str) else label(when)
             covered.add(name)
@@ -37,8 +40,10 @@ def _usual_type(when: str) -> str:
     return {"429": "RateLimit", "408": "Timeout"}.get(when, "Server" if when[0] == "5" else when)
 
 
-def policy_table(job: Job) -> list[dict[str, str]]:
-    told = ((when, rule.name, _describe(rule, job)) for when, rule in effective_rules(job, job.settings.task))
+def policy_table(job: Job, part: StepSettings | None = None) -> list[dict[str, str]]:
+    rules = _rules_of(job).under(part) if part else _rules_of(job)
+    effective = _effective_rules(rules, job.settings.task)
+    told = ((when, rule.name, _describe(rule, job)) for when, rule in effective)
     return [
         {"when": ", ".join(when for when, *_ in group), "rule": name, "action": action}
         for (name, action), group in itertools.groupby(told, lambda entry: entry[1:])
@@ -54,7 +59,7 @@ def parts_table(job: Job) -> list[dict[str, Any]]:
             "idempotent": part.task.idempotent,
             "optional": part.optional,
             "fallbacks": [fallback.name for fallback in part.fallbacks],
-            "policy": [rule for rule in policy_table(_as_seen_by(part, job)) if rule not in usual],
+            "policy": [rule for rule in policy_table(job, part) if rule not in usual],
         }
         for task in parts_of(job.settings.task)
         for part in (*task.steps, *task.tools)
@@ -70,34 +75,30 @@ def _describe(rule: Rule, job: Job) -> str:
         return f"slow down for up to {show_duration(retry.deadline)}, using no attempt, then {ending}"
     if retry.attempts == 1:
         return ending
-    waits = (
-        f", {show_duration(retry.wait)} apart{' and doubling' * (retry.backoff == 'exponential')}"
-        if retry.wait
-        else ""
-    )
+    waits = f", {show_duration(retry.wait)} apart" if retry.wait else ""
+    if retry.wait and retry.backoff == "exponential":
+        waits += " and doubling"
     return f"{retry.attempts} attempts{waits}, then {ending}"
 
 
 def worst_item(job: Job) -> tuple[int, float]:
     """The most calls and seconds for one item, apart from tool calls, rate limits and outages."""
-    return _worst_chain(job, job.settings.task, job.fallbacks)
+    return _worst_step(_rules_of(job), job.settings.task, job.fallbacks)
 
 
-def _worst_chain(job: Job, main: TaskSettings, fallbacks: Sequence[FallbackSettings]) -> tuple[int, float]:
-    cases = [_worst_task(job, task) for task in (main, *(spare.task for spare in fallbacks)) if task]
+def _worst_step(rules: Rules, main: TaskSettings, fallbacks: Sequence[FallbackSettings]) -> tuple[int, float]:
+    cases = [_worst_task(rules, task) for task in (main, *(each.task for each in fallbacks)) if task]
     return sum(calls for calls, _ in cases), sum(seconds for _, seconds in cases)
 
 
-def _worst_task(job: Job, task: TaskSettings) -> tuple[int, float]:
+def _worst_task(rules: Rules, task: TaskSettings) -> tuple[int, float]:
     if task.steps:
-        cases = [_worst_chain(_as_seen_by(step, job), step.task, step.fallbacks) for step in task.steps]
+        cases = [_worst_step(rules.under(step), step.task, step.fallbacks) for step in task.steps]
         return sum(calls for calls, _ in cases), sum(seconds for _, seconds in cases)
-    cases = [worst_case(rule, task.timeout) for _, rule in effective_rules(job, task) if rule.uses_attempts]
-    turns = (task.max_steps if task.tools else 1) + 2 * bool(task.reflect)
+    cases = [
+        worst_case(rule, task.timeout) for _, rule in _effective_rules(rules, task) if rule.uses_attempts
+    ]
+    turns = task.max_steps if task.tools else 1
+    if task.reflect:
+        turns += 2  # A review, and a revision.
     return turns * max(calls for calls, _ in cases), max(seconds for _, seconds in cases)
-
-
-def _as_seen_by(step: StepSettings, job: Job) -> Job:
-    settings = job.settings
-    own = replace(settings, retry=replace(settings.retry, **step.retry), errors=step.errors + settings.errors)
-    return replace(job, settings=own)

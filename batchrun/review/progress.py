@@ -3,9 +3,9 @@
 import contextlib
 import sys
 import time
-from collections.abc import Mapping
 from typing import Any, TextIO
 
+from ..events import Listener, Status, WaitKind
 from ..job.values import show_duration
 from ..text import count_list, dollars, plural
 
@@ -13,26 +13,29 @@ FIRST_LINE_AFTER = 10.0
 LONGEST_SILENCE = 900.0
 
 
-class Progress:
-    """Shows nothing."""
+class Progress(Listener):
+    """Draws a bar or writes lines, once it is known that there is something to do."""
 
-    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
-        pass
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._display = stream, Listener()
+
+    def started(self, job: str, batch: str, total: int, to_do: int) -> None:
+        if to_do:
+            display = Bar if self._stream.isatty() or "ipykernel" in sys.modules else Lines
+            self._display = display(self._stream, to_do)
+            self.say(f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do")
+
+    def status(self, status: Status) -> None:
+        self._display.status(status)
 
     def say(self, text: str) -> None:
-        pass
+        self._display.say(text)
 
-    def close(self) -> None:
-        pass
-
-
-def progress_for(stream: TextIO, job: str, batch: str, total: int, to_do: int) -> Progress:
-    progress = Bar(stream, to_do) if stream.isatty() or "ipykernel" in sys.modules else Lines(stream, to_do)
-    progress.say(f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do")
-    return progress
+    def ended(self) -> None:
+        self._display.ended()
 
 
-class Lines(Progress):
+class Lines(Listener):
     """Each gap is twice the last, so that a night's log stays short."""
 
     def __init__(self, stream: TextIO, to_do: int) -> None:
@@ -40,29 +43,27 @@ class Lines(Progress):
         self._began = time.monotonic()
         self._gap = FIRST_LINE_AFTER
         self._due = self._began + self._gap
-        self._told: set[str] = set()
+        self._told: set[WaitKind] = set()
 
-    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
-        now, cause = time.monotonic(), waiting_for.partition(",")[0]
-        if cause.startswith(("outage", "rate limit", "the provider")) and cause not in self._told:
-            self._told.add(cause)
-            self.say(f"waiting: {waiting_for}")
+    def status(self, status: Status) -> None:
+        now, waiting = time.monotonic(), status.waiting
+        if waiting and waiting.kind is not WaitKind.ROUTINE and waiting.kind not in self._told:
+            self._told.add(waiting.kind)
+            self.say(f"waiting: {waiting.text}")
         if now >= self._due:
             self._gap = min(2 * self._gap, LONGEST_SILENCE)
-            self._due, rate = now + self._gap, finished / (now - self._began)
-            left = f", {show_duration((self._to_do - finished) / rate)} left" if rate else ""
-            waiting = f"; waiting: {waiting_for}" if waiting_for else ""
-            self.say(
-                f"{count_list(counts)}; {dollars(cost) + '; ' if cost else ''}{rate:,.1f} "
-                f"rows/s{left}{waiting}"
-            )
+            self._due, rate = now + self._gap, status.finished / (now - self._began)
+            pace = f"{rate:,.1f} rows/s"
+            if rate:
+                pace += f", {show_duration((self._to_do - status.finished) / rate)} left"
+            self.say(_joined(count_list(status.counts), _cost(status), pace, _waiting(status)))
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # a closed pipe must not end the run
             print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=self._stream, flush=True)
 
 
-class Bar(Progress):
+class Bar(Listener):
     """Two lines, so that the counts and the reason for a wait fit in 80 columns."""
 
     def __init__(self, stream: TextIO, to_do: int) -> None:
@@ -77,26 +78,31 @@ class Bar(Progress):
         self._bar = tqdm(total=to_do, unit="row", bar_format=layout, smoothing=0.05, mininterval=0, **common)
         self._counts = tqdm(bar_format="{desc}", position=1, **common) if self._has_two_lines else self._bar
 
-    def update(self, counts: Mapping[str, int], finished: int, waiting_for: str, cost: float | None) -> None:
-        shown = count_list({**counts, "pending": 0})
+    def status(self, status: Status) -> None:
+        shown = count_list({**status.counts, "pending": 0})
         with contextlib.suppress(OSError):
-            if finished > self._bar.n:
-                self._bar.update(finished - self._bar.n)
-            self._counts.set_description_str(
-                "; ".join(
-                    filter(
-                        None,
-                        [waiting_for and f"waiting: {waiting_for}", shown, dollars(cost) if cost else ""],
-                    )
-                )
-            )
+            if status.finished > self._bar.n:
+                self._bar.update(status.finished - self._bar.n)
+            self._counts.set_description_str(_joined(_waiting(status), shown, _cost(status)))
             self._bar.refresh()
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self._bar.write(text, file=self._stream)
 
-    def close(self) -> None:
+    def ended(self) -> None:
         with contextlib.suppress(OSError):
             self._counts.close()
             self._bar.close()
+
+
+def _waiting(status: Status) -> str:
+    return f"waiting: {status.waiting.text}" if status.waiting else ""
+
+
+def _cost(status: Status) -> str:
+    return dollars(status.cost_usd) if status.cost_usd else ""
+
+
+def _joined(*parts: str) -> str:
+    return "; ".join(filter(None, parts))

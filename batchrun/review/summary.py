@@ -7,7 +7,7 @@ from ..checkpoint import outcomes
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
-from ..checkpoint.journal import ledger_of
+from ..checkpoint.journal import spending_of
 from ..checkpoint.outcomes import Totals
 from ..checkpoint.submissions import standing
 from ..events import STATUSES
@@ -30,7 +30,7 @@ def batch_files(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
 
 def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals | None = None) -> Summary:
     totals = totals or outcomes.totals(db, batch)
-    state, ledger = batch.state, ledger_of(db, batch.id)
+    state, spending = batch.state, spending_of(db, batch.id)
     if state == "running" and not folder.is_locked():
         state = "interrupted"
     elif state == "partial" and not totals.counts["pending"]:  # a later batch did the rest
@@ -49,13 +49,13 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "new_failures": totals.new_failures,
         "errors": [{"type": kind, "count": count, "message": message} for kind, count, message in errors],
         "tokens": {
-            "input": ledger.input_tokens,
-            "output": ledger.output_tokens,
-            "cached": ledger.cached_tokens,
+            "input": spending.input_tokens,
+            "output": spending.output_tokens,
+            "cached": spending.cached_tokens,
         },
-        "cost_usd": ledger.cost_usd and round(ledger.cost_usd, 10),
+        "cost_usd": spending.cost_usd and round(spending.cost_usd, 10),
         "files": {name: str(path) for name, path in batch_files(folder, batch).items()},
-        "replayed": ledger.replayed,
+        "replayed": spending.replayed,
         **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"]),
         "escaped": batch.escaped or 0,
         "input_notes": batch.layout.notes,

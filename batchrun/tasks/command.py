@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from ..errors import Failure, UsageError
@@ -17,18 +16,21 @@ from ..executors.processes import describe_death, kill_group
 from ..job.command_line import CommandLine
 from ..job.settings import TaskSettings
 from ..job.storable import OUTPUT_LIMIT
-from .call import Call, Task
+from .call import Call
+from .task import Setup, Task
 
 TRANSIENT_EXIT = 75
 LAST_WORDS = 1_500
 
 
 class CommandTask(Task):
-    def __init__(
-        self, settings: TaskSettings, folder: Path, where: str, redact: Callable[[str], str]
-    ) -> None:
+    gives_text = True
+    concurrency = os.cpu_count() or 1
+
+    def __init__(self, settings: TaskSettings, setup: Setup) -> None:
+        super().__init__(settings, setup)
         assert settings.command
-        self._redact = redact
+        where, folder = f"{setup.where}.command", setup.folder
         self._line, self._folder = CommandLine(settings.command, where, folder), folder
         self.templates = self._line.templates
         self.allowed_empty = () if settings.output else ("",)
@@ -49,10 +51,10 @@ class CommandTask(Task):
 
     async def run(self, call: Call) -> Any:
         call.reached = False
-        arguments, variables = self._line.render(call.row(), call.subject.steps)
+        arguments, variables = self._line.render(call.row(), call.step.outputs)
         variables |= {
             "BATCHRUN_ATTEMPT": str(call.attempt),
-            "BATCHRUN_IDEMPOTENCY_KEY": call.subject.idempotency_key,
+            "BATCHRUN_IDEMPOTENCY_KEY": call.step.idempotency_key,
         }
         started = children.current()
         mark = started.new_mark()
@@ -76,12 +78,12 @@ class CommandTask(Task):
         call.reached = True
         running = CommandProcess(process)
         try:
-            code = await running.exit_code(call.subject.input.encode() + b"\n")
+            code = await running.exit_code(call.step.input.encode() + b"\n")
             if code == 0:
                 # A command that has exited in time must not time out in the wait for its output.
                 call.allow_at_least(2 * QUIET_TIME)
                 await running.rest_of_stdout()
-            return _output(running, code, self._redact)
+            return _output(running, code, self.setup.redact)
         except BaseException:
             # The row may be tried again, so nothing of this attempt may go on. Stopping the command
             # rather than killing it keeps its children its own until they have been found.
@@ -94,7 +96,7 @@ class CommandTask(Task):
             running.close()
 
     def describe(self, call: Call) -> str:
-        arguments, variables = self._line.render(call.row(), call.subject.steps)
+        arguments, variables = self._line.render(call.row(), call.step.outputs)
         return " ".join(
             [
                 "run",

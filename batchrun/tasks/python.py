@@ -15,10 +15,11 @@ from ..executors.context import Context
 from ..executors.executors import Executors
 from ..executors.function import Function
 from ..job.code import label, takes_extra
-from ..job.settings import Code
+from ..job.settings import Code, TaskSettings
 from ..policy.exceptions import classify_exception
-from .call import Call, Task
+from .call import Call
 from .checks import none_means_pass, truth_of
+from .task import Setup, Task
 
 
 class UserFunction(Function):
@@ -36,20 +37,18 @@ class UserFunction(Function):
 
     def __call__(self, call: Call, /, *arguments: Any, **keywords: Any) -> Coroutine[Any, Any, Any]:
         """Raises Failure. It is no `async def`, because each further coroutine costs time on every row."""
-        if call.subject.isolated and self.pickled:
+        if call.step.isolated and self.pickled:
             return self._executors.isolating.run(self, call, arguments, keywords)
         return self._executors.chosen.run(self, call, arguments, keywords)
 
     def context(self, call: Call) -> Context:
-        subject, loop = call.subject, asyncio.get_running_loop()
+        step, loop = call.step, asyncio.get_running_loop()
 
         def link(*request: Any) -> Future[Any]:
             return asyncio.run_coroutine_threadsafe(call.serve(*request), loop)
 
-        steps = jsontext.loads(jsontext.encode(subject.steps)) if subject.steps else {}
-        return Context(
-            subject.key, call.attempt, subject.idempotency_key, call.error, steps, subject.input, link
-        )
+        steps = jsontext.loads(jsontext.encode(step.outputs)) if step.outputs else {}
+        return Context(step.key, call.attempt, step.idempotency_key, call.error, steps, step.input, link)
 
 
 class Check(UserFunction):
@@ -61,24 +60,42 @@ class Check(UserFunction):
     def _none_means_pass(self) -> bool:
         return none_means_pass(self.function)
 
-    async def __call__(self, call: Call, /, *arguments: Any, **keywords: Any) -> bool:
-        value = await super().__call__(call, *arguments, **keywords)
+    async def apply(self, call: Call, output: str) -> None:
+        """Raises Failure unless it accepts the output."""
+        arguments = [jsontext.loads(output), call.row()] if self.takes_extra else [jsontext.loads(output)]
         try:
-            truth = truth_of(value)
-        except Exception as error:  # An array is neither true nor false.
-            raise classify_exception(error, time.time()) from None
+            truth = await self._truth(call, arguments)
+        except Failure as failure:
+            if failure.type not in ("Skip", "Fatal", "Crash"):
+                failure.type, failure.message, failure.uncertain = (
+                    "Invalid",
+                    f"check: {failure.message}",
+                    False,
+                )
+            raise
+        if truth is False:
+            raise Failure("Invalid", "check returned False")
         if truth is None and not self._none_means_pass:
             raise Failure(
                 "Invalid",
-                "it returned None, and must return a true value to accept. "
+                "check: it returned None, and must return a true value to accept. "
                 "If it only raises to reject, annotate it with -> None",
             )
-        return truth is not False
+
+    async def _truth(self, call: Call, arguments: list[Any]) -> bool | None:
+        value = await self(call, *arguments)
+        try:
+            return truth_of(value)
+        except Exception as error:  # An array is neither true nor false.
+            raise classify_exception(error, time.time()) from None
 
 
 class PythonTask(Task):
-    def __init__(self, code: Code, executors: Executors, where: str) -> None:
-        self._function = UserFunction(code, executors, "row, ctx", where)
+    def __init__(self, settings: TaskSettings, setup: Setup, key: str = "python") -> None:
+        """`key` is the setting that names the function."""
+        super().__init__(settings, setup)
+        code, executors = getattr(settings, key), setup.executors
+        self._function = UserFunction(code, executors, "row, ctx", f"{setup.where}.{key}")
         self.takes_context = self._function.takes_extra
         with contextlib.suppress(ValueError):  # a built-in has no signature
             if inspect.signature(self._function.function).return_annotation in (None, "None"):
@@ -90,4 +107,4 @@ class PythonTask(Task):
         return self._function(call, call.row())
 
     def describe(self, call: Call) -> str:
-        return f"call {label(self._function.code)}({call.subject.input})"
+        return f"call {label(self._function.code)}({call.step.input})"

@@ -1,21 +1,25 @@
-"""`steps`: named tasks in a row, each of which sees the outputs before it."""
+"""`steps`: named steps in a row, each of which sees the outputs before it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from .. import jsontext
-from .call import Call, StepStore, Task
+from ..job.settings import TaskSettings
+from .call import Call
+from .steps import Place, Planner, Step, Steps, Workflow
 
 
-class SequenceTask(Task):
-    def __init__(self, chains: Mapping[str, Any], store: StepStore) -> None:
-        self.chains, self._store = chains, store
+class SequenceWorkflow(Workflow):
+    def __init__(self, settings: TaskSettings, place: Place, planner: Planner) -> None:
+        super().__init__(settings, place, planner)
+        self.steps: dict[str, Step] = {}
+        for written in settings.steps:
+            own = place._replace(label=written.name, earlier=list(self.steps))
+            self.steps[written.name] = planner.written_step("step", written, own, optional=written.optional)
+        self.allowed_empty = self.steps[settings.steps[-1].name].main.allowed_empty
 
-    async def run(self, call: Call) -> Any:
+    async def run(self, call: Call, steps: Steps) -> Any:
         outputs: dict[str, Any] = {}
-        for name, chain in self.chains.items():
-            taken = await self._store.take(
-                call, chain, name, basis=jsontext.digest(outputs), steps=dict(outputs)
-            )
-            outputs[name] = None if taken.failed else taken.value
+        for name, step in self.steps.items():
+            result = await steps.run(step, name, basis=jsontext.digest(outputs), outputs=dict(outputs))
+            outputs[name] = None if result.failed else result.value
         return outputs[name]

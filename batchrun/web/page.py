@@ -15,7 +15,7 @@ from ..checkpoint import outcomes, trends
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.history import History
-from ..checkpoint.journal import ledger_of
+from ..checkpoint.journal import spending_of
 from ..review.causes import group_failures
 from ..review.provenance import task_lines
 from ..review.summary import Summary
@@ -59,7 +59,7 @@ def render_page(
             rarer_causes=len(causes[CAUSES_SHOWN:]),
             grouped=sum(cause["count"] for cause in causes),
             latency=latency_of(trends.latencies(db, batch)),
-            unconfirmed_usd=ledger_of(db, batch.id).unconfirmed_usd,
+            unconfirmed_usd=spending_of(db, batch.id).unconfirmed_usd,
             rates=trends.rates(db, batch, BATCHES_COMPARED),
             fallbacks=fallbacks,
             spot_checks=spot_checks(rows["fallback"], examples["fallback"]),

@@ -168,7 +168,8 @@ def test_no_two_threads_race_to_close_a_file_of_requests(provider, protocol, mon
             super().close()
 
     monkeypatch.setattr(
-        "batchrun.engine.courier.tempfile", SimpleNamespace(TemporaryFile=lambda: Watched(make(buffering=0)))
+        "batchrun.feeds.provider_batches.files.tempfile",
+        SimpleNamespace(TemporaryFile=lambda: Watched(make(buffering=0))),
     )
     batchrun.run({"task": provider.task(via="batch", protocol=protocol)}, rows(20))
     assert len(closers) == 1 and paid_once(provider)

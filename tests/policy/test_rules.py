@@ -8,7 +8,8 @@ import pytest
 from batchrun.errors import Failure
 from batchrun.job.row import Row
 from batchrun.job.settings import RetrySettings, RuleSettings
-from batchrun.policy.rules import Rules, Tries, suggests_outage, worst_case
+from batchrun.policy.decide import Retry, Tries, decide
+from batchrun.policy.rules import Rules, suggests_outage, worst_case
 
 ROW = Row(tier="gold")
 START = 1000.0
@@ -30,18 +31,20 @@ def match(policy, failure, is_model=False):
     return policy.match(failure, ROW, is_model=is_model)
 
 
-def waits(policy, failures, *, call_time=0.0, chance=lambda: 0.0, is_model=False):
+def waits(policy, failures, *, call_time=0.0, chance=lambda: 0.0, is_model=False, used=0):
     """The waits between calls that all fail, so there is one call more than there are waits."""
     if isinstance(failures, Failure):
         failures = itertools.repeat(failures, 5000)
-    tries, now, found = Tries(START, chance=chance), START, []
+    tries, now, found = Tries(START, used), START, []
     for failure in failures:
         now += call_time
-        wait = tries.next_wait(failure, match(policy, failure, is_model), now)
-        if wait is None:
+        matched = match(policy, failure, is_model)
+        tries = tries.after(matched)
+        decision = decide(failure, matched, tries, now=now, chance=chance())
+        if not isinstance(decision, Retry):
             return found
-        found.append(wait)
-        now += wait
+        found.append(decision.wait)
+        now += decision.wait
     pytest.fail("it never gave up")
 
 
@@ -138,8 +141,7 @@ def test_attempts_are_shared_between_kinds_of_error():
 
 
 def test_attempts_used_before_a_resume_count():
-    failure, tries = error("Server"), Tries(START, used=1, chance=lambda: 0.0)
-    assert [tries.next_wait(failure, match(rules(), failure), START) for _ in range(2)] == [1, None]
+    assert waits(rules(), error("Server"), used=1) == [1]
 
 
 @pytest.mark.parametrize(

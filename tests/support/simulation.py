@@ -11,8 +11,9 @@ from batchrun.errors import OUTAGE_TYPES, Failure
 from batchrun.job.settings import BreakerSettings, LimitSettings, RetrySettings
 from batchrun.limits.concurrency import Hosting
 from batchrun.limits.pacer import Pacer
+from batchrun.policy.decide import Retry, Tries, decide
 from batchrun.policy.rate_headers import Allowance
-from batchrun.policy.rules import Rules, Tries
+from batchrun.policy.rules import Rules
 
 
 class Bucket:
@@ -168,7 +169,12 @@ def simulate(
         nonlocal done
         pacer.observe(permit, cost, said)
         pacer.leave(permit, now, failure, outage=bool(failure and failure.type in OUTAGE_TYPES))
-        wait = failure and tries.next_wait(failure, rules.match(failure, {}, is_model=True), now)
+        wait = None
+        if failure:
+            rule = rules.match(failure, {}, is_model=True)
+            tries = tries.after(rule)
+            decision = decide(failure, rule, tries, now=now, chance=chance.random())
+            wait = decision.wait if isinstance(decision, Retry) else None
         if wait is None:
             done += 1
             result.failed += bool(failure)
@@ -180,10 +186,10 @@ def simulate(
         opens = pacer.opens_at() if has_work else math.inf
         if opens <= now:
             if not due:
-                due.append((started, Tries(now, chance=chance.random)))
+                due.append((started, Tries(now)))
                 started += 1
             row, tries = due.popleft()
-            after(transit(), arrive, row, tries, pacer.enter(now, counted=not tries.used))
+            after(transit(), arrive, row, tries, pacer.enter(now, counted=not tries.attempts))
             continue
         wakes = opens + chance.uniform(0.001, 0.005)  # timers fire late
         # The client does not see a call arrive, so that is no chance to send the next.

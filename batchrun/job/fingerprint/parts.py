@@ -10,7 +10,8 @@ from ...jsontext import digest
 from .. import command_line
 from ..code import label, source_text
 from ..includes import included_files
-from ..settings import Code, TaskSettings
+from ..kinds import load_kind
+from ..settings import Code, PluginTaskSettings, TaskSettings
 from .format_1 import describe_function
 from .reached import Reach
 from .scripts import named_scripts
@@ -81,6 +82,9 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
             yield f"{where}.{key} ({Path(code.rpartition(':')[0]).name})", source_text(code, folder)
         elif code:
             yield f"{where}.{key}", code
+    if isinstance(task, PluginTaskSettings):
+        yield f"{where}.{task.plugin}", [task.options]
+        yield f"{where}.{task.plugin} (its code)", load_kind(task.plugin).fingerprint(task.options, folder)
     if task.command:
         yield from _program(command_line.split(task.command, f"{where}.command"), folder, f"{where}.command")
     if task.reflect:

@@ -164,7 +164,7 @@ class McpTool(Tool):
         return arguments
 
     async def run(self, call: Call) -> Any:
-        result = await self._server.call(call, self._name, call.subject.arguments)
+        result = await self._server.call(call, self._name, call.step.arguments)
         texts, attachments = [], []
         for block in result.content:
             if attachment := _attachment(block):

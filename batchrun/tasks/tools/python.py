@@ -11,12 +11,12 @@ from pydantic_core import to_jsonable_python
 
 from ... import jsontext
 from ...errors import Failure, UsageError, nearest
-from ...executors.executors import Executors
 from ...job.code import label
-from ...job.settings import Code
+from ...job.settings import TaskSettings, ToolSettings
 from ...models.wire import ToolSpec
-from ..call import Call, Task
+from ..call import Call
 from ..python import UserFunction
+from ..task import Setup, Task
 from .tool import Tool
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -55,16 +55,12 @@ def _validator(
 
 
 class PythonTool(Tool):
-    def __init__(
-        self,
-        code: Code,
-        executors: Executors,
-        name: str,
-        description: str | None,
-        idempotent: bool,
-        where: str,
-    ) -> None:
-        self._function, self.idempotent = UserFunction(code, executors, None, where), idempotent
+    def __init__(self, written: ToolSettings, setup: Setup) -> None:
+        super().__init__(written.task, setup)
+        assert written.task.python
+        name, description, where = written.name, written.description, f"{setup.where}.python"
+        self._function = UserFunction(written.task.python, setup.executors, None, where)
+        self.idempotent = written.task.idempotent
         function = self._function.function
         named = [parameter for parameter in _parameters(function, where) if parameter.kind in _NAMED]
         self._takes_context = any(parameter.name == "ctx" for parameter in named)
@@ -98,7 +94,7 @@ class PythonTool(Tool):
         return to_jsonable_python(self.keywords(arguments), fallback=lambda value: type(value).__name__)
 
     async def run(self, call: Call) -> Any:
-        keywords = self.keywords(call.subject.arguments)
+        keywords = self.keywords(call.step.arguments)
         if self._takes_context:
             keywords["ctx"] = self._function.context(call)
         return await self._function(call, **keywords)
@@ -107,8 +103,10 @@ class PythonTool(Tool):
 class ToolCompanion(Task):
     """A tool's `confirm` or fallback. It gets what it names of the tool's arguments, `ctx` and `row`."""
 
-    def __init__(self, code: Code, executors: Executors, tool: Tool, where: str) -> None:
-        self._function, self._tool = UserFunction(code, executors, None, where), tool
+    def __init__(self, settings: TaskSettings, setup: Setup, key: str, tool: Tool) -> None:
+        super().__init__(settings, setup)
+        where = f"{setup.where}.{key}"
+        self._function, self._tool = UserFunction(getattr(settings, key), setup.executors, None, where), tool
         parameters = _parameters(self._function.function, where)
         self._names = {parameter.name for parameter in parameters if parameter.kind in _NAMED}
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -125,11 +123,11 @@ class ToolCompanion(Task):
                 )
 
     async def run(self, call: Call) -> Any:
-        arguments = call.subject.arguments
+        arguments = call.step.arguments
         given = self._tool.keywords(arguments) if isinstance(self._tool, PythonTool) else arguments
         keywords = {name: value for name, value in given.items() if self._takes_any or name in self._names}
         extras = {"ctx": self._function.context(call), "row": call.row()}
         return await self._function(call, **{n: extras[n] for n in extras.keys() & self._names} | keywords)
 
     def describe(self, call: Call) -> str:
-        return f"call {label(self._function.code)}({jsontext.dumps(call.subject.arguments)})"
+        return f"call {label(self._function.code)}({jsontext.dumps(call.step.arguments)})"

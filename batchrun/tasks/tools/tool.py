@@ -5,7 +5,8 @@ from typing import Any
 from ... import jsontext
 from ...errors import Failure
 from ...models.wire import Attachment, ToolSpec
-from ..call import Call, Task
+from ..call import Call
+from ..task import Task
 
 ERROR_SHOWN = 500
 # The field that tells a result with images from any other object.
@@ -35,7 +36,7 @@ class Tool(Task):
         raise NotImplementedError
 
     def describe(self, call: Call) -> str:
-        return f"call {self.spec.name}({jsontext.dumps(call.subject.arguments)})"
+        return f"call {self.spec.name}({jsontext.dumps(call.step.arguments)})"
 
 
 def with_attachments(text: str, attachments: list[Attachment]) -> Any:

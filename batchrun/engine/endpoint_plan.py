@@ -1,0 +1,84 @@
+"""Which endpoint each of a job's tasks gets, and under which limits."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..errors import UsageError
+from ..executors.executors import Executors
+from ..job.settings import MAX_CONCURRENCY, LimitSettings, Settings, TaskSettings
+from ..limits.endpoint import Endpoint
+from ..limits.pacer import Pacer
+from ..tasks.steps import Place
+from ..tasks.task import Task
+
+if TYPE_CHECKING:
+    from ..models.model import Model
+
+
+class EndpointPlan:
+    def __init__(self, settings: Settings, executors: Executors) -> None:
+        self._job, self._executors = settings, executors
+        budgets = {
+            "limits.max_cost": settings.limits.max_cost,
+            "task.max_item_cost": settings.task.max_item_cost,
+        }
+        self._budget = next((key for key, value in budgets.items() if value), None)
+        # By address and name. Tasks that ask the same model share its endpoint.
+        self._of_models: dict[tuple[str, str], Endpoint] = {}
+        # How each endpoint of Python functions makes its pacer, given the executor's concurrency.
+        self._python_pacers: dict[Endpoint, Callable[[int], Pacer]] = {}
+
+    def for_model(self, model: "Model", settings: TaskSettings, place: Place) -> Endpoint:
+        if self._budget and not model.pricing.is_known:
+            raise UsageError(
+                f"{self._budget} needs the price of {settings.model}, which is unknown. Give it in dollars "
+                f"for a million tokens, as in {place.where}.price: {{input: 0.25, output: 2}}."
+            )
+        # `rpm` and `tpm` are for each model that the task needs.
+        limits = LimitSettings(self._job.limits.concurrency) if place.is_fallback else self._job.limits
+        endpoint = Endpoint(place.label, self._pacer(limits, settings, model), takes_slot=True, is_model=True)
+        return self._of_models.setdefault((model.deployment.base_url, model.deployment.model), endpoint)
+
+    def for_code(self, task: Task, settings: TaskSettings, place: Place) -> Endpoint:
+        """For a function, a command, a tool or a plug-in."""
+        limits = self._job.limits if place.where == "task" else LimitSettings(self._job.limits.concurrency)
+        # Tools are bounded by the agents that call them, unless each call takes a process.
+        if place.tool and not self._executors.always_isolates:
+            limits = dataclasses.replace(limits, concurrency=MAX_CONCURRENCY)
+
+        def make_pacer(usual: int | None) -> Pacer:
+            return self._pacer(dataclasses.replace(limits, concurrency=limits.concurrency or usual), settings)
+
+        endpoint = Endpoint(
+            place.label, make_pacer(task.concurrency), takes_slot=not place.tool, is_model=False
+        )
+        if settings.python:
+            self._python_pacers[endpoint] = make_pacer
+        return endpoint
+
+    def for_workflow_rows(self) -> Endpoint | None:
+        """Where no step asks a model, `rpm` is for the rows themselves."""
+        if self._of_models or not self._job.limits.rpm:
+            return None
+        limits = dataclasses.replace(self._job.limits, concurrency=MAX_CONCURRENCY)
+        return Endpoint("task", self._pacer(limits, self._job.task), takes_slot=False, is_model=False)
+
+    def check_budget(self) -> None:
+        if self._budget and not self._of_models:
+            raise UsageError(f"{self._budget} needs a prompt task: only there is the cost known. Remove it.")
+
+    def fit_to_executor(self) -> None:
+        """A cluster's size is known only once it is opened."""
+        for endpoint, make_pacer in self._python_pacers.items():
+            endpoint.pacer = make_pacer(min(self._executors.concurrency, MAX_CONCURRENCY))
+
+    def _pacer(self, limits: LimitSettings, task: TaskSettings, model: "Model | None" = None) -> Pacer:
+        job = self._job
+        return Pacer(
+            limits,
+            job.breaker,
+            timeout=task.timeout,
+            max_wait=job.retry.max_wait,
+            hosting=model.deployment.hosting if model else None,
+        )

@@ -1,0 +1,164 @@
+"""One step, from start to end: attempts at its main way, and if those give up, at each fallback in turn.
+
+A plain row is one step. So is each named step, model turn and tool call within a row.
+"""
+
+import dataclasses
+import time
+from collections.abc import Awaitable, Callable
+
+from .. import jsontext
+from ..errors import REJECTED_TYPES, TRANSIENT_TYPES, Failure
+from ..events import EventKind
+from ..job.settings import FallbackSettings
+from ..job.values import show_duration
+from ..limits.answer_breaker import AnswerBreaker
+from ..policy.decide import AskPerson, Fail, FallBack, Skip, WaitForEndpoint
+from ..tasks.call import Call
+from ..tasks.steps import Route, Workflow
+from .attempts import Attempts
+from .item import StepRun
+from .outcome import GaveUp, Outcome, Success
+from .prompt_attempts import PromptAttempts
+from .route_attempts import RouteAttempts
+from .workflow_attempts import WorkflowAttempts
+
+
+def run_step(step_run: StepRun) -> Awaitable[Outcome]:
+    """Raises RunStopped if the run stops first."""
+    if answer_breaker := step_run.step.answer_breaker:
+        return _run_unless_answers_are_useless(step_run, answer_breaker)
+    return _run_main_then_fallbacks(step_run)
+
+
+def _attempts_at(step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> Attempts:
+    if isinstance(way, Workflow):
+        return WorkflowAttempts(step_run, way, error, run_step)
+    return PromptAttempts(step_run, way, error) if way.prompt else RouteAttempts(step_run, way, error)
+
+
+async def _run_main_then_fallbacks(
+    step_run: StepRun, on_main_outcome: Callable[[Outcome], None] | None = None
+) -> Outcome:
+    attempts = _attempts_at(step_run, step_run.step.main)
+    outcome = await attempts.run()
+    while isinstance(outcome, GaveUp) and isinstance(outcome.decision, WaitForEndpoint):
+        # The main way is down. The fallbacks get one try, and after that the row waits for it.
+        if instead := await _fall_back_in_outage(step_run, attempts, outcome):
+            return instead
+        outcome = await attempts.run()
+    if on_main_outcome:
+        on_main_outcome(outcome)
+    if isinstance(outcome, Success) or isinstance(outcome.decision, AskPerson):
+        return outcome
+    if doubt := await attempts.last_doubt(outcome.failure):
+        return doubt
+    if isinstance(outcome.decision, FallBack) and step_run.step.fallbacks:
+        return await _fall_back(step_run, outcome.failure, can_wait=False)
+    return outcome
+
+
+async def _fall_back_in_outage(step_run: StepRun, attempts: Attempts, down: GaveUp) -> Outcome | None:
+    """Returns None if the step is to wait for its main way."""
+    step, step_run.has_tried_fallbacks_in_outage = step_run.step, True
+    if step.fallbacks and attempts.match(down.failure).then == "fallback":
+        if doubt := await attempts.last_doubt(down.failure):
+            return doubt
+        outcome = await _fall_back(step_run, down.failure, can_wait=step.main.place.is_required)
+        if not _all_have_failed(outcome):
+            return outcome
+    return None if step_run.waits_out_outage else down
+
+
+async def _fall_back(
+    step_run: StepRun, error: Failure, *, can_wait: bool, could_pass: bool = False
+) -> Outcome:
+    """`can_wait` says that the main way can still be waited for, which is better than any constant.
+
+    `could_pass` says that the main way may well work another day, whatever the error's type.
+    """
+    if blank := _nothing_to_ask(step_run):
+        return blank
+    message, outcome = error.message, None
+    for fallback in step_run.step.fallbacks:
+        if not isinstance(fallback, FallbackSettings):
+            name, label = fallback.place.fallback, fallback.place.label
+            outcome = await _attempts_at(step_run, fallback, error).run()
+            # Code stands in for the task only until that is back. Another model's answer is paid for.
+            is_guess = fallback.settings.idempotent and not fallback.settings.prompt
+            if isinstance(outcome, Success) and is_guess and (could_pass or error.type in TRANSIENT_TYPES):
+                outcome.provisional = True
+        elif can_wait and fallback.kind == "value":
+            continue
+        else:
+            name = fallback.name
+            label = f"{step_run.step.name}/{name}" if step_run.within else name
+            outcome = await _value_or_cached(step_run, fallback, label)
+        if isinstance(outcome, Success):
+            cause = dataclasses.replace(error, traceback=None)
+            step_run.item.note(EventKind.FALLBACK, label, "gave the result", cause)
+            return outcome
+        if isinstance(outcome.decision, Skip | AskPerson):
+            return outcome
+        message += f"; fallback {name}: {outcome.failure}"
+    return GaveUp(dataclasses.replace(error, message=message), FallBack())
+
+
+def _all_have_failed(outcome: Outcome) -> bool:
+    """Of what `_fall_back` has returned."""
+    return isinstance(outcome, GaveUp) and isinstance(outcome.decision, FallBack)
+
+
+def _nothing_to_ask(step_run: StepRun) -> GaveUp | None:
+    """A row that would be skipped for its blank prompt is skipped while its model is out of use too."""
+    if prompt := step_run.step.prompt:
+        try:
+            prompt.request(step_run.item.row(), step_run.outputs, *step_run.arguments or ())
+        except Failure as failure:
+            if failure.type == "Skip":
+                return GaveUp(failure, Skip())
+    return None
+
+
+async def _value_or_cached(step_run: StepRun, fallback: FallbackSettings, label: str) -> Outcome:
+    run, step, value = step_run.item.run, step_run.step, fallback.value
+    try:
+        if fallback.cached is not None:
+            name = step_run.name if step_run.within else None
+            cached = run.last_good_output(step_run.key, name, time.time() - fallback.cached)
+            if cached is None:
+                age = show_duration(fallback.cached)
+                raise Failure("Empty", f"this key has no good result from the last {age}")
+            value = jsontext.loads(cached)
+        output = step.acceptance.accept(value)
+        if step.check:
+            call = Call(step_run, 1, None, step.main.settings.timeout, run.control.now())
+            await step_run.timed(call, step.check.apply(call, output))
+    except Failure as failure:
+        step_run.item.note(
+            EventKind.FAILURE, label, "give up", run.plan.redactor.clean(failure), decision="fail"
+        )
+        return GaveUp(failure, Fail())
+    return Success(output, fallback.name, provisional=True)
+
+
+async def _run_unless_answers_are_useless(step_run: StepRun, breaker: AnswerBreaker) -> Outcome:
+    """A model whose answers are all rejected is passed over, but for a probe now and then."""
+    item = step_run.item
+    if cause := breaker.cause:
+        if item.batch_reply or step_run.look_up_main().stored:
+            return await _run_main_then_fallbacks(step_run)
+        step_run.give_back_permit()
+        if await breaker.passes_over(item):
+            error = Failure(cause.type, f"the model gives no usable answers: {cause.message}")
+            outcome = await _fall_back(step_run, error, can_wait=True, could_pass=True)
+            return await _run_main_then_fallbacks(step_run) if _all_have_failed(outcome) else outcome
+    with breaker.asking(item.control, is_evidence=item.is_evidence) as tell_breaker:
+
+        def on_main_outcome(outcome: Outcome) -> None:
+            if isinstance(outcome, Success):
+                tell_breaker(None)
+            elif outcome.failure.type in REJECTED_TYPES:
+                tell_breaker(outcome.failure if isinstance(outcome.decision, FallBack) else None)
+
+        return await _run_main_then_fallbacks(step_run, on_main_outcome)

@@ -1,0 +1,138 @@
+"""When the next row may start. The feed says which row that is."""
+
+import math
+from collections.abc import Callable, Collection
+
+from ..checkpoint.queue import QueuedItem
+from ..limits.endpoint import Endpoint
+from ..limits.endpoints import Endpoints
+from ..tasks.steps import Route
+from .item import Item, StepRun
+from .run import Run
+from .tally import Tally
+
+# Rows that have started and not ended, as a multiple of the concurrency. Most of the others wait to retry.
+RUNNING_PER_SLOT = 4
+
+
+class Intake:
+    def __init__(
+        self,
+        run: Run,
+        endpoints: Endpoints,
+        tally: Tally,
+        running: Collection[Item],
+        start: Callable[[StepRun], None],
+    ) -> None:
+        self._run, self._feed, self._control = run, run.feed, run.control
+        self._endpoints, self._tally, self._running, self._start = endpoints, tally, running, start
+
+    def start_rows(self, now: float) -> float:
+        """Start those that may. Returns when more may, or infinity if something has to end first."""
+        raise NotImplementedError
+
+    def probed_endpoint(self) -> Endpoint | None:
+        """The one whose outage is probed by new rows, and not by those that have failed in it."""
+        return None
+
+    def room(self) -> int:
+        """How many more rows may be running."""
+        most = RUNNING_PER_SLOT * self._endpoints.concurrency + self._endpoints.undecided_rows
+        return max(min(self._feed.ready, most - len(self._running)), 0)
+
+    def _may_go_on(self) -> bool:
+        if stop := self._tally.reason_to_stop():
+            self._feed.stop_for_failures(stop)
+        return not self._control.stop
+
+    def _step_run(self, queued: QueuedItem) -> StepRun:
+        return StepRun(Item(queued, self._run), self._run.plan.step)
+
+
+class RouteIntake(Intake):
+    """A row starts with the permit for its first call, so that one commit covers both."""
+
+    # The next row, once it has been looked at.
+    _upcoming: StepRun | None = None
+
+    def probed_endpoint(self) -> Endpoint | None:
+        return self._run.plan.entry if self._feed.has_probe else None
+
+    def start_rows(self, now: float) -> float:
+        feed, endpoint, room = self._feed, self._run.plan.entry, self.room()
+        assert endpoint
+        while feed.ready and self._may_go_on():
+            if room > 0 and self._next_needs_no_permit():
+                self._start(self._take())
+            else:
+                opens, is_down = self._endpoints.opens_at(endpoint), endpoint.outage
+                if opens <= now and is_down and feed.has_probe:
+                    self._start_with_permit(self._step_run(feed.take_probe()), endpoint, now)
+                elif room <= 0:
+                    return opens if is_down and feed.has_probe else math.inf
+                elif opens <= now:
+                    self._start_with_permit(self._take(), endpoint, now)
+                elif is_down and self._run.plan.step.fallbacks and not self._control.stop:
+                    self._start(self._take())
+                else:
+                    return opens
+            room -= 1
+        return math.inf
+
+    def _start_with_permit(self, step_run: StepRun, endpoint: Endpoint, now: float) -> None:
+        step_run.permit = endpoint.pacer.enter(now, step_run.item.is_evidence)
+        self._start(step_run)
+
+    def _next_needs_no_permit(self) -> bool:
+        """A row whose reply is at hand is not held to the model's pace, budget or health."""
+        run = self._run
+        if run.replies.is_empty and not self._feed.brings_replies:
+            return False
+        step_run = self._peek()
+        if step_run.item.batch_reply or not self._control.allows_calls:
+            return True
+        lookup = step_run.look_up_main()
+        return bool(lookup.stored) or lookup.request in run.replies.in_flight
+
+    def _peek(self) -> StepRun:
+        queued = self._feed.peek()
+        if not (self._upcoming and self._upcoming.item.queued is queued):
+            self._upcoming = self._step_run(queued)
+            self._upcoming.item.batch_reply = self._feed.reply_for(queued)
+        return self._upcoming
+
+    def _take(self) -> StepRun:
+        queued, upcoming = self._feed.take(), self._upcoming
+        return upcoming if upcoming and upcoming.item.queued is queued else self._step_run(queued)
+
+
+class WorkflowIntake(Intake):
+    """A sequence or an agent takes no permit itself, so rows start while their steps have free slots."""
+
+    def start_rows(self, now: float) -> float:
+        entry = self._run.plan.entry
+        for _ in range(min(self.room(), self._free_slots())):
+            if not self._may_go_on():
+                break
+            if entry:
+                # `limits.rpm` is for rows here, as no step calls a model.
+                if (opens := entry.opens_at()) > now:
+                    return opens
+                entry.cancel(entry.pacer.enter(now, False))
+            self._start(self._step_run(self._feed.take()))
+        return math.inf
+
+    def _free_slots(self) -> int:
+        if any(endpoint.requests and not endpoint.outage for endpoint in self._endpoints):
+            return 0
+        if most := self._run.plan.job.settings.limits.concurrency:
+            return most - sum(1 for item in self._running if not item.is_waiting)
+        first = self._endpoints.required[0].pacer
+        return first.concurrency - first.busy
+
+
+def intake_for(
+    run: Run, endpoints: Endpoints, tally: Tally, running: Collection[Item], start: Callable[[StepRun], None]
+) -> Intake:
+    kind = RouteIntake if isinstance(run.plan.step.main, Route) else WorkflowIntake
+    return kind(run, endpoints, tally, running, start)

@@ -1,0 +1,35 @@
+"""What the rows of a run share."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ..checkpoint.journal import Journal
+from ..feeds.feed import Feed
+from ..limits.control import Control
+from ..tasks.call import Call
+from ..tasks.prompt.replies import StoredReplies
+from .deadlines import Deadlines
+from .meter import Meter
+from .plan import Plan
+from .row_actions import ActionRules
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    feed: Feed
+    control: Control
+    deadlines: Deadlines
+    journal: Journal
+    meter: Meter
+    replies: StoredReplies
+    action_rules: ActionRules
+    # The numbers of the rows with an action that an earlier run did not see end.
+    rows_in_doubt: Collection[int]
+    # For `cached` fallbacks: given a key, a step and a time, the last good output since then.
+    last_good_output: Callable[[str, str | None, float], str | None]
+    # Answers a function's `ctx.step`.
+    serve: Callable[[Call, Any], Awaitable[Any]]
+    # True for `try`, which takes no action.
+    is_rehearsal: bool

@@ -1,0 +1,1 @@
+"""A prompt for a model, and the replies that are stored for it."""
