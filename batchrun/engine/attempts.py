@@ -103,8 +103,7 @@ class Attempts:
                 self._count_attempt()
                 return outcome
             health = await self._health(rule)
-            # A thread cannot be killed, and the same row must never run twice at once.
-            still_runs = rule.repeats and health is not Health.DOWN and not await self._has_ended(call)
+            still_runs = await self._still_runs(call, rule, health)
         except RunStopped:
             note_failure(item, label, "left for the next run", call, failure, rule, seconds)
             raise
@@ -189,10 +188,15 @@ class Attempts:
         if call.inner_steps and (record := self._item.records.get(next(reversed(call.inner_steps)))):
             self._item.records.forget(record)
 
-    async def _has_ended(self, call: Call) -> bool:
-        if call.abandoned and not call.abandoned.done():
-            await self._item.sleep(STUCK_GRACE, or_until=call.abandoned)
-        return not call.abandoned or call.abandoned.done()
+    async def _still_runs(self, call: Call, rule: Rule, health: Health) -> bool:
+        """A thread cannot be killed, and the same row must never run twice at once."""
+        if not call.abandoned or not (rule.repeats or health is not Health.UP):
+            return False
+        # In an outage every call hangs, and that must not fail the rows.
+        grace = self._item.run.plan.job.settings.breaker.give_up if health is Health.DOWN else STUCK_GRACE
+        if not call.abandoned.done():
+            await self._item.sleep(grace, or_until=call.abandoned)
+        return not call.abandoned.done()
 
     def _with_fallbacks_named(self, call: Call, success: Success) -> Success:
         """A result says so if any of its steps fell back."""

@@ -188,3 +188,21 @@ def test_state_that_is_deleted_during_a_run_stops_it_and_is_put_back(project, de
     assert (process.returncode, summary["stop_reason"]) == (3, "write_failed")
     assert "deleted" in summary["stop_message"]
     assert (project.run()["counts"]["succeeded"], project.ran().total()) == (5, 5)
+
+
+def test_a_row_whose_thread_hangs_in_an_outage_does_not_probe_beside_it():
+    lock, running, overlaps, back = threading.Lock(), set(), [], threading.Event()
+
+    def task(row):
+        with lock:
+            overlaps.append(row["id"] in running)
+            running.add(row["id"])
+        if len(overlaps) > 20:
+            back.set()
+        back.wait(1)
+        running.discard(row["id"])
+        return "ok"
+
+    job = {"name": "job", "task": {"python": task, "timeout": 0.1}}
+    batch = batchrun.run(job, rows(20), key="id", concurrency=40, keep=True, **BRISK)
+    assert batch.counts["failed"] == 0 and not any(overlaps)

@@ -77,11 +77,8 @@ class Project:
         self.write("tasks.py", prelude + textwrap.dedent(source))
 
     def job(self, task=None, *, input=None, **settings):
-        task = (
-            {"python": "tasks.py:task", **(task or {})}
-            if not {"prompt", "command", "steps"} & set(task or ())
-            else task
-        )
+        if not {"prompt", "command", "steps", "count_words"} & set(task or ()):
+            task = {"python": "tasks.py:task", **(task or {})}
         self.write(
             "job.yaml",
             json.dumps({"input": {"path": "in.csv", "key": "id", **(input or {})}, "task": task, **settings}),
