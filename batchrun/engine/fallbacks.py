@@ -16,12 +16,13 @@ from ..limits.answer_breaker import AnswerBreaker
 from ..policy.decide import AskPerson, Fail, FallBack, Skip, WaitForEndpoint
 from ..tasks.call import Call
 from ..tasks.steps import Route, Workflow
-from .attempts import Attempts
+from .attempts import attempt_until_settled
+from .caller import Caller
 from .item import StepRun
 from .outcome import GaveUp, Outcome, Success
-from .prompt_attempts import PromptAttempts
-from .route_attempts import RouteAttempts
-from .workflow_attempts import WorkflowAttempts
+from .replay import PromptCaller, replay_or_attempt
+from .route_caller import RouteCaller
+from .workflow_caller import WorkflowCaller
 
 
 def run_step(step_run: StepRun) -> Awaitable[Outcome]:
@@ -31,38 +32,44 @@ def run_step(step_run: StepRun) -> Awaitable[Outcome]:
     return _run_main_then_fallbacks(step_run)
 
 
-def _attempts_at(step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> Attempts:
+def _caller(step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> Caller:
     if isinstance(way, Workflow):
-        return WorkflowAttempts(step_run, way, error, run_step)
-    return PromptAttempts(step_run, way, error) if way.prompt else RouteAttempts(step_run, way, error)
+        return WorkflowCaller(step_run, way, error, run_step)
+    return PromptCaller(step_run, way, error) if way.prompt else RouteCaller(step_run, way, error)
+
+
+def _attempts(caller: Caller) -> Awaitable[Outcome]:
+    if isinstance(caller, PromptCaller) and caller.may_replay:
+        return replay_or_attempt(caller)
+    return attempt_until_settled(caller)
 
 
 async def _run_main_then_fallbacks(
     step_run: StepRun, on_main_outcome: Callable[[Outcome], None] | None = None
 ) -> Outcome:
-    attempts = _attempts_at(step_run, step_run.step.main)
-    outcome = await attempts.run()
+    caller = _caller(step_run, step_run.step.main)
+    outcome = await _attempts(caller)
     while isinstance(outcome, GaveUp) and isinstance(outcome.decision, WaitForEndpoint):
         # The main way is down. The fallbacks get one try, and after that the row waits for it.
-        if instead := await _fall_back_in_outage(step_run, attempts, outcome):
+        if instead := await _fall_back_in_outage(step_run, caller, outcome):
             return instead
-        outcome = await attempts.run()
+        outcome = await _attempts(caller)
     if on_main_outcome:
         on_main_outcome(outcome)
     if isinstance(outcome, Success) or isinstance(outcome.decision, AskPerson):
         return outcome
-    if doubt := await attempts.last_doubt(outcome.failure):
+    if doubt := await caller.last_doubt(outcome.failure):
         return doubt
     if isinstance(outcome.decision, FallBack) and step_run.step.fallbacks:
         return await _fall_back(step_run, outcome.failure, can_wait=False)
     return outcome
 
 
-async def _fall_back_in_outage(step_run: StepRun, attempts: Attempts, down: GaveUp) -> Outcome | None:
+async def _fall_back_in_outage(step_run: StepRun, caller: Caller, down: GaveUp) -> Outcome | None:
     """Returns None if the step is to wait for its main way."""
     step, step_run.has_tried_fallbacks_in_outage = step_run.step, True
-    if step.fallbacks and attempts.match(down.failure).then == "fallback":
-        if doubt := await attempts.last_doubt(down.failure):
+    if step.fallbacks and caller.rule_for(down.failure).then == "fallback":
+        if doubt := await caller.last_doubt(down.failure):
             return doubt
         outcome = await _fall_back(step_run, down.failure, can_wait=step.main.place.is_required)
         if not _all_have_failed(outcome):
@@ -83,7 +90,7 @@ async def _fall_back(
     for fallback in step_run.step.fallbacks:
         if not isinstance(fallback, FallbackSettings):
             name, label = fallback.place.fallback, fallback.place.label
-            outcome = await _attempts_at(step_run, fallback, error).run()
+            outcome = await _attempts(_caller(step_run, fallback, error))
             # Code stands in for the task only until that is back. Another model's answer is paid for.
             is_guess = fallback.settings.idempotent and not fallback.settings.prompt
             if isinstance(outcome, Success) and is_guess and (could_pass or error.type in TRANSIENT_TYPES):

@@ -86,8 +86,12 @@ def decide(
     now: float,
     chance: float,
     is_fallback: bool = False,
+    still_runs: bool = False,
 ) -> Decision:
     """`tries` includes this failure. `chance` is a random number from 0 to 1, for jitter."""
+    if still_runs:
+        # The call timed out but goes on, and the same row must never run twice at once.
+        return give_up(failure, rule, is_fallback=is_fallback)
     if health is Health.DOWN:
         return WaitForEndpoint()
     wait = _wait(failure, rule, tries, chance)

@@ -1,66 +1,45 @@
-"""One attempt at a route: get a permit from its endpoint, call its task, judge the output, and pay."""
+"""A call of a route: get a permit from its endpoint, call its task, judge the output, and pay."""
 
 from typing import Any
 
 from .. import jsontext
 from ..checkpoint.actions import ActionState
-from ..errors import Failure
+from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
 from ..job.settings import FallbackSettings
 from ..job.storable import storable
 from ..limits.outage_check import OutageCheck
 from ..limits.pacer import Permit
-from ..policy.decide import Decision, Fail, Health
-from ..policy.rules import Rule, suggests_outage
+from ..policy.decide import Decision, Health
+from ..policy.rules import suggests_outage
 from ..tasks.call import Call, Draft
 from ..tasks.steps import Route
 from . import actions
-from .attempts import Attempts
+from .caller import Caller
+from .failed_call import FailedCall
 from .item import calls_around, step_of
-from .outcome import GaveUp, Outcome, Success
+from .outcome import GaveUp, Success
 
 
-class RouteAttempts(Attempts):
-    _way: Route
+class RouteCaller(Caller):
+    way: Route
     # Of the call under way. It is None for a reply that a batch API has given.
     _permit: Permit | None = None
     # Made at the first error that an outage could have caused.
     _outage_check: OutageCheck | None = None
     _may_be_outage = False
+    # The model's last answer and why it was turned down, for the next call to tell it.
+    _rejected: tuple[str, str] | None = None
 
-    def _begin_at_once(self) -> Call | None:
-        step_run, item = self._step_run, self._item
+    def begin_at_once(self) -> Call | None:
+        step_run, item = self.step_run, self.item
         if not step_run.permit or item.was_in_doubt or not item.run.plan.always_calls:
             return None
         self._permit, step_run.permit = step_run.permit, None
-        return self._new_call(self._permit.started)
+        return self.new_call(self._permit.started)
 
-    async def _begin(self) -> Call | Outcome:
-        step_run, item = self._step_run, self._item
-        try:
-            outcome = await self._outcome_without_call()
-        except Failure as failure:
-            step_run.give_back_permit()
-            self._count_as_tried()
-            return self._give_up(failure)
-        if outcome:
-            step_run.give_back_permit()
-            self._count_as_tried()
-            return outcome
-        if item.batch_reply:
-            call = self._new_call(item.control.now())
-            call.batch_reply = item.batch_reply
-            return call
-        self._permit, step_run.permit = step_run.permit or await self._wait_for_permit(), None
-        call = self._new_call(self._permit.started)
-        call.rejected = self._rejected
-        return call
-
-    async def _outcome_without_call(self) -> Outcome | None:
-        """Raises Failure for a doubt that cannot be settled, and for a row that has cost too much."""
-        route, item = self._way, self._item
-        if route.disabled_by:
-            return GaveUp(route.disabled_by, Fail())
+    async def _result_without_call(self) -> Success | None:
+        route, item = self.way, self.item
         if not route.settings.idempotent:
             return await self._finished_action(None)
         if item.was_in_doubt:
@@ -69,8 +48,19 @@ class RouteAttempts(Attempts):
             self._check_item_cost()
         return None
 
+    async def _next_call(self) -> Call:
+        step_run, item = self.step_run, self.item
+        if item.batch_reply:
+            call = self.new_call(item.control.now())
+            call.batch_reply = item.batch_reply
+            return call
+        self._permit, step_run.permit = step_run.permit or await self._wait_for_permit(), None
+        call = self.new_call(self._permit.started)
+        call.rejected = self._rejected
+        return call
+
     def _check_item_cost(self) -> None:
-        item, most = self._item, self._item.run.plan.job.settings.task.max_item_cost
+        item, most = self.item, self.item.run.plan.job.settings.task.max_item_cost
         spent = item.cost
         # `retry` gives a failed row a new allowance.
         if item.queued.work_status == "pending":
@@ -79,25 +69,25 @@ class RouteAttempts(Attempts):
             raise Failure("Limit", f"${spent:.4g} spent; another call would pass max_item_cost (${most:g})")
 
     async def _wait_for_permit(self) -> Permit:
-        route, item = self._way, self._item
+        route, item = self.way, self.item
         breaker, began = route.endpoint.pacer.breaker, item.control.now()
         was_open, openings = breaker.is_open, breaker.openings
         permit = await route.endpoint.permit(
             item,
             is_evidence=item.is_evidence and not self._outage_check,
-            waits_out_outage=route.place.is_required and self._step_run.waits_out_outage,
+            waits_out_outage=route.place.is_required and self.step_run.waits_out_outage,
         )
         # Time spent in an outage does not count towards `retry.deadline`.
         if self._tries and (was_open or breaker.openings != openings):
             self._tries = self._tries._replace(started=self._tries.started + item.control.now() - began)
         return permit
 
-    async def _produce(self, call: Call) -> str:
-        route = self._way
+    async def make(self, call: Call) -> str:
+        route = self.way
         if route.settings.idempotent:
             value = await route.task.run(call)
         else:
-            value = await actions.act(self._step_run, route, call)
+            value = await actions.act(self.step_run, route, call)
         if type(value) is not Draft:
             return await self._accept(call, value) if route.check else route.acceptance.accept(value)
         if value.answer is None:
@@ -105,33 +95,36 @@ class RouteAttempts(Attempts):
         return storable(value.record | {"output": jsontext.loads(await self._accept(call, value.answer))})
 
     async def _accept(self, call: Call, value: Any) -> str:
-        output = self._way.acceptance.accept(value)
-        if self._way.check:
-            await self._way.check.apply(call, output)
+        output = self.way.acceptance.accept(value)
+        if self.way.check:
+            await self.way.check.apply(call, output)
         return output
 
-    def _succeed(self, call: Call, output: str) -> Success:
+    def succeeded(self, call: Call, output: str) -> Success:
         self._end_call(call, None, may_be_outage=False)
+        self.count_attempt()
         version = call.batch_reply.version if call.batch_reply else None
-        return Success(output, self._way.place.fallback, False, version)
+        return Success(output, self.way.place.fallback, False, version)
 
-    def _end_failed_call(self, call: Call, failure: Failure, rule: Rule) -> None:
-        item, permit = self._item, self._permit
-        self._may_be_outage = bool(permit) and suggests_outage(failure, rule)
+    def failed(self, call: Call, failure: Failure) -> FailedCall:
+        failed, queued, permit = super().failed(call, failure), self.item.queued, self._permit
+        self._may_be_outage = bool(permit) and suggests_outage(failure, failed.rule)
         self._end_call(call, failure, self._may_be_outage)
         if permit and self._may_be_outage:
             if not self._outage_check:
-                queued = item.queued
-                self._outage_check = OutageCheck(self._way.endpoint, item, queued.row, queued.deferrals)
+                self._outage_check = OutageCheck(self.way.endpoint, self.item, queued.row, queued.deferrals)
             self._outage_check.note_failure(failure, permit)
+        if failure.type in REJECTED_TYPES and call.answer is not None:
+            self._rejected = call.answer, failure.message
+        return failed
 
-    def _abandon(self, call: Call) -> None:
+    def abandon(self, call: Call) -> None:
         self._end_call(call, Failure("Timeout", "no result in time", uncertain=True), may_be_outage=True)
-        super()._abandon(call)
+        super().abandon(call)
 
     def _end_call(self, call: Call, failure: Failure | None, may_be_outage: bool) -> None:
         """Give the permit back, and count what the call has cost."""
-        item, endpoint, usage = self._item, self._way.endpoint, call.usage
+        item, endpoint, usage = self.item, self.way.endpoint, call.usage
         permit, self._permit, now = self._permit, None, item.control.now()
         if call.batch_reply:
             item.batch_reply = None
@@ -150,40 +143,42 @@ class RouteAttempts(Attempts):
         if call.abandoned:
             endpoint.keep_slot_until(call.abandoned, item.control)
 
-    async def _health(self, rule: Rule) -> Health:
-        item, check, is_required = self._item, self._outage_check, self._way.place.is_required
+    async def endpoint_health(self, failed: FailedCall) -> Health:
+        item, check, is_required = self.item, self._outage_check, self.way.place.is_required
         if not (check and self._may_be_outage):
             return Health.UP
         if is_required and await check.fell_into_outage(is_evidence=item.is_evidence):
             return Health.DOWN
         # A job's own rule is obeyed, and a row that has failed before loses nothing by failing again.
-        can_wait = rule.is_default and item.queued.work_status != "failed"
-        return check.health_by_silence(rule.retry, can_wait=can_wait and is_required and self._is_only_way())
+        can_wait = failed.rule.is_default and item.queued.work_status != "failed"
+        return check.health_by_silence(
+            failed.rule.retry, can_wait=can_wait and is_required and self._is_only_way()
+        )
 
     def _is_only_way(self) -> bool:
         """A fallback's constant does not count: the real answer is worth waiting for."""
-        step_runs = [self._step_run, *map(step_of, calls_around(self._step_run.within))]
+        step_runs = [self.step_run, *map(step_of, calls_around(self.step_run.within))]
         fallbacks = (fallback for step_run in step_runs for fallback in step_run.step.fallbacks)
         return all(isinstance(each, FallbackSettings) and each.kind == "value" for each in fallbacks)
 
-    async def _await_endpoint(self) -> None:
+    async def wait_for_endpoint(self) -> None:
         assert self._outage_check
         if self._outage_check.row_may_be_the_cause:
-            self._item.may_have_caused_stop = True
+            self.item.may_have_caused_stop = True
         await self._outage_check.wait_to_probe()
 
-    def _end(self, failure: Failure, decision: Decision) -> GaveUp:
+    def end(self, failure: Failure, decision: Decision) -> GaveUp:
         if self._may_be_outage and self._outage_check and self._outage_check.is_unproven:
-            self._item.is_unproven, self._item.counts_in_failure_rate = True, False
-        return super()._end(failure, decision)
+            self.item.is_unproven, self.item.counts_in_failure_rate = True, False
+        return super().end(failure, decision)
 
     def _attempts_before_this_run(self) -> int:
         """Attempts from before a crash count. `retry` gives a failed row new ones."""
-        queued = self._item.queued
+        queued = self.item.queued
         return queued.attempts if self._is_whole_row and queued.work_status == "pending" else 0
 
     async def _finished_action(self, cause: Failure | None) -> Success | None:
-        step_run, item, route = self._step_run, self._item, self._way
+        step_run, item, route = self.step_run, self.item, self.way
         if route.settings.idempotent:
             return await super()._finished_action(cause)
         wanted = actions.wanted_by(step_run, route)
@@ -193,7 +188,7 @@ class RouteAttempts(Attempts):
         if earlier.state is ActionState.DONE:
             action = "it has happened already; its recorded output is used"
             item.note(EventKind.REPLAY, route.place.label, action)
-            call = self._new_call(item.control.now())
-            call.attempt = max(self._made, 1)
+            call = self.new_call(item.control.now())
+            call.attempt = max(self._attempts, 1)
             output = await step_run.timed(call, self._accept(call, jsontext.loads(output)))
         return Success(output, earlier.fallback)

@@ -1,0 +1,223 @@
+"""One row at one route or workflow: it makes the calls that the attempt loop asks for, and counts them.
+
+What a call consists of is in route_caller.py and workflow_caller.py. This is what the two have in common.
+"""
+
+from ..errors import REJECTED_TYPES, Failure
+from ..events import EventKind
+from ..limits.control import RunStopped
+from ..limits.endpoint import EndpointDown
+from ..limits.endpoints import STUCK_GRACE
+from ..policy.decide import AskPerson, Decision, Fail, Health, Retry, Tries, WaitForEndpoint, give_up
+from ..policy.rules import Rule
+from ..policy.stop import Stop
+from ..tasks.call import Call
+from ..tasks.steps import Route, Workflow
+from . import actions
+from .failed_call import FailedCall, describe
+from .item import StepRun
+from .outcome import GaveUp, Outcome, Success
+
+
+class Caller:
+    # Made at the first failure that counts.
+    _tries: Tries | None = None
+
+    def __init__(self, step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> None:
+        """`error` is why a fallback is needed."""
+        self.step_run, self.item, self.way = step_run, step_run.item, way
+        self._error = error or (step_run.within.error if step_run.within else None)
+        # The attempts at the job's own task are the row's, and so go on from earlier runs.
+        self._is_whole_row = way.place.fallback is None and not step_run.within
+        self._attempts = step_run.item.attempts if self._is_whole_row else 0
+
+    # Making a call
+
+    def begin_at_once(self) -> Call | None:
+        """A short cut for the usual case, where `begin` would have nothing to look at or wait for."""
+        return None
+
+    async def begin(self) -> Call | Outcome:
+        """The next call, once it may go, or the outcome where none is to be made."""
+        if self.way.disabled_by:
+            return GaveUp(self.way.disabled_by, Fail())
+        try:
+            if not (outcome := await self._result_without_call()):
+                return await self._next_call()
+        except EndpointDown as down:
+            return self._pass_over(down.cause)
+        except Failure as failure:
+            self._end_without_call()
+            return self.give_up(failure)
+        self._end_without_call()
+        return outcome
+
+    async def _result_without_call(self) -> Success | None:
+        """Raises Failure where no call may be made."""
+        raise NotImplementedError
+
+    async def _next_call(self) -> Call:
+        """Raises EndpointDown and RunStopped."""
+        raise NotImplementedError
+
+    def new_call(self, now: float) -> Call:
+        return Call(self.step_run, self._attempts + 1, self._error, self.way.settings.timeout, now)
+
+    def _end_without_call(self) -> None:
+        self.step_run.give_back_permit()
+        if not self.step_run.within:
+            self.item.attempts = max(self.item.attempts, 1)
+
+    def _pass_over(self, cause: Failure) -> GaveUp:
+        failure = Failure(cause.type, f"the endpoint is down: {cause.message}", cause.status)
+        if not self.way.place.is_required:
+            self.item.note(EventKind.FAILURE, self.way.place.label, "pass over", failure)
+        return GaveUp(failure, WaitForEndpoint())
+
+    async def make(self, call: Call) -> str:
+        """Returns the accepted output, as JSON. Raises Failure."""
+        raise NotImplementedError
+
+    # How a call ends
+
+    def succeeded(self, call: Call, output: str) -> Success:
+        self.count_attempt()
+        return Success(output, self.way.place.fallback)
+
+    async def with_inner_steps(self, call: Call, success: Success) -> Outcome:
+        """A result says so if any of its steps fell back, and it cannot stand beside a doubt."""
+        if doubt := await self.last_doubt(None):
+            return doubt
+        records = filter(None, map(self.item.records.get, call.inner_steps))
+        names = filter(None, [success.fallback, *self.item.fallbacks_behind(call)])
+        return Success(success.output, ", ".join(names) or None, any(each.provisional for each in records))
+
+    def failed(self, call: Call, failure: Failure) -> FailedCall:
+        rule, records = self.rule_for(failure), self.item.records if call.inner_steps else None
+        # A function's output is most likely its last step's, which would be replayed for ever.
+        if (
+            records is not None
+            and failure.type in REJECTED_TYPES
+            and (last := records.get(next(reversed(call.inner_steps))))
+        ):
+            records.forget(last)
+        return FailedCall(call, self.way.place.label, failure, rule, self.item.control.now())
+
+    def end_with_inner_step(self, outcome: GaveUp) -> GaveUp:
+        if not isinstance(outcome.decision, WaitForEndpoint):
+            self.count_attempt()
+        return outcome
+
+    def abandon(self, call: Call) -> None:
+        """The run is stopping, or the workflow around this call has run out of time."""
+        if call.abandoned and self.step_run.within:
+            self.step_run.within.abandoned = call.abandoned
+
+    def count_attempt(self) -> None:
+        self._attempts += 1
+        if self.way.place.fallback is None:
+            self.step_run.attempts += 1
+        # A step's first attempt is part of the row's. Its retries add to the row's.
+        if self._is_whole_row or (self._attempts > 1 and not self.way.place.is_fallback):
+            self.item.attempts += 1
+
+    # The facts for a decision
+
+    def rule_for(self, failure: Failure) -> Rule:
+        """The failure's text is cleared of keys on the way."""
+        is_model = isinstance(self.way, Route) and self.way.endpoint.is_model
+        rule = self.way.place.rules.match(failure, self.item.row(), is_model=is_model)
+        self.item.run.plan.redactor.clean(failure)
+        return rule
+
+    async def endpoint_health(self, failed: FailedCall) -> Health:
+        """The row may be held here until other calls show whether there is an outage."""
+        return Health.UP
+
+    async def still_runs(self, failed: FailedCall, health: Health) -> bool:
+        """Whether a call that timed out goes on, as a thread cannot be killed. It is given time to end."""
+        thread = failed.call.abandoned
+        if not thread or not (failed.rule.repeats or health is not Health.UP):
+            return False
+        # In an outage every call hangs, and that must not fail the rows.
+        grace = self.item.run.plan.job.settings.breaker.give_up if health is Health.DOWN else STUCK_GRACE
+        if not thread.done():
+            await self.item.sleep(grace, or_until=thread)
+        return not thread.done()
+
+    def count_try(self, failed: FailedCall, health: Health) -> Tries:
+        tries = self._tries or Tries(failed.call.started, self._attempts_before_this_run())
+        if health is not Health.DOWN:
+            tries = self._tries = tries.after(failed.rule)
+        return tries
+
+    def _attempts_before_this_run(self) -> int:
+        return 0
+
+    # Carrying a decision out
+
+    def record(self, failed: FailedCall, decision: Decision, *, still_runs: bool) -> None:
+        if failed.rule.uses_attempts and not isinstance(decision, WaitForEndpoint | Stop):
+            self.count_attempt()
+        kind, action, name = describe(decision, failed.rule)
+        wait = round(decision.wait, 4) if isinstance(decision, Retry) else None
+        failed.note(
+            f"{action}: the call still runs" if still_runs else action, kind, decision=name, wait=wait
+        )
+
+    async def wait_for_endpoint(self) -> None:
+        pass
+
+    def end(self, failure: Failure, decision: Decision) -> GaveUp:
+        """For a decision that allows no further call. Raises RunStopped for `Stop`."""
+        match decision:
+            case Stop():
+                self.item.control.halt(decision)
+                self.item.may_have_caused_stop = True
+                raise RunStopped
+            case AskPerson(stop=Stop() as stop):
+                self.item.control.halt(stop)
+            case Fail(disables_fallback=True):
+                self.way.disabled_by = failure
+        assert not isinstance(decision, Retry)
+        return GaveUp(failure, decision)
+
+    def give_up(self, failure: Failure) -> GaveUp:
+        """For a failure that is known without a call, and that no call can mend."""
+        rule, place = self.rule_for(failure), self.way.place
+        decision = give_up(failure, rule, is_fallback=place.is_fallback)
+        kind, action, name = describe(decision, rule)
+        self.item.note(kind, place.label, action, failure, rule=rule.name, decision=name)
+        return self.end(failure, decision)
+
+    # Actions
+
+    async def account_for_actions(self, failed: FailedCall) -> Outcome | None:
+        """Returns None only if nothing that the failed call may have done stands in the way of another."""
+        item, outcome = self.item, None
+        try:
+            if item.has_actions and item.actions.repeat:
+                raise item.actions.repeat
+            if item.has_actions and actions.cut_off(item):
+                failed.note("find out whether it happened")
+                outcome = await self._finished_action(failed.failure)
+        except Failure as question:
+            self.count_attempt()
+            return self.give_up(question)
+        if outcome:
+            self.count_attempt()
+        return outcome
+
+    async def _finished_action(self, cause: Failure | None) -> Success | None:
+        """Settle the row's actions. Returns a result where one of them has done this step. Raises Failure."""
+        await actions.settle_all(self.item, cause)
+        return None
+
+    async def last_doubt(self, cause: Failure | None) -> GaveUp | None:
+        """A doubt about an action outranks any other ending, and no fallback may hide it."""
+        if self.item.has_actions or self.item.was_in_doubt:
+            try:
+                await actions.settle_all(self.item, cause, leaving=self.step_run.name)
+            except Failure as doubt:
+                return self.give_up(doubt)
+        return None

@@ -1,0 +1,44 @@
+"""A call that has failed, and the events that tell of it."""
+
+from typing import Any, NamedTuple
+
+from ..errors import Failure
+from ..events import DecisionName, EventKind
+from ..job.values import show_duration
+from ..policy.decide import AskPerson, Decision, Fail, FallBack, Retry, Skip, WaitForEndpoint
+from ..policy.rules import Rule
+from ..policy.stop import Stop
+from ..tasks.call import Call
+from .item import step_of
+
+_TOLD: dict[type, tuple[EventKind, str, DecisionName]] = {
+    WaitForEndpoint: (EventKind.OUTAGE, "wait for the endpoint; no attempt used", "wait"),
+    FallBack: (EventKind.FAILURE, "give up", "fall back"),
+    Fail: (EventKind.FAILURE, "give up", "fail"),
+    AskPerson: (EventKind.FAILURE, "give up", "ask"),
+    Skip: (EventKind.SKIP, "skip the row", "skip"),
+    Stop: (EventKind.FAILURE, "stop the run", "stop"),
+}
+
+
+class FailedCall(NamedTuple):
+    call: Call
+    # What events call its route or workflow.
+    label: str
+    failure: Failure
+    rule: Rule
+    ended: float
+
+    def note(self, action: str, kind: EventKind = EventKind.FAILURE, **details: Any) -> None:
+        item, seconds = step_of(self.call).item, round(self.ended - self.call.started, 4)
+        details.update(attempt=self.call.attempt, rule=self.rule.name, seconds=seconds)
+        item.note(kind, self.label, action, self.failure, **details)
+        item.record_progress()
+
+
+def describe(decision: Decision, rule: Rule) -> tuple[EventKind, str, DecisionName]:
+    """As an event has it: its kind, its words, and the name that programs go by."""
+    if not isinstance(decision, Retry):
+        return _TOLD[type(decision)]
+    kind = EventKind.RETRY if rule.uses_attempts else EventKind.THROTTLE
+    return kind, f"try again in {show_duration(decision.wait)}", "retry"

@@ -1,0 +1,76 @@
+"""The attempts at a prompt: a stored reply comes before any call, and a new reply is stored."""
+
+from ..checkpoint.calls import StoredCall
+from ..errors import REJECTED_TYPES, Failure
+from ..events import EventKind
+from ..tasks.call import Call, StoredReply
+from ..tasks.prompt.replies import request_digest, request_of
+from .attempts import attempt_until_settled
+from .outcome import Outcome, Success
+from .route_caller import RouteCaller
+
+
+class PromptCaller(RouteCaller):
+    @property
+    def may_replay(self) -> bool:
+        item = self.item
+        return not (item.run.replies.is_empty or item.batch_reply or item.wants_fresh_answers)
+
+    def succeeded(self, call: Call, output: str) -> Success:
+        step_run, run, prompt = self.step_run, self.item.run, self.way.prompt
+        assert prompt
+        if call.batch_reply:
+            request = call.batch_reply.request
+        elif call.request and not call.rejected:
+            request = request_digest(run.replies.scope, prompt, call.request)
+        else:
+            # It answers the first request, so that a replay need not pay for the rejected reply again.
+            request = request_of(run.replies.scope, step_run.question(self.way), step_run.input)
+        if request and call.reply:
+            run.journal.put_call(request, step_run.asker, *call.reply)
+        return super().succeeded(call, output)
+
+
+async def replay_or_attempt(caller: PromptCaller) -> Outcome:
+    step_run, item, replies = caller.step_run, caller.item, caller.item.run.replies
+    # With `dedupe`, another row may have stored the reply since the scheduler looked.
+    lookup = step_run.lookup if step_run.lookup and not replies.dedupes else step_run.look_up(caller.way)
+    step_run.lookup = None
+    while lookup.stored or lookup.request in replies.in_flight:
+        step_run.give_back_permit()
+        if not lookup.stored:
+            await item.sleep(or_until=replies.in_flight[lookup.request])
+        elif outcome := await _replay(caller, lookup.stored):
+            return outcome
+        elif replies.dedupes:
+            replies.rejected.add(lookup.stored.id)
+        else:
+            break
+        lookup = step_run.look_up(caller.way)
+    if not (replies.dedupes and lookup.request):
+        return await attempt_until_settled(caller)
+    with replies.asking(lookup.request):
+        outcome = await attempt_until_settled(caller)
+        # The rows that wait for this reply read it from the checkpoint.
+        await item.control.committed()
+    return outcome
+
+
+async def _replay(caller: PromptCaller, stored: StoredCall) -> Outcome | None:
+    """Returns None if today's schema or `check` rejects the reply."""
+    step_run, run, place = caller.step_run, caller.item.run, caller.way.place
+    call = caller.new_call(run.control.now())
+    call.stored_reply = StoredReply(stored.text, stored.turn)
+    try:
+        output = await step_run.timed(call, caller.make(call))
+    except Failure as failure:
+        if failure.type not in REJECTED_TYPES:
+            return caller.give_up(failure)
+        action = "ask afresh, as the stored reply no longer passes"
+        caller.item.note(EventKind.REPLAY, place.label, action, run.plan.redactor.clean(failure))
+        return None
+    if stored.key == step_run.key or not run.replies.dedupes:
+        run.journal.reuse_call(stored.id, step_run.asker)
+    run.meter.replayed += 1
+    caller.count_attempt()
+    return await caller.last_doubt(None) or Success(output, place.fallback)
