@@ -31,7 +31,7 @@ _SPENT = """attempts = ?, input_tokens = input_tokens + ?, output_tokens = outpu
     seconds = coalesce(seconds + ?6, ?6, seconds)"""
 _ENDED = f"{_SPENT}, version = ?, run_id = ?, finished_at = ?, deaths = 0, deferrals = 0"
 _PROGRESS = f"UPDATE work SET {_SPENT}, deferrals = deferrals + ? WHERE id = ?"
-_GOOD = f"""UPDATE work SET {_ENDED}, status = ?, output = ?, fallback = ?, provisional = ?,
+_GOOD = f"""UPDATE work SET {_ENDED}, status = ?, output = ?, fallback = nullif(?, ''), provisional = ?,
     step = NULL, error_type = NULL, error = NULL, failing_since = NULL WHERE id = ?"""
 _NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?10, error_type = ?, error = ?, provisional = ?, step = ?,
     output = NULL, fallback = NULL,
@@ -87,19 +87,9 @@ class Journal:
         provisional: bool,
         version: str | None = None,
     ) -> None:
-        self._writes[_GOOD].append(
-            (
-                *spent,
-                version or self.version,
-                self.run_id,
-                time.time(),
-                status,
-                output,
-                fallback,
-                provisional,
-                work_id,
-            )
-        )
+        ended = *spent, version or self.version, self.run_id, time.time()
+        # sqlite3 takes several times as long to bind None or a bool as it does text or an int.
+        self._writes[_GOOD].append((*ended, status, output, fallback or "", int(provisional), work_id))
 
     def no_result(
         self,

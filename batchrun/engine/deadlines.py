@@ -23,7 +23,7 @@ class Deadlines:
 
     async def within(self, call: Call, work: Awaitable[T], row: Waiter, outer: Call | None = None) -> T:
         """Await a call's work, and raise Timeout if it takes too long. `outer` is the workflow's call."""
-        task = asyncio.current_task()
+        task = asyncio.current_task(row.control.loop)
         assert task
         self._running[call] = task, row
         try:

@@ -129,7 +129,7 @@ class Scheduler:
 
     def _start(self, step_run: StepRun) -> None:
         self._tally.start(step_run.item)
-        self._running[step_run.item] = self._control.loop.create_task(self._run_row(step_run))
+        self._running[step_run.item] = asyncio.Task(self._run_row(step_run), loop=self._control.loop)
 
     async def _run_row(self, step_run: StepRun) -> None:
         item = step_run.item
