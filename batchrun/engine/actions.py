@@ -14,8 +14,9 @@ from ..job.storable import storable
 from ..limits.endpoints import STUCK_GRACE
 from ..tasks.call import Call
 from ..tasks.steps import Route
-from .item import Item, StepRun, calls_around, step_of
+from .item import Item
 from .row_actions import describe
+from .step_run import StepRun, calls_around, step_of
 
 # For an action that is known to have happened, but not what it returned.
 _CONFIRMED_OUTPUTS = {"tool": '"It was done."', "code": "true"}
@@ -27,7 +28,7 @@ def wanted_by(step_run: StepRun, route: Route) -> Action:
     """The action that this route would take for a task, a step or a tool."""
     step, within = step_run.step, step_run.within
     action = Action(
-        step.kind, step.name, route.place.label, code=step.code_digest, fallback=route.place.fallback
+        step.kind, step.name, route.place.label, code=step.code_digest, fallback=route.place.fallback_name
     )
     given = step_run.outputs
     if step.kind == "tool":

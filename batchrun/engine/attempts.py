@@ -73,7 +73,7 @@ async def _recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
     decision = decide(
         failed.failure,
         failed.rule,
-        caller.count_try(failed, health),
+        caller.tries_with(failed, health),
         health,
         now=now,
         chance=random.random(),
@@ -86,6 +86,7 @@ async def _recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
             # The time that it has taken to gather the facts is part of the wait.
             return Retry(max(failed.ended + wait - now, 0))
         case WaitForEndpoint():
+            # In an outage the next attempt waits for a permit, or ends with `EndpointIsDown` for a fallback.
             await caller.wait_for_endpoint()
             return Retry(0)
         case _:

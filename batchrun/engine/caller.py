@@ -15,8 +15,8 @@ from ..tasks.call import Call
 from ..tasks.steps import Route, Workflow
 from . import actions
 from .failed_call import FailedCall, describe
-from .item import StepRun
-from .outcome import GaveUp, Outcome, Success
+from .outcome import EndpointIsDown, GaveUp, Outcome, Success
+from .step_run import StepRun
 
 
 class Caller:
@@ -28,7 +28,7 @@ class Caller:
         self.step_run, self.item, self.way = step_run, step_run.item, way
         self._error = error or (step_run.within.error if step_run.within else None)
         # The attempts at the job's own task are the row's, and so go on from earlier runs.
-        self._is_whole_row = way.place.fallback is None and not step_run.within
+        self._is_whole_row = way.place.fallback_name is None and not step_run.within
         self._attempts = step_run.item.attempts if self._is_whole_row else 0
 
     # Making a call
@@ -72,7 +72,7 @@ class Caller:
         failure = Failure(cause.type, f"the endpoint is down: {cause.message}", cause.status)
         if not self.way.place.is_required:
             self.item.note(EventKind.FAILURE, self.way.place.label, "pass over", failure)
-        return GaveUp(failure, WaitForEndpoint())
+        return GaveUp(failure, EndpointIsDown())
 
     async def make(self, call: Call) -> str:
         """Returns the accepted output, as JSON. Raises Failure."""
@@ -82,11 +82,11 @@ class Caller:
 
     def succeeded(self, call: Call, output: str) -> Success:
         self.count_attempt()
-        return Success(output, self.way.place.fallback)
+        return Success(output, self.way.place.fallback_name)
 
     async def with_inner_steps(self, call: Call, success: Success) -> Outcome:
         """A result says so if any of its steps fell back, and it cannot stand beside a doubt."""
-        if doubt := await self.last_doubt(None):
+        if doubt := await self.open_doubt(None):
             return doubt
         records = filter(None, map(self.item.records.get, call.inner_steps))
         names = filter(None, [success.fallback, *self.item.fallbacks_behind(call)])
@@ -104,7 +104,7 @@ class Caller:
         return FailedCall(call, self.way.place.label, failure, rule, self.item.control.now())
 
     def end_with_inner_step(self, outcome: GaveUp) -> GaveUp:
-        if not isinstance(outcome.decision, WaitForEndpoint):
+        if not isinstance(outcome.decision, EndpointIsDown):
             self.count_attempt()
         return outcome
 
@@ -114,8 +114,9 @@ class Caller:
             self.step_run.within.abandoned = call.abandoned
 
     def count_attempt(self) -> None:
+        """For `ctx.attempt` and the row's `attempts`. A fallback's calls are not among the row's."""
         self._attempts += 1
-        if self.way.place.fallback is None:
+        if self.way.place.fallback_name is None:
             self.step_run.attempts += 1
         # A step's first attempt is part of the row's. Its retries add to the row's.
         if self._is_whole_row or (self._attempts > 1 and not self.way.place.is_fallback):
@@ -145,7 +146,8 @@ class Caller:
             await self.item.sleep(grace, or_until=thread)
         return not thread.done()
 
-    def count_try(self, failed: FailedCall, health: Health) -> Tries:
+    def tries_with(self, failed: FailedCall, health: Health) -> Tries:
+        """The failures that the decision goes by, now with this one."""
         tries = self._tries or Tries(failed.call.started, self._attempts_before_this_run())
         if health is not Health.DOWN:
             tries = self._tries = tries.after(failed.rule)
@@ -179,7 +181,7 @@ class Caller:
                 self.item.control.halt(stop)
             case Fail(disables_fallback=True):
                 self.way.disabled_by = failure
-        assert not isinstance(decision, Retry)
+        assert not isinstance(decision, Retry | WaitForEndpoint)
         return GaveUp(failure, decision)
 
     def give_up(self, failure: Failure) -> GaveUp:
@@ -213,7 +215,7 @@ class Caller:
         await actions.settle_all(self.item, cause)
         return None
 
-    async def last_doubt(self, cause: Failure | None) -> GaveUp | None:
+    async def open_doubt(self, cause: Failure | None) -> GaveUp | None:
         """A doubt about an action outranks any other ending, and no fallback may hide it."""
         if self.item.has_actions or self.item.was_in_doubt:
             try:

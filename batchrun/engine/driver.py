@@ -5,20 +5,17 @@ So a notebook's running loop is no obstacle, and a task that blocks the loop can
 
 import contextlib
 import gc
-import resource
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ..errors import Interrupted, WriteError
+from ..errors import WriteError
 from ..events import Listener
 from ..executors import children
 from ..executors.threads import needing_a_thread
-from ..limits.concurrency import AUTO_CEILING
 from ..policy.stop import Stop, StopReason
 from .clock import AwakeLoop
-from .plan import Plan
+from .open_files import fit_open_files
 from .scheduler import Scheduler
 
 # How long calls in flight are given after a signal.
@@ -26,57 +23,9 @@ GRACE_TIME = 30.0
 # How long a loop that was told to end at once is waited for.
 ABORT_TIME = 1.5
 SYNC_INTERVAL = 1.0
-# Open files that are kept for the checkpoint, the loop and imports.
-OWN_FILES = 48
 # Python looks for cycles after this many new objects. At its default of 700, every call in flight is looked
 # at again and again, which takes an eighth of a fast run's time.
 GC_THRESHOLD = 20_000
-
-
-@contextlib.contextmanager
-def noting_signals() -> Iterator[list[int]]:
-    """The first two signals are only noted, so that calls can finish and the run can write its files."""
-    received: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        # One lost terminal is told twice, by the system and by the shell.
-        if number != signal.SIGHUP or not received:
-            received.append(number)
-        if len(received) > 2:
-            raise Interrupted(received[0])
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                before = signal.getsignal(number)
-                if before is not None and (number, before) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
-                    signal.signal(number, note)
-                    stack.callback(signal.signal, number, before)
-        yield received
-
-
-def _allow_open_files(wanted: int) -> int:
-    """Returns how many of them may be open."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if not 0 <= soft < wanted:
-        return wanted
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def _fit_open_files(plan: Plan, listener: Listener) -> None:
-    """Raise the limit on open files, and where it will go no higher, make fewer calls at once."""
-    endpoints = [endpoint for endpoint in plan.endpoints if endpoint.takes_slot]
-    # A socket and one that is closing; or three pipes and a process.
-    per_slot = sum(2 if endpoint.is_model else 4 for endpoint in endpoints)
-    chosen = plan.job.settings.limits.concurrency
-    limit = _allow_open_files(per_slot * (chosen or AUTO_CEILING) + 1024)
-    most = max((limit - OWN_FILES) // per_slot, 1)
-    for endpoint in endpoints:
-        endpoint.pacer.ceiling = most
-    if chosen and most < chosen:
-        listener.say(f"{most:,} calls at once, not {chosen:,}: `ulimit -n` allows {limit:,} open files")
 
 
 @contextlib.contextmanager
@@ -108,7 +57,7 @@ def drive(
     loop: AwakeLoop, scheduler: Scheduler, signals: list[int], sync: Callable[[], None], listener: Listener
 ) -> None:
     plan, control, errors = scheduler.run.plan, scheduler.run.control, list[BaseException]()
-    _fit_open_files(plan, listener)
+    fit_open_files(plan, listener)
     started = children.current()
 
     def serve() -> None:

@@ -1,7 +1,7 @@
 """Which endpoint each of a job's tasks gets, and under which limits."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
@@ -9,7 +9,7 @@ from ..executors.executors import Executors
 from ..job.settings import MAX_CONCURRENCY, LimitSettings, Settings, TaskSettings
 from ..limits.endpoint import Endpoint
 from ..limits.pacer import Pacer
-from ..tasks.steps import Place
+from ..tasks.steps import Place, Route
 from ..tasks.task import Task
 
 if TYPE_CHECKING:
@@ -57,9 +57,10 @@ class EndpointPlan:
             self._python_pacers[endpoint] = make_pacer
         return endpoint
 
-    def for_workflow_rows(self) -> Endpoint | None:
-        """Where no step asks a model, `rpm` is for the rows themselves."""
-        if self._of_models or not self._job.limits.rpm:
+    def for_workflow_rows(self, routes: Sequence[Route]) -> Endpoint | None:
+        """Where no step asks a model, `rpm` is for the rows themselves. A fallback's model has no `rpm`."""
+        asks_a_model = any(route.endpoint.is_model and not route.place.is_fallback for route in routes)
+        if asks_a_model or not self._job.limits.rpm:
             return None
         limits = dataclasses.replace(self._job.limits, concurrency=MAX_CONCURRENCY)
         return Endpoint("task", self._pacer(limits, self._job.task), takes_slot=False, is_model=False)

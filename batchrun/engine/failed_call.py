@@ -9,7 +9,7 @@ from ..policy.decide import AskPerson, Decision, Fail, FallBack, Retry, Skip, Wa
 from ..policy.rules import Rule
 from ..policy.stop import Stop
 from ..tasks.call import Call
-from .item import step_of
+from .step_run import step_of
 
 _TOLD: dict[type, tuple[EventKind, str, DecisionName]] = {
     WaitForEndpoint: (EventKind.OUTAGE, "wait for the endpoint; no attempt used", "wait"),

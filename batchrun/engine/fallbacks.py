@@ -13,15 +13,15 @@ from ..events import EventKind
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.answer_breaker import AnswerBreaker
-from ..policy.decide import AskPerson, Fail, FallBack, Skip, WaitForEndpoint
+from ..policy.decide import AskPerson, Fail, FallBack, Skip
 from ..tasks.call import Call
 from ..tasks.steps import Route, Workflow
 from .attempts import attempt_until_settled
 from .caller import Caller
-from .item import StepRun
-from .outcome import GaveUp, Outcome, Success
+from .outcome import EndpointIsDown, GaveUp, Outcome, Success
 from .replay import PromptCaller, replay_or_attempt
 from .route_caller import RouteCaller
+from .step_run import StepRun
 from .workflow_caller import WorkflowCaller
 
 
@@ -49,7 +49,7 @@ async def _run_main_then_fallbacks(
 ) -> Outcome:
     caller = _caller(step_run, step_run.step.main)
     outcome = await _attempts(caller)
-    while isinstance(outcome, GaveUp) and isinstance(outcome.decision, WaitForEndpoint):
+    while isinstance(outcome, GaveUp) and isinstance(outcome.decision, EndpointIsDown):
         # The main way is down. The fallbacks get one try, and after that the row waits for it.
         if instead := await _fall_back_in_outage(step_run, caller, outcome):
             return instead
@@ -58,10 +58,10 @@ async def _run_main_then_fallbacks(
         on_main_outcome(outcome)
     if isinstance(outcome, Success) or isinstance(outcome.decision, AskPerson):
         return outcome
-    if doubt := await caller.last_doubt(outcome.failure):
+    if doubt := await caller.open_doubt(outcome.failure):
         return doubt
     if isinstance(outcome.decision, FallBack) and step_run.step.fallbacks:
-        return await _fall_back(step_run, outcome.failure, can_wait=False)
+        return await _fall_back(step_run, outcome.failure, skips_values=False)
     return outcome
 
 
@@ -69,33 +69,33 @@ async def _fall_back_in_outage(step_run: StepRun, caller: Caller, down: GaveUp) 
     """Returns None if the step is to wait for its main way."""
     step, step_run.has_tried_fallbacks_in_outage = step_run.step, True
     if step.fallbacks and caller.rule_for(down.failure).then == "fallback":
-        if doubt := await caller.last_doubt(down.failure):
+        if doubt := await caller.open_doubt(down.failure):
             return doubt
-        outcome = await _fall_back(step_run, down.failure, can_wait=step.main.place.is_required)
+        outcome = await _fall_back(step_run, down.failure, skips_values=step.main.place.is_required)
         if not _all_have_failed(outcome):
             return outcome
     return None if step_run.waits_out_outage else down
 
 
 async def _fall_back(
-    step_run: StepRun, error: Failure, *, can_wait: bool, could_pass: bool = False
+    step_run: StepRun, error: Failure, *, skips_values: bool, is_temporary: bool = False
 ) -> Outcome:
-    """`can_wait` says that the main way can still be waited for, which is better than any constant.
+    """`skips_values` is for a main way that can still be waited for, which is better than any constant.
 
-    `could_pass` says that the main way may well work another day, whatever the error's type.
+    `is_temporary` says that the main way may well work another day, whatever the error's type.
     """
     if blank := _nothing_to_ask(step_run):
         return blank
-    message, outcome = error.message, None
+    message = error.message
     for fallback in step_run.step.fallbacks:
         if not isinstance(fallback, FallbackSettings):
-            name, label = fallback.place.fallback, fallback.place.label
+            name, label = fallback.place.fallback_name, fallback.place.label
             outcome = await _attempts(_caller(step_run, fallback, error))
             # Code stands in for the task only until that is back. Another model's answer is paid for.
             is_guess = fallback.settings.idempotent and not fallback.settings.prompt
-            if isinstance(outcome, Success) and is_guess and (could_pass or error.type in TRANSIENT_TYPES):
+            if isinstance(outcome, Success) and is_guess and (is_temporary or error.type in TRANSIENT_TYPES):
                 outcome.provisional = True
-        elif can_wait and fallback.kind == "value":
+        elif skips_values and fallback.kind == "value":
             continue
         else:
             name = fallback.name
@@ -158,7 +158,7 @@ async def _run_unless_answers_are_useless(step_run: StepRun, breaker: AnswerBrea
         step_run.give_back_permit()
         if await breaker.passes_over(item):
             error = Failure(cause.type, f"the model gives no usable answers: {cause.message}")
-            outcome = await _fall_back(step_run, error, can_wait=True, could_pass=True)
+            outcome = await _fall_back(step_run, error, skips_values=True, is_temporary=True)
             return await _run_main_then_fallbacks(step_run) if _all_have_failed(outcome) else outcome
     with breaker.asking(item.control, is_evidence=item.is_evidence) as tell_breaker:
 

@@ -20,7 +20,7 @@ from ..executors.context import (
 from ..tasks.call import Call
 from ..tasks.steps import code_digest
 from . import actions
-from .item import step_of
+from .step_run import step_of
 
 _ARGUMENTS_KEPT = 2000
 

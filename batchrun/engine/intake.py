@@ -7,8 +7,9 @@ from ..checkpoint.queue import QueuedItem
 from ..limits.endpoint import Endpoint
 from ..limits.endpoints import Endpoints
 from ..tasks.steps import Route
-from .item import Item, StepRun
+from .item import Item
 from .run import Run
+from .step_run import StepRun
 from .tally import Tally
 
 # Rows that have started and not ended, as a multiple of the concurrency. Most of the others wait to retry.
@@ -62,20 +63,22 @@ class RouteIntake(Intake):
         feed, endpoint, room = self._feed, self._run.plan.entry, self.room()
         assert endpoint
         while feed.ready and self._may_go_on():
+            # A probe needs no room, since the rows that fill it may all be waiting for the outage to end.
+            may_probe = bool(endpoint.outage) and feed.has_probe
+            if room <= 0 and not may_probe:
+                break
             if room > 0 and self._next_needs_no_permit():
                 self._start(self._take())
+            elif (opens := self._endpoints.opens_at(endpoint)) <= now:
+                step_run = self._step_run(feed.take_probe()) if may_probe else self._take()
+                self._start_with_permit(step_run, endpoint, now)
+            elif stop := self._endpoints.stop_for_budget(endpoint):
+                self._control.halt(stop)
+            elif room > 0 and endpoint.outage and self._run.plan.step.fallbacks:
+                # With no permit, it finds the endpoint down and takes a fallback.
+                self._start(self._take())
             else:
-                opens, is_down = self._endpoints.opens_at(endpoint), endpoint.outage
-                if opens <= now and is_down and feed.has_probe:
-                    self._start_with_permit(self._step_run(feed.take_probe()), endpoint, now)
-                elif room <= 0:
-                    return opens if is_down and feed.has_probe else math.inf
-                elif opens <= now:
-                    self._start_with_permit(self._take(), endpoint, now)
-                elif is_down and self._run.plan.step.fallbacks and not self._control.stop:
-                    self._start(self._take())
-                else:
-                    return opens
+                return opens
             room -= 1
         return math.inf
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import Failure
-from ..policy.decide import AskPerson, Fail, FallBack, Skip, WaitForEndpoint
+from ..policy.decide import AskPerson, Fail, FallBack, Skip
 
 
 @dataclass(slots=True)
@@ -18,11 +18,15 @@ class Success:
     version: str | None = None
 
 
+@dataclass(frozen=True)
+class EndpointIsDown:
+    """No call was made, as there may be something better to do than to wait out the outage."""
+
+
 @dataclass(slots=True)
 class GaveUp:
     failure: Failure
-    # WaitForEndpoint is here for an endpoint that is down, where there was something better to do than wait.
-    decision: FallBack | Fail | Skip | AskPerson | WaitForEndpoint
+    decision: FallBack | Fail | Skip | AskPerson | EndpointIsDown
 
 
 Outcome = Success | GaveUp

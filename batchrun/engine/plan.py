@@ -58,7 +58,9 @@ class Plan:
                 cast("PromptTask", route.task).model.credentials.hide_with(self.redactor.hide)
         main = self.step.main
         # The endpoint that paces the start of rows, if one does.
-        self.entry = main.endpoint if isinstance(main, Route) else self._endpoint_plan.for_workflow_rows()
+        self.entry = (
+            main.endpoint if isinstance(main, Route) else self._endpoint_plan.for_workflow_rows(self.routes)
+        )
         # Whether a row with no doubt from an earlier run can make its first call without looking back.
         self.always_calls = settings.task.idempotent and not settings.task.max_item_cost
 
@@ -154,7 +156,7 @@ class Plan:
         for index, fallback in enumerate(fallbacks):
             label = fallback.name if kind == "task" else f"{place.label}/{fallback.name}"
             own = place._replace(
-                where=f"{where}.{index}", label=label, role=Role.FALLBACK, fallback=fallback.name
+                where=f"{where}.{index}", label=label, role=Role.FALLBACK, fallback_name=fallback.name
             )
             if fallback.kind == "value":
                 _check_value(fallback.value, step.acceptance, own.where, place.where)
@@ -167,7 +169,7 @@ class Plan:
 
     def _route_or_workflow(self, settings: TaskSettings, place: Place) -> Route | Workflow:
         if place.tool:
-            task = self._companion(settings, place, "python") if place.fallback else place.tool
+            task = self._companion(settings, place, "python") if place.fallback_name else place.tool
             return self._route(task, settings, place)
         kind = load_kind(settings.kind)
         if not issubclass(kind, Workflow):

@@ -13,8 +13,8 @@ from ..policy.decide import AskPerson, Skip
 from ..tasks.call import Call
 from ..tasks.prompt.replies import Question, request_of
 from ..tasks.steps import Step, StepResult
-from .item import StepRun, step_of
 from .outcome import GaveUp, Outcome, StepGaveUp, Success
+from .step_run import StepRun, step_of
 
 if TYPE_CHECKING:
     from ..tasks.prompt.task import Dialogue

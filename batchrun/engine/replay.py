@@ -73,4 +73,4 @@ async def _replay(caller: PromptCaller, stored: StoredCall) -> Outcome | None:
         run.journal.reuse_call(stored.id, step_run.asker)
     run.meter.replayed += 1
     caller.count_attempt()
-    return await caller.last_doubt(None) or Success(output, place.fallback)
+    return await caller.open_doubt(None) or Success(output, place.fallback_name)

@@ -17,8 +17,8 @@ from ..tasks.steps import Route
 from . import actions
 from .caller import Caller
 from .failed_call import FailedCall
-from .item import calls_around, step_of
 from .outcome import GaveUp, Success
+from .step_run import calls_around, step_of
 
 
 class RouteCaller(Caller):
@@ -104,7 +104,7 @@ class RouteCaller(Caller):
         self._end_call(call, None, may_be_outage=False)
         self.count_attempt()
         version = call.batch_reply.version if call.batch_reply else None
-        return Success(output, self.way.place.fallback, False, version)
+        return Success(output, self.way.place.fallback_name, False, version)
 
     def failed(self, call: Call, failure: Failure) -> FailedCall:
         failed, queued, permit = super().failed(call, failure), self.item.queued, self._permit

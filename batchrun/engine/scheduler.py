@@ -16,8 +16,9 @@ from ..limits.endpoints import Endpoints
 from ..policy.stop import Stop, StopReason
 from .fallbacks import run_step
 from .intake import intake_for
-from .item import Item, StepRun
+from .item import Item
 from .run import Run
+from .step_run import StepRun
 from .tally import Tally
 
 WATCH_INTERVAL = 0.05

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..checkpoint import batches, calls, fixes, journal, outcomes, stale, submissions
+from ..checkpoint import batches, calls, fixes, outcomes, stale, submissions
 from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
-from ..checkpoint.journal import Journal
+from ..checkpoint.journal import Journal, index_keys, last_good_output, spending_of
 from ..checkpoint.queue import Queue, Selection
 from ..errors import WriteError
 from ..events import Listener
@@ -36,6 +36,7 @@ from .processes import ending_its_processes
 from .row_actions import ActionRules
 from .run import Run
 from .scheduler import Scheduler
+from .signals import noting_signals
 from .tally import Tally
 
 
@@ -71,6 +72,7 @@ class Ending:
 
     @property
     def state(self) -> Literal["partial", "interrupted", "stopped"]:
+        """`partial` is a run that did what it was asked. The summary says if that completes the batch."""
         if not self.is_unfinished:
             return "partial"
         return "interrupted" if self.signals else "stopped"
@@ -94,7 +96,7 @@ def run_batch(
     is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate)
     with ending_its_processes(folder, plan), contextlib.nullcontext() if is_idle else plan.opened():
         batch, run_id = admit(db, plan, candidate, request.choices, request.command)
-        with driver.noting_signals() as signals:
+        with noting_signals() as signals:
             ending = Ending(batch, run_id, signals, _stays_stopped(batch, plan, request))
             try:
                 ending.batch = _prepare(folder, db, plan, ending, request)
@@ -128,7 +130,7 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
     fallbacks = (fallback for step in plan.steps for fallback in step.fallbacks)
     if any(isinstance(fallback, FallbackSettings) and fallback.kind == "cached" for fallback in fallbacks):
         with db.transaction():
-            journal.index_keys(db)
+            index_keys(db)
     # `resume` and `retry` keep the file that `run` was given up to date.
     output = request.output or (batch.output_path if request.command != "run" else None)
     batch = batches.update_batch(
@@ -156,9 +158,9 @@ def _run(
     history: Checkpoint,
 ) -> None:
     job, scope = plan.job, candidate.lineage.name
-    records = Journal(db, ending.run_id, ending.batch.version, listener)
+    journal = Journal(db, ending.run_id, ending.batch.version, listener)
     if request.edits:
-        ending.batch = fixes.apply_edits(db, ending.batch, request.edits, records)
+        ending.batch = fixes.apply_edits(db, ending.batch, request.edits, journal)
     batch = ending.batch
     queue = _queue(db, batch, plan, request, ending.run_id)
     replays_from = ending.run_id if request.selection.wants_fresh_answers else batch.replays_from
@@ -167,7 +169,7 @@ def _run(
         take_over_requests(db, batch, plan.step.prompt, scope, batch.version)
     action_rules = ActionRules(
         ActionStore(db),
-        records,
+        journal,
         job.name,
         scope,
         batch.layout.key_column,
@@ -176,37 +178,37 @@ def _run(
         {(step.kind, step.name): step.code_digest for step in plan.steps if step.acts},
         has_attachments=any(part.attachments for part in parts_of(job.settings.task)),
     )
-    tally = Tally(job, records, outcomes.totals(db, batch).counts)
+    tally = Tally(job, journal, outcomes.totals(db, batch).counts)
     with driver.new_loop() as loop:
         control = Control(loop)
-        meter = Meter(job.settings.limits.max_cost, journal.spending_of(db, batch.id), control)
+        meter = Meter(job.settings.limits.max_cost, spending_of(db, batch.id), control)
         feed = Feed(queue, control)
         if (job.settings.task.via == "batch" and request.command != "try") or submissions.standing(
             db, batch
         ).rows:
             from ..feeds.provider_batches.feed import ProviderBatchFeed
-            from ..feeds.provider_batches.parts import Parts
+            from ..feeds.provider_batches.run_state import RunState
 
-            parts = Parts(db, batch, job, control, records, meter.budget, replies, plan.redactor, tally)
-            feed = ProviderBatchFeed(queue, parts, plan.step.prompt, waits=request.waits)
+            state = RunState(db, batch, job, control, journal, meter.budget, replies, plan.redactor, tally)
+            feed = ProviderBatchFeed(queue, state, plan.step.prompt, waits=request.waits)
         run = Run(
             plan,
             feed,
             control,
             Deadlines(plan.executors.blocking, control.now()),
-            records,
+            journal,
             meter,
             replies,
             action_rules,
             action_rules.store.rows_in_doubt(),
-            functools.partial(journal.last_good_output, history),
+            functools.partial(last_good_output, history),
             function_steps.serve,
             is_rehearsal=request.command == "try",
         )
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
         try:
             driver.drive(loop, Scheduler(run, tally), ending.signals, db.sync, listener)
-            records.commit()
+            journal.commit()
             ending.stop = tally.final(control.stop)
             ending.is_unfinished = tally.finished < feed.size and bool(control.stop or ending.signals)
             for line in feed.finish(ending.stop):

@@ -7,9 +7,9 @@ from ..limits.endpoint import EndpointDown
 from ..tasks.call import Call
 from ..tasks.steps import Workflow
 from .caller import Caller
-from .item import StepRun
 from .outcome import Success
 from .recorded_steps import RecordedSteps, RunStep
+from .step_run import StepRun
 
 
 class WorkflowCaller(Caller):

@@ -46,7 +46,7 @@ class Endpoints:
         return max([endpoint.pacer.concurrency for endpoint in self._with_slots])
 
     def opens_at(self, endpoint: Endpoint) -> float:
-        """When its next call may go; infinity if one has to end first. A spent budget stops the run."""
+        """When its next call may go; infinity if one has to end first."""
         shares_slots = self._shared_slots and endpoint.takes_slot
         if shares_slots and sum(other.pacer.busy for other in self._with_slots) >= (self._shared_slots or 0):
             return math.inf
@@ -55,11 +55,13 @@ class Endpoints:
         return endpoint.opens_at()
 
     def _can_afford_a_call(self) -> bool:
-        in_flight = self.model_calls_in_flight
-        is_affordable = self._budget.allows(in_flight)
-        if not (is_affordable or in_flight):
-            self._control.halt(self._budget.stop())
-        return is_affordable
+        return self._budget.allows(self.model_calls_in_flight)
+
+    def stop_for_budget(self, wanted: Endpoint) -> Stop | None:
+        """For when a call waits. Calls in flight may turn out cheap enough to leave room for it."""
+        if not wanted.is_model or self._budget.limit == math.inf or self.model_calls_in_flight:
+            return None
+        return None if self._can_afford_a_call() else self._budget.stop()
 
     def grant(self, now: float, probed_by_new_rows: Endpoint | None) -> float:
         """Give permits to the rows that wait for them. Returns when more may be given."""
@@ -68,6 +70,8 @@ class Endpoints:
             while endpoint.requests and not (endpoint is probed_by_new_rows and endpoint.outage):
                 if (opens := self.opens_at(endpoint)) > now:
                     soonest = min(soonest, opens)
+                    if stop := self.stop_for_budget(endpoint):
+                        self._control.halt(stop)
                     break
                 endpoint.grant_next(now)
             if endpoint.requests and endpoint.outage:

@@ -5,14 +5,14 @@ import math
 from ..errors import Failure
 from ..job.settings import RetrySettings
 from ..policy.decide import Health
-from ..policy.stop import Stop
-from .control import RunStopped, Waiter
+from .control import Waiter
 from .endpoint import Endpoint
 from .pacer import Permit
 from .silence import Blame
 
 # A row that keeps meeting outages may be their cause, so only this many of its calls are put down to one.
 MOST_OUTAGE_CALLS = 3
+_HEALTH = {Blame.ROW: Health.UP, Blame.NOT_KNOWN_YET: Health.SILENT, Blame.ENDPOINT: Health.SILENT_TOO_LONG}
 
 
 class OutageCheck:
@@ -25,6 +25,8 @@ class OutageCheck:
         self._outage_calls = self._probes = 0
         # An answer to a call that began after this time shows that the row's failure is its own.
         self._failing_since = math.inf
+        # It has answered others while this row waited to probe, so what fails now is the row's own.
+        self._endpoint_is_back = False
         # What the endpoint's silence said of the latest failure, if it came to that.
         self._blame: Blame | None = None
 
@@ -60,25 +62,24 @@ class OutageCheck:
 
     def health_by_silence(self, retry: RetrySettings, *, can_wait: bool) -> Health:
         """For an error that the breaker has not put down to an outage."""
+        if self._endpoint_is_back:
+            return Health.UP
         if self._silence.answered_at < self._failing_since:
             now = self._waiter.control.now()
             self._blame = self._silence.blame(self._failure, retry, now) if can_wait else Blame.ROW
-        elif self._probes and self._failing_since > -math.inf:
+        elif self._probes:
             # The endpoint has come back since this probe began, so the probe may have just missed that.
             self._blame = Blame.NOT_KNOWN_YET
         else:
             return Health.UP
-        return Health.UP if self._blame is Blame.ROW else Health.SILENT
+        return _HEALTH[self._blame]
 
     async def wait_to_probe(self) -> None:
         """While the breaker is open, the wait is the one for a permit. Raises RunStopped."""
         if self._blame is None:
             return
-        if self._blame is Blame.ENDPOINT:
-            self._waiter.control.halt(Stop.for_outage(self._silence.give_up, self._failure))
-            raise RunStopped
         await self._waiter.sleep(self._silence.pause(self._probes))
         self._probes += 1
-        # If the endpoint is back, the next failure is the row's own. If not, it needs a later answer still.
-        is_back = self._silence.answered_at >= self._failing_since
-        self._failing_since = -math.inf if is_back else math.inf
+        self._endpoint_is_back = self._silence.answered_at >= self._failing_since
+        # If it is not, only an answer that is later than the probe will tell.
+        self._failing_since = math.inf

@@ -59,6 +59,8 @@ class Health(enum.Enum):
     DOWN = enum.auto()
     # It has answered nobody since, and too few rows are left to tell whether it is down.
     SILENT = enum.auto()
+    # It has been silent for as long as the job waits for it.
+    SILENT_TOO_LONG = enum.auto()
 
 
 class Tries(NamedTuple):
@@ -101,6 +103,8 @@ def decide(
         return Retry(wait)
     if health is Health.SILENT:
         return WaitForEndpoint()
+    if health is Health.SILENT_TOO_LONG:
+        return Stop.for_outage(now - tries.started, failure)
     return give_up(failure, rule, is_fallback=is_fallback)
 
 

@@ -30,6 +30,8 @@ _SHAPES = [
 SHORTEST_KEY = 4
 MESSAGE_LIMIT = 2_000
 TRACEBACK_LIMIT = 20_000
+# Of a huge text, only this much is searched for keys. It is far more than is kept.
+SEARCHED = 500_000
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -84,10 +86,10 @@ class Redactor:
         return text.encode(errors="backslashreplace").decode()
 
     def clean(self, failure: Failure) -> Failure:
-        # Cut afterwards, or half a key could stay.
-        failure.message = self.text(failure.message)
+        # The last cut comes afterwards, or half a key could stay.
+        failure.message = self.text(failure.message[:SEARCHED])
         if len(failure.message) > MESSAGE_LIMIT:
             failure.message = failure.message[:MESSAGE_LIMIT] + "..."
         if failure.traceback:
-            failure.traceback = self.text(failure.traceback)[-TRACEBACK_LIMIT:]
+            failure.traceback = self.text(failure.traceback[-SEARCHED:])[-TRACEBACK_LIMIT:]
         return failure

@@ -40,7 +40,7 @@ class Place(NamedTuple):
     rules: Rules
     role: Role = Role.REQUIRED
     # Its name as a fallback; None for a step's main way.
-    fallback: str | None = None
+    fallback_name: str | None = None
     # The named steps before it; None outside `steps`.
     earlier: Sequence[str] | None = None
     # The tool that it runs, or is a fallback of.

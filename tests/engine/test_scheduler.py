@@ -122,6 +122,14 @@ def test_rpm_spaces_the_rows_of_a_function_and_of_a_sequence_alike(in_steps):
     assert len(gaps) == 9 and all(2 <= gap < 2.1 for gap in gaps)
 
 
+def test_rpm_spaces_a_sequence_of_functions_whose_fallback_is_a_model(server):
+    service = Service(seconds=0.1)
+    run(
+        {"steps": [{"name": "only", "python": service.call}]}, 3, limits={"rpm": 30}, fallback=[server.task()]
+    )
+    assert [int(now) for _, now in service.calls] == [0, 2, 4]
+
+
 def test_a_sequences_timeout_does_not_count_its_steps_waits():
     calls = Counter()
 

@@ -233,6 +233,13 @@ def test_a_budget_holds(project, provider):
     )
 
 
+def test_replies_that_have_used_up_the_budget_are_all_judged(project, provider):
+    set_up(project, provider, count=400, limits={"max_cost": 0.004, "concurrency": 1})
+    batch = batchrun.run("job.yaml")
+    assert (batch.stop_reason, batch.summary["submitted"]) == ("max_cost", 0)
+    assert batch.counts["succeeded"] == len(provider.calls) + provider.submitted.total()
+
+
 @pytest.mark.parametrize(
     "task", [{"stream": True}, {"reflect": True}, {"model": "ollama/m", "base_url": None}]
 )

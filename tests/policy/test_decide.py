@@ -34,6 +34,8 @@ def decision(kind, attempts=1, health=Health.UP, then=None, **options):
         ("Server", 2, Health.SILENT, Retry(1.0)),
         ("Server", 3, Health.UP, FallBack()),
         ("Server", 3, Health.SILENT, WaitForEndpoint()),
+        ("Server", 2, Health.SILENT_TOO_LONG, Retry(1.0)),
+        ("Server", 3, Health.SILENT_TOO_LONG, Stop.for_outage(1.0, Failure("Server", "no luck"))),
         ("Server", 1, Health.DOWN, WaitForEndpoint()),
         ("Invalid", 2, Health.UP, Retry(0.0)),
         ("Invalid", 3, Health.UP, FallBack()),

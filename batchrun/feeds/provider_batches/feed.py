@@ -17,9 +17,9 @@ from ...policy.suggestions import suggestion
 from ...tasks.prompt.task import PromptTask
 from ..feed import Feed
 from .files import scratch_file
-from .parts import Parts
 from .provider import Provider
 from .requests import write_requests
+from .run_state import RunState
 
 # Nothing is submitted until the task has given this many good results in live calls.
 PROOF = 3
@@ -31,18 +31,18 @@ FRUITLESS_LIMIT = 5
 class ProviderBatchFeed(Feed):
     brings_replies = True
 
-    def __init__(self, queue: Queue, parts: Parts, task: PromptTask | None, *, waits: bool) -> None:
+    def __init__(self, queue: Queue, run: RunState, task: PromptTask | None, *, waits: bool) -> None:
         """`waits` says that the run goes on until the provider has finished."""
-        super().__init__(queue, parts.control)
-        db, batch = parts.db, parts.batch
+        super().__init__(queue, run.control)
+        db, batch = run.db, run.batch
         addresses = {submission.address for submission in submissions.open_submissions(db, batch)}
         if not task or addresses - {str(task.model.transport.url)}:
             raise UsageError(
                 "Rows of this batch were submitted to another provider's batch API. Put the task back "
                 "to collect them, or start again with --redo."
             )
-        self._parts, self._task, self._waits, self._waiter = parts, task, waits, Waiter(parts.control)
-        self._provider = Provider(parts, task.model, self._take_back)
+        self._run, self._task, self._waits, self._waiter = run, task, waits, Waiter(run.control)
+        self._provider = Provider(run, task.model, self._take_back)
         submitted = submissions.rows_out(db, batch)
         self._unsent = deque(row for row in queue.hand_over() if row not in submitted)
         self.size = len(self._unsent) + len(submitted)
@@ -50,7 +50,7 @@ class ProviderBatchFeed(Feed):
         self._repeats: list[int] = []
         self._made_ready = 0
         self._make_ready([row for row, has_reply in submitted.items() if has_reply])
-        parts.budget.spent += submissions.standing(db, batch).estimate_usd
+        run.budget.spent += submissions.standing(db, batch).estimate_usd
 
     @property
     def has_probe(self) -> bool:
@@ -58,12 +58,12 @@ class ProviderBatchFeed(Feed):
         return False
 
     def reply_for(self, queued: QueuedItem) -> BatchReply | None:
-        return submissions.reply_for(self._parts.db, queued.work_id)
+        return submissions.reply_for(self._run.db, queued.work_id)
 
     def reply_used(self, queued: QueuedItem, reply: BatchReply) -> None:
         """What the reply really cost takes the place of its estimate."""
-        self._parts.budget.spent -= reply.estimate_usd
-        self._parts.journal.batch_reply_used(queued.work_id)
+        self._run.budget.spent -= reply.estimate_usd
+        self._run.journal.batch_reply_used(queued.work_id)
 
     def stop_for_failures(self, stop: Stop) -> None:
         """Replies that have been paid for are still judged. `run` stops once they have been."""
@@ -87,7 +87,7 @@ class ProviderBatchFeed(Feed):
             try:
                 await self._poll()
             except Failure as failure:
-                self._meet(self._parts.redactor.clean(failure), self._control.now() - answered_at)
+                self._after_failed_poll(self._run.redactor.clean(failure), self._control.now() - answered_at)
             else:
                 answered_at = self._control.now()
                 has_work = provider.open or self._unsent or self._repeats
@@ -95,10 +95,10 @@ class ProviderBatchFeed(Feed):
                     return
             await self._waiter.sleep(backoff(0.5, 1.5, polls, LONGEST_PAUSE))
 
-    def _meet(self, failure: Failure, silent_for: float) -> None:
+    def _after_failed_poll(self, failure: Failure, silent_for: float) -> None:
         is_transient = failure.type in TRANSIENT_TYPES
-        if is_transient and silent_for < self._parts.job.settings.breaker.give_up:
-            self._parts.note("try again", failure)
+        if is_transient and silent_for < self._run.job.settings.breaker.give_up:
+            self._run.note("try again", failure)
             return
         advice = "Check that the server is up." if is_transient else suggestion(failure.type)
         if any(not submission.remote_id for submission in self._provider.open):
@@ -115,7 +115,7 @@ class ProviderBatchFeed(Feed):
             raise failure
         self._unsent.extend(self._repeats)
         self._repeats.clear()
-        if self._parts.job.settings.task.via != "batch":
+        if self._run.job.settings.task.via != "batch":
             self._make_ready(self._take_unsent(len(self._unsent)))
         await self._until_ready_rows_end()
         if provider.fruitless >= FRUITLESS_LIMIT:
@@ -141,7 +141,7 @@ class ProviderBatchFeed(Feed):
 
     async def _until_ready_rows_end(self) -> None:
         """And are on record. Raises RunStopped."""
-        tally = self._parts.tally
+        tally = self._run.tally
         while tally.finished + tally.left_pending < self._made_ready or self._control.stop:
             await self._waiter.sleep(0.02)
         if stop := tally.reason_to_stop():
@@ -150,21 +150,20 @@ class ProviderBatchFeed(Feed):
         await self._control.committed()
 
     async def _prove_task(self) -> None:
-        parts, tried = self._parts, 0
-        most = max(parts.job.settings.stop.min_items or FEWEST_ITEMS, 2 * PROOF)
+        run, tried = self._run, 0
+        most = max(run.job.settings.stop.min_items or FEWEST_ITEMS, 2 * PROOF)
         while (
-            self._unsent
-            and (good := submissions.proven(parts.db, parts.batch, parts.journal.version)[0]) < PROOF
+            self._unsent and (good := submissions.proven(run.db, run.batch, run.journal.version)[0]) < PROOF
         ):
             if tried >= most:
                 message = f"{good} of {tried} live calls gave a result, so nothing was submitted."
                 self._control.halt(Stop(StopReason.FAILURE_RATE, message))
                 raise RunStopped
-            skipped = parts.tally.counts["skipped"]
+            skipped = run.tally.counts["skipped"]
             self._make_ready(rows := self._take_unsent(PROOF - good))
             await self._until_ready_rows_end()
             # A skipped row, such as one with a blank prompt, says nothing about the task.
-            tried += len(rows) - (parts.tally.counts["skipped"] - skipped)
+            tried += len(rows) - (run.tally.counts["skipped"] - skipped)
 
     async def _submit(self) -> bool:
         """Returns whether another submission may follow at once."""
@@ -172,7 +171,7 @@ class ProviderBatchFeed(Feed):
         rows = list(itertools.islice(self._unsent, provider.limit.rows or provider.api.most_requests))
         with scratch_file() as file:
             entries, local, repeats = await write_requests(
-                file, rows, token, self._parts, self._task, provider.api
+                file, rows, token, self._run, self._task, provider.api
             )
             if local or repeats:
                 self._unsent = deque(row for row in self._unsent if row not in local and row not in repeats)
@@ -181,7 +180,7 @@ class ProviderBatchFeed(Feed):
                 await self._control.committed()
                 self._make_ready(sorted(local))
             elif not (entries or provider.open):
-                self._control.halt(self._parts.budget.stop())
+                self._control.halt(self._run.budget.stop())
             if entries:
                 await provider.submit(file, token, entries, lambda: self._take_unsent(len(entries)))
         return bool(entries or local or repeats)

@@ -13,7 +13,7 @@ from ...limits.control import RunStopped
 from ...models.batch_apis import QueueFull, Remote, batch_api
 from ...models.model import Model
 from .files import for_upload, lines_of, scratch_file
-from .parts import Parts
+from .run_state import RunState
 from .size_limit import SubmissionLimit
 
 # A request from a process that has just died may still be on its way.
@@ -23,12 +23,12 @@ RESULTS_KEPT = 29 * 86_400.0
 
 
 class Provider:
-    def __init__(self, parts: Parts, model: Model, on_closed: Callable[[dict[int, bool]], None]) -> None:
+    def __init__(self, run: RunState, model: Model, on_closed: Callable[[dict[int, bool]], None]) -> None:
         """`on_closed` gets the rows of each submission that is over, each with whether it has a reply."""
-        self._parts, self._db, self._batch, self._on_closed = parts, parts.db, parts.batch, on_closed
+        self._run, self._db, self._batch, self._on_closed = run, run.db, run.batch, on_closed
         self.api, self._address = batch_api(model), str(model.transport.url)
-        self.limit = SubmissionLimit(parts.db, parts.batch, self._address, model.deployment.model)
-        self.open = submissions.open_submissions(parts.db, parts.batch)
+        self.limit = SubmissionLimit(run.db, run.batch, self._address, model.deployment.model)
+        self.open = submissions.open_submissions(run.db, run.batch)
         # How many submissions in a row have brought no reply.
         self.fruitless = 0
         # Where only the end of one of the provider's batches will tell whether a submission arrived, its id.
@@ -42,16 +42,16 @@ class Provider:
         self, file: IO[bytes], token: str, entries: Sequence[Entry], on_intent: Callable[[], object]
     ) -> None:
         """`on_intent` is called once the rows are on record as submitted."""
-        parts = self._parts
+        run = self._run
         prepared = await self.api.prepare(for_upload(file), token)
         submissions.note_files(self._db, self._address, token, prepared.files)
-        if parts.control.stop:
+        if run.control.stop:
             raise RunStopped
         submission = Submission(token, self._address, len(entries), time.time())
-        submissions.intend(self._db, submission, parts.journal.version, entries)
+        submissions.intend(self._db, submission, run.journal.version, entries)
         on_intent()
         self.open.append(submission)
-        parts.budget.spent += sum(entry.estimate_usd for entry in entries)
+        run.budget.spent += sum(entry.estimate_usd for entry in entries)
         try:
             remote = await self.api.create(prepared)
         except Failure as failure:
@@ -66,7 +66,7 @@ class Provider:
     def _adopt(self, submission: Submission, remote: Remote, how: str) -> Submission:
         known = submissions.confirm(self._db, submission, remote.id)
         self.open[self.open.index(submission)] = known
-        self._parts.note(f"{how} {remote.id}")
+        self._run.note(f"{how} {remote.id}")
         return known
 
     async def follow(self) -> Failure | None:
@@ -106,9 +106,9 @@ class Provider:
             if may_be_it and not remote.has_ended:
                 is_undecided, self.awaited_id = True, remote.id
         if is_undecided:
-            self._parts.note(f"cannot tell yet whether {submission.size:,} rows arrived; they wait")
+            self._run.note(f"cannot tell yet whether {submission.size:,} rows arrived; they wait")
         else:
-            self._parts.note(f"a submission of {submission.size:,} rows never arrived")
+            self._run.note(f"a submission of {submission.size:,} rows never arrived")
             self._close(submission)
         return None
 
@@ -123,7 +123,7 @@ class Provider:
             await self.api.download(remote, file)
             submissions.note_files(self._db, self._address, submission.token, remote.files)
             replies = self._close(submission, file)
-        self._parts.note(f"{remote.id} ended with {replies:,} of {submission.size:,} replies", remote.failure)
+        self._run.note(f"{remote.id} ended with {replies:,} of {submission.size:,} replies", remote.failure)
         if isinstance(remote.failure, QueueFull) and self.limit.lower(submission, remote.failure):
             return None
         if not remote.failure:
@@ -139,7 +139,7 @@ class Provider:
                 await self.api.delete(path)
             except Failure as failure:
                 if failure.status != 404:
-                    self._parts.note(f"could not delete {path}", failure)
+                    self._run.note(f"could not delete {path}", failure)
                 if failure.type in TRANSIENT_TYPES:
                     return
             submissions.forget_file(self._db, self._address, path)
@@ -149,7 +149,7 @@ class Provider:
         db, batch = self._db, self._batch
         before = submissions.standing(db, batch).estimate_usd
         rows = submissions.close(db, batch, submission.token, self._replies(results) if results else ())
-        self._parts.budget.spent -= before - submissions.standing(db, batch).estimate_usd
+        self._run.budget.spent -= before - submissions.standing(db, batch).estimate_usd
         self.open.remove(submission)
         self._on_closed(rows)
         return sum(1 for has_reply in rows.values() if has_reply)

@@ -16,7 +16,7 @@ from ...models.forms import Form
 from ...models.prices import BATCH_RATE, Usage
 from ...tasks.prompt.replies import Question, request_digest
 from ...tasks.prompt.task import PromptTask
-from .parts import Parts
+from .run_state import RunState
 
 
 class Written(NamedTuple):
@@ -28,14 +28,14 @@ class Written(NamedTuple):
 
 
 async def write_requests(
-    file: IO[bytes], rows: Iterable[int], token: str, parts: Parts, task: PromptTask, api: BatchApi
+    file: IO[bytes], rows: Iterable[int], token: str, run: RunState, task: PromptTask, api: BatchApi
 ) -> Written:
     """For as many of the rows as the provider and the budget allow."""
-    db, batch, replies, params = parts.db, parts.batch, parts.replies, parts.job.settings.task.params or {}
-    _recall_form(parts, task)
-    _, dearest, longest = submissions.proven(db, batch, parts.journal.version)
+    db, batch, replies, params = run.db, run.batch, run.replies, run.job.settings.task.params or {}
+    _recall_form(run, task)
+    _, dearest, longest = submissions.proven(db, batch, run.journal.version)
     longest = min([2 * longest, *(params[name] for name in params.keys() & TOKEN_CAPS)])
-    (opening, between, closing), money_left = api.framing, parts.budget.limit - parts.budget.spent
+    (opening, between, closing), money_left = api.framing, run.budget.limit - run.budget.spent
     written, requests_out = Written([], set(), set()), submissions.requests_out(db, batch)
     for row in rows:
         work_id, key, text = outcomes.input_at(db, batch, row)
@@ -46,7 +46,7 @@ async def write_requests(
             written.local.add(row)
             continue
         request = request_digest(replies.scope, task, body)
-        if _has_reply(parts, task, Asker(key, "task", row, work_id), text):
+        if _has_reply(run, task, Asker(key, "task", row, work_id), text):
             written.local.add(row)
             continue
         if replies.dedupes and request in requests_out:
@@ -67,9 +67,9 @@ async def write_requests(
     return written
 
 
-def _recall_form(parts: Parts, task: PromptTask) -> None:
+def _recall_form(run: RunState, task: PromptTask) -> None:
     """Live calls learn what form the server takes, and a later run may make none before it submits."""
-    model, place = task.model, (parts.db, str(task.model.transport.url), parts.journal.version)
+    model, place = task.model, (run.db, str(task.model.transport.url), run.journal.version)
     if model.form != Form():
         submissions.set_request_form(*place, jsontext.as_text(model.form[:2]))
     elif stored := submissions.request_form(*place):
@@ -77,10 +77,10 @@ def _recall_form(parts: Parts, task: PromptTask) -> None:
         model.form = Form(max(min(format, len(model.wire.formats) - 1), 0), frozenset(left_out))
 
 
-def _has_reply(parts: Parts, task: PromptTask, asker: Asker, row_json: str) -> bool:
-    replies = parts.replies
+def _has_reply(run: RunState, task: PromptTask, asker: Asker, row_json: str) -> bool:
+    replies = run.replies
     if replies.is_empty or not (stored := replies.look_up(Question(task), asker, row_json).stored):
         return False
     if not replies.dedupes:
-        parts.journal.reuse_call(stored.id, asker)
+        run.journal.reuse_call(stored.id, asker)
     return True

@@ -21,7 +21,7 @@ from .conversation import Agent, Conversation
 class AgentWorkflow(Workflow):
     def __init__(self, settings: TaskSettings, place: Place, planner: Planner) -> None:
         super().__init__(settings, place, planner)
-        inner = place._replace(fallback=None)
+        inner = place._replace(fallback_name=None)
         protocol = find_deployment(settings, place.where).protocol
         turn = dataclasses.replace(settings, tools=(), reflect=None, protocol=protocol)
         self._turns, self._reviews = planner.inner_step("turn", turn, inner), None

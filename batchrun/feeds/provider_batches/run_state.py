@@ -27,7 +27,7 @@ class Tallied(Protocol):
     def reason_to_stop(self) -> Stop | None: ...
 
 
-class Parts(NamedTuple):
+class RunState(NamedTuple):
     db: Checkpoint
     batch: StoredBatch
     job: Job

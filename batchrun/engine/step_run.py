@@ -1,0 +1,97 @@
+"""One step of one row, while it runs."""
+
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from ..checkpoint.calls import Asker
+from ..checkpoint.keys import step_idempotency_key
+from ..limits.pacer import Permit
+from ..tasks.call import Call
+from ..tasks.prompt.replies import Lookup, Question
+from ..tasks.steps import Route, Step
+from .item import Item
+
+# A row that was in flight when this many runs died runs in a child process, whose death is then its own.
+DEATHS_BEFORE_ISOLATION = 2
+
+T = TypeVar("T")
+
+
+class StepRun:
+    """One step, for one row. A task sees this as `call.step`."""
+
+    name = "task"
+    arguments: Any = None
+    outputs: dict[str, Any] | None = None
+    # The workflow's call that it is part of; None for the job's own task.
+    within: Call | None = None
+    # The attempts at its main way.
+    attempts = 0
+    has_tried_fallbacks_in_outage = False
+    # The idempotency key of the action that it has begun, or is asked to confirm.
+    action_key: str | None = None
+    # What the scheduler hands to a row that it starts: a permit for the first call, or a stored reply.
+    permit: Permit | None = None
+    lookup: Lookup | None = None
+
+    def __init__(self, item: Item, step: Step) -> None:
+        self.item, self.step = item, step
+        self.key, self.input = item.key, item.queued.input
+        self.isolated = item.queued.deaths >= DEATHS_BEFORE_ISOLATION
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.action_key or step_idempotency_key(self.item.idempotency_key, self.name)
+
+    @property
+    def broken_streams(self) -> set[object]:
+        return self.item.broken_streams
+
+    async def serve(self, call: Call, request: Any) -> Any:
+        return await self.item.run.serve(call, request)
+
+    def timed(self, call: Call, work: Awaitable[T]) -> Awaitable[T]:
+        return self.item.run.deadlines.within(call, work, self.item, self.within)
+
+    def give_back_permit(self) -> None:
+        """For when no call follows at once."""
+        if self.permit and isinstance(self.step.main, Route):
+            self.step.main.endpoint.cancel(self.permit)
+            self.permit = None
+
+    @property
+    def waits_out_outage(self) -> bool:
+        """It does once nothing else is left to try, for it and for the steps around it."""
+        if self.step.fallbacks and not self.has_tried_fallbacks_in_outage:
+            return False
+        return self.step.main.place.is_required and (not self.within or step_of(self.within).waits_out_outage)
+
+    @property
+    def asker(self) -> Asker:
+        queued = self.item.queued
+        return Asker(queued.key, self.name, queued.row, queued.work_id)
+
+    def question(self, route: Route) -> Question:
+        assert route.prompt
+        return Question(route.prompt, self.outputs, self.arguments)
+
+    def look_up(self, route: Route) -> Lookup:
+        done = self.item.records if self.within else ()
+        return self.item.run.replies.look_up(self.question(route), self.asker, self.input, done)
+
+    def look_up_main(self) -> Lookup:
+        """The stored reply for its main way, if that is a prompt. It is kept for the first attempt."""
+        main = self.step.main
+        if not (self.lookup or self.item.run.replies.is_empty) and isinstance(main, Route) and main.prompt:
+            self.lookup = self.look_up(main)
+        return self.lookup or Lookup()
+
+
+def step_of(call: Call) -> StepRun:
+    assert isinstance(call.step, StepRun)
+    return call.step
+
+
+def calls_around(call: Call | None) -> list[Call]:
+    """This call, and those that it is a step of."""
+    return [call, *calls_around(step_of(call).within)] if call else []
