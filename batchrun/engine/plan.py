@@ -20,7 +20,7 @@ from ..models.providers import PROVIDERS
 from ..policy.rules import Rules
 from ..policy.secrets import Redactor
 from ..tasks.acceptance import Acceptance
-from ..tasks.plugin import Guarded
+from ..tasks.plugin import PluginTask
 from ..tasks.python import Check, PythonTask
 from ..tasks.steps import Place, Route, Step, Workflow
 from ..tasks.task import Role, Setup, Task
@@ -175,7 +175,7 @@ class Plan:
         if not issubclass(kind, Workflow):
             task = kind(settings, self.setup(place))
             return self._route(
-                Guarded(task) if isinstance(settings, PluginTaskSettings) else task, settings, place
+                PluginTask(task) if isinstance(settings, PluginTaskSettings) else task, settings, place
             )
         required, first_route = self.required_endpoints, len(self.routes)
         workflow: Workflow = kind(settings, place, self)

@@ -9,7 +9,7 @@ from .call import Call
 from .task import Task
 
 
-class Guarded(Task):
+class PluginTask(Task):
     def __init__(self, task: Task) -> None:
         self._task, self.templates, self.allowed_empty = task, task.templates, task.allowed_empty
         self.gives_text, self.concurrency = task.gives_text, task.concurrency
