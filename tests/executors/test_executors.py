@@ -315,7 +315,8 @@ def test_ray_ships_only_code_fills_the_cluster_and_survives_a_node(project, clus
         wait_until(lambda folder=folder: not os.path.exists(folder))
 
 
-def test_a_direct_connection_needs_both_passwords():
+def test_a_direct_connection_needs_both_passwords_and_no_stranger_holds_it_up(monkeypatch):
+    monkeypatch.setattr(direct, "CONNECTING_TIME", 60)
     received = []
 
     async def exchange(number, message):
@@ -336,7 +337,17 @@ def test_a_direct_connection_needs_both_passwords():
                 await call(address._replace(client_password=bytes(32)))
             with pytest.raises(PermissionError):
                 await call(address._replace(server_password=bytes(32)))
+            garbage_reader, garbage = await asyncio.open_connection(address.host, address.port)
+            idle_reader, idle = await asyncio.open_connection(address.host, address.port)
+            garbage.write(framed(b"7") + framed(b"a message with no password before it"))
+            assert await garbage_reader.read() == b""
             assert await call(address) == b"reply"
+            assert not idle_reader.at_eof()
+            monkeypatch.setattr(direct, "CONNECTING_TIME", 0)
+            late_reader, late = await asyncio.open_connection(address.host, address.port)
+            assert await late_reader.read() == b""
+            for writer in (garbage, idle, late):
+                writer.close()
 
     asyncio.run(main())
     assert received == [(7, b"call")]
