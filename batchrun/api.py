@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .batch import Batch, PathLike
 from .checkpoint import outcomes, staging, submissions
-from .checkpoint.batches import StoredBatch, find_batches
+from .checkpoint.batches import StoredBatch, find_batches, source_plugins
 from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
@@ -39,7 +39,7 @@ from .review.targets import Kept, check_target, earlier_inputs, inputs, job_file
 from .sinks.registry import sink_for
 from .sources.copies import STDIN, Data, storable_path
 from .sources.folder import find_file_set
-from .sources.registry import named_after
+from .sources.registry import named_after, refuse_lost_plugin
 from .tasks.prompt.replies import StoredReplies
 from .text import inert
 
@@ -81,9 +81,7 @@ def run(
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
     request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
     frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr]
-    return _work(
-        folder, plan, lambda db: (admission.from_input(db, plan, rows, request.choices), request), frame
-    )
+    return _work(folder, plan, lambda db: (_from_input(db, plan, rows, request.choices), request), frame)
 
 
 def resume(
@@ -177,7 +175,7 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
     """What `run` would find and how it would treat errors. Nothing is called or stored."""
     plan, rows, folder = _prepare(job, data, state, settings, choices)
     with open_checkpoint(folder.checkpoint) as db, db.transaction():
-        candidate = admission.from_input(db, plan, rows, choices, always_stage=True)
+        candidate = _from_input(db, plan, rows, choices, always_stage=True)
         if db.is_copy:
             earlier_work.store_replies(db, plan, candidate.today.version)
         counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today)
@@ -226,6 +224,13 @@ def _prepare(
         name = naming.name_unnamed(loaded, state_folder, choices, can_act=plan.can_act)
         plan.job = loaded.renamed(name)
     return plan, rows, JobFolder(state_folder / plan.job.name)
+
+
+def _from_input(
+    db: Checkpoint, plan: Plan, rows: Data, choices: Choices, *, always_stage: bool = False
+) -> admission.Candidate:
+    refuse_lost_plugin(rows, plan.job.settings.input, source_plugins(db))
+    return admission.from_input(db, plan, rows, choices, always_stage=always_stage)
 
 
 def _one_or_many(chosen: Any) -> tuple[str, ...]:

@@ -43,6 +43,8 @@ class JobLocked(Exception):
 class WriteError(Exception):
     """The checkpoint or a result file could not be written."""
 
+    remedy = "Make room or fix the permissions"
+
 
 class Interrupted(KeyboardInterrupt):
     """A signal ended the run. `batch` holds what was finished, if a batch had been started."""

@@ -1,6 +1,8 @@
 """Hand a stored batch's results to a sink."""
 
+import codecs
 import functools
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -8,8 +10,10 @@ from typing import TextIO
 from .checkpoint import outcomes
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint
+from .errors import UsageError
 from .sinks.registry import SINKS, sink_for
 from .sinks.results import Columns, Result, Results
+from .sinks.sink import TextSink
 from .text import plural
 
 
@@ -43,10 +47,26 @@ def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None
 
 def export(file: TextIO, format: str, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> int:
     """To a stream, which gets no byte-order mark. Returns how many cells were escaped."""
+    if format not in SINKS:
+        raise UsageError(f"--format cannot be {format!r}. {SINKS.hint(format)}")
     results = StoredResults(db, batch, status)
     with db.transaction():
-        file.writelines(SINKS.load(format)().text(results))
+        file.writelines(_text(format, results))
     return results.escaped
+
+
+def _text(format: str, results: Results) -> Iterator[str]:
+    if isinstance(sink := sink_for(Path(f"results.{format}")), TextSink):
+        yield from sink.text(results)
+        return
+    with tempfile.TemporaryFile() as written:
+        sink.write(written, results)
+        written.seek(0)
+        try:
+            # In large pieces, so that nothing of a binary format gets out.
+            yield from codecs.iterdecode(iter(lambda: written.read(1 << 20), b""), "utf-8")
+        except UnicodeDecodeError:
+            raise UsageError(f"--format {format} is not text. Use -o results.{format}.") from None
 
 
 def escape_notes(count: int) -> list[str]:

@@ -26,6 +26,8 @@ class Layout:
     notes: list[str] = field(default_factory=list)
     # Its rows are as today's readers give them. Those of format 1 misread some files.
     is_checked: bool = False
+    # The plug-in that has read it, if one has.
+    plugin: str | None = None
 
     @property
     def has_text_cells(self) -> bool:

@@ -5,10 +5,14 @@ import pkgutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .errors import UsageError
+from .errors import UsageError, nearest
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+    from .plugin_guard import Convert
+
+INSTALL_HINT = "If a plug-in provides it, install that package beside batchrun."
 
 
 class Registry:
@@ -17,31 +21,41 @@ class Registry:
     Each is imported only when it is used. A package cannot replace one of batchrun's own.
     """
 
-    def __init__(self, group: str, built_in: Mapping[str, str]) -> None:
-        """`built_in` gives each name's place, as `module:attribute`."""
-        self.group, self.built_in = group, built_in
+    def __init__(
+        self, group: str, built_in: Mapping[str, str], *interfaces: str, convert: "Convert | None" = None
+    ) -> None:
+        """Classes are given as `module:attribute`. A plug-in must subclass one of `interfaces`."""
+        self.group, self.built_in, self._interfaces, self._convert = group, built_in, interfaces, convert
 
     def __contains__(self, name: object) -> bool:
-        return name in self.built_in or name in self._installed
+        return name in self.built_in or name in self.installed
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.built_in, *self._installed]))
+        return list(dict.fromkeys([*self.built_in, *self.installed]))
+
+    def hint(self, name: str) -> str:
+        """The end of the error for a name that it does not have."""
+        return f"{nearest(name, self.names())} {INSTALL_HINT}"
 
     def load(self, name: str) -> Any:
         if name in self.built_in:
             return pkgutil.resolve_name(self.built_in[name])
-        entry = self._installed[name]
-        try:
-            return entry.load()
-        except Exception as error:
-            raise UsageError(
-                f"The plug-in {name!r} ({entry.value}) cannot be loaded: {type(error).__name__}: {error}. "
-                "Install its package again, or remove it."
-            ) from None
+        from .plugin_guard import Guard
+
+        entry, *others = self.installed[name].values()
+        if others:
+            places = " and ".join(sorted(self.installed[name]))
+            raise UsageError(f"Two plug-ins are called {name!r}: {places}. Remove one of their packages.")
+        guard = Guard(name, entry.value, self._convert)
+        return guard.subclass(guard.load(entry), *map(pkgutil.resolve_name, self._interfaces))
 
     @functools.cached_property
-    def _installed(self) -> dict[str, "EntryPoint"]:
+    def installed(self) -> dict[str, dict[str, "EntryPoint"]]:
+        """By name, and then by class."""
         # Reading every package's metadata is slow, so that waits until a name is none of batchrun's own.
         from importlib.metadata import entry_points
 
-        return {entry.name: entry for entry in entry_points(group=self.group)}
+        found: dict[str, dict[str, EntryPoint]] = {}
+        for entry in entry_points(group=self.group):
+            found.setdefault(entry.name, {})[entry.value] = entry
+        return found

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .checkpoint.batches import find_batches
+from .checkpoint.batches import find_batches, source_plugins
 from .checkpoint.database import open_checkpoint
 from .checkpoint.folder import JobFolder
 from .checkpoint.history import History
@@ -28,6 +28,7 @@ from .policy.classify import classify_reply
 from .review.story import Story, story_of
 from .review.summary import Summary
 from .sources.copies import Data
+from .sources.registry import refuse_lost_plugin
 from .tasks.call import Call
 from .tasks.steps import Route
 from .tasks.task import Task
@@ -106,6 +107,7 @@ def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mappin
         open_checkpoint(Path(scratch, "checkpoint.db"), write=True) as db,
         open_checkpoint(real.checkpoint) as earlier,
     ):
+        refuse_lost_plugin(data, plan.job.settings.input, source_plugins(earlier))
         candidate = from_input(db, plan, data, request.choices)
         folder = JobFolder(Path(scratch))
         with run_batch(folder, db, plan, candidate, request, Listener(), earlier) as ending:

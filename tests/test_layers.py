@@ -33,6 +33,7 @@ LAYERS = [
     "policy",
     "job",
     "plugins",
+    "plugin_guard",
     "layout",
     "marks",
     "text",

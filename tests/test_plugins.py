@@ -91,6 +91,9 @@ def test_a_source_a_sink_and_an_executor(project):
     project.job(input={"path": "in.toml"}, executor="gentle")
     project.run("-o", "out.html")
     assert "<tr><td>&lt;1&gt;</td><td>19</td>" in Path("out.html").read_text()
+    assert project.cli("export", "--format", "html").stdout == Path("out.html").read_text()
+    refused = project.cli("export", "--format", "xlsx", code=2)
+    assert "Use -o results.xlsx" in refused.stderr and not refused.stdout
 
 
 def test_a_protocol(project):

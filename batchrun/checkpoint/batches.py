@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,10 @@ def find_batches(db: Checkpoint, **equal: Any) -> list[StoredBatch]:
     for row in rows:
         row.update(layout=Layout(**jsontext.loads(row["layout"])), fields=jsontext.loads(row["fields"]))
     return [StoredBatch(**row) for row in rows]
+
+
+def source_plugins(db: Checkpoint) -> Iterator[str | None]:
+    yield from (batch.layout.plugin for batch in find_batches(db))
 
 
 def update_batch(db: Checkpoint, batch: StoredBatch, **values: Any) -> StoredBatch:

@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..job import command_line
 from ..job.load import Job, load_job
 from ..job.resolve import every_task
+from ..job.settings import PluginTaskSettings
 from ..models.providers import variables_read
 from ..review.targets import Kept, check_target, inputs, job_files
 from . import options
@@ -76,8 +77,10 @@ def crontab_line(
             "settings into the job file."
         )
     advice = ["Add that line with `crontab -e`."]
-    models = [task for task in every_task(job.settings.task, job.fallbacks) if task.model]
-    if not env_file and (keys := sorted({name for task in models for name in variables_read(task)})):
+    tasks = list(every_task(job.settings.task, job.fallbacks))
+    needed = {name for task in tasks if task.model for name in variables_read(task)}
+    needed.update(*(task.variables for task in tasks if isinstance(task, PluginTaskSettings)))
+    if not env_file and (keys := sorted(needed)):
         advice.append(
             f"cron will not have {', '.join(keys)}. Put NAME=value in a file, and add --env-file FILE."
         )

@@ -163,7 +163,7 @@ def write_results(
     help="A .csv, .tsv, .jsonl, .xlsx or .parquet file. Default: stdout.",
 )
 @click.option(
-    "--format", type=click.Choice(["csv", "tsv", "jsonl"]), help="For stdout. Default: like the input."
+    "--format", metavar="NAME", help="For stdout: csv, tsv, jsonl or a plug-in's. Default: like the input."
 )
 @click.option("--status", type=click.Choice(STATUSES), help="Only items with this status.")
 @options.exact
@@ -178,11 +178,12 @@ def export(
     """
     from ..exports import escape_notes, export_to
     from ..review.targets import check_target, stored_files
-    from ..sinks.registry import SINKS, sink_for
+    from ..sinks.registry import SINKS
 
+    extension = Path(output).suffix.lower().removeprefix(".")
     if output == "-":
         escaped = write_results(sys.stdout, batch, state, format, status, exact)
-    elif format and type(sink_for(Path(output))) is not SINKS.load(format):
+    elif format and SINKS.built_in.get(format, format) != SINKS.built_in.get(extension, extension):
         raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
     else:
         with _opened(batch, state, exact) as (_, db, stored):

@@ -17,7 +17,6 @@ from ..errors import Interrupted, JobLocked, UsageError, WriteError
 from ..streams import guard_streams, outlet
 
 _EXIT_CODES = {UsageError: 2, WriteError: 3, JobLocked: 75}
-_WRITE_REMEDY = " Make room or fix the permissions, and run it again."
 
 
 class Commands(click.Group):
@@ -30,7 +29,7 @@ class Commands(click.Group):
         try:
             code = super().invoke(ctx) or 0
         except (UsageError, WriteError, JobLocked) as error:
-            remedy = _WRITE_REMEDY if isinstance(error, WriteError) else ""
+            remedy = f" {error.remedy}, and run it again." if isinstance(error, WriteError) else ""
             say([f"Error: {error}{remedy}"], sys.stderr)
             code = _EXIT_CODES[type(error)]
         except KeyboardInterrupt as interrupt:

@@ -52,6 +52,7 @@ class Plan:
         self._endpoint_plan.check_budget()
         # It is made after the job's code has been imported, as that may have put keys in the environment.
         names = [provider.key_variable for provider in PROVIDERS.values()] + [t.api_key_env for t in tasks]
+        names += [name for task in tasks if isinstance(task, PluginTaskSettings) for name in task.variables]
         self.redactor = Redactor(os.environ, set(filter(None, names)))
         for route in self.routes:
             if route.endpoint.is_model:

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import inspect
 from pathlib import Path
 
-from ..errors import UsageError, nearest
+from ..errors import UsageError
 from ..job.settings import Code
 from ..plugins import Registry
 from .blocking import BlockingWatch
 from .executor import Executor
+from .plugin import PluginExecutor
 
 EXECUTORS = Registry(
     "batchrun.executors",
@@ -18,6 +18,7 @@ EXECUTORS = Registry(
         "process": "batchrun.executors.processes:ProcessExecutor",
         "ray": "batchrun.executors.ray.cluster:RayExecutor",
     },
+    "batchrun.executors.executor:Executor",
 )
 PYTHON_CONCURRENCY = Executor.concurrency
 
@@ -27,14 +28,10 @@ class Executors:
 
     def __init__(self, folder: Path, name: str) -> None:
         if name not in EXECUTORS:
-            raise UsageError(f"executor cannot be {name!r}. {nearest(name, EXECUTORS.names())}")
-        kind = EXECUTORS.load(name)
-        if not (isinstance(kind, type) and issubclass(kind, Executor)) or inspect.isabstract(kind):
-            raise UsageError(
-                f"The plug-in {name!r} is {kind!r}, which is no subclass of Executor with a `run` method. "
-                "Correct its entry point, or choose another executor."
-            )
-        self.chosen: Executor = kind()
+            raise UsageError(f"executor cannot be {name!r}. {EXECUTORS.hint(name)}")
+        self.chosen: Executor = EXECUTORS.load(name)()
+        if name not in EXECUTORS.built_in:
+            self.chosen = PluginExecutor(self.chosen)
         self.always_isolates = self.chosen.isolates
         self.folder, self.blocking = folder, BlockingWatch()
         # Each of the job's functions adds itself.

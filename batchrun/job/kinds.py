@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..errors import UsageError
-from ..plugins import Registry
+from ..errors import UsageError, nearest
+from ..plugins import INSTALL_HINT, Registry
 
 # A plug-in's name is also its key in the job file, and what stands under that key is its options.
 TASK_KINDS = Registry(
@@ -16,20 +16,30 @@ TASK_KINDS = Registry(
         "steps": "batchrun.tasks.sequence:SequenceWorkflow",
         "agent": "batchrun.tasks.agent.workflow:AgentWorkflow",
     },
+    "batchrun.tasks.task:Task",
+    "batchrun.tasks.steps:Workflow",
 )
 
 
-def plugin_keys(written: Any, known: Collection[str]) -> list[str]:
-    """The keys of a task as written that name a plug-in. Packages are asked only about unknown ones."""
-    unknown = [key for key in written if key not in known] if isinstance(written, Mapping) else []
-    return [key for key in unknown if key not in TASK_KINDS.built_in and key in TASK_KINDS]
+def plugin_keys(written: Any, known: Collection[str], where: str) -> list[str]:
+    """The key of a task as written that names a plug-in, if any. Packages are asked only of unknown ones."""
+    keys = [str(key) for key in written if key not in known] if isinstance(written, Mapping) else []
+    for key in (key for key in keys if key in TASK_KINDS.built_in or key not in TASK_KINDS):
+        plugins = [name for name in TASK_KINDS.installed if name not in TASK_KINDS.built_in]
+        raise UsageError(f"Unknown key '{where}.{key}'. {nearest(key, [*plugins, *known])} {INSTALL_HINT}")
+    if len(keys) > 1:
+        raise UsageError(f"{where} has {' and '.join(keys)}, but can be only one kind of task. Use `steps`.")
+    return keys
+
+
+def name_clashes(taken: Collection[str]) -> str:
+    """To end an error in a job with, since its cause may be a plug-in that no job can name."""
+    return "".join(
+        f"\nThe plug-in {name!r} cannot be used, as that key is batchrun's own. Rename its entry point."
+        for name in TASK_KINDS.installed
+        if name in taken or name in TASK_KINDS.built_in
+    )
 
 
 def load_kind(name: str) -> Any:
-    kind = TASK_KINDS.load(name)
-    if not (isinstance(kind, type) and hasattr(kind, "fingerprint")):
-        raise UsageError(
-            f"The plug-in {name!r} is {kind!r}, which is no subclass of Task or Workflow. "
-            "Correct its entry point."
-        )
-    return kind
+    return TASK_KINDS.load(name)

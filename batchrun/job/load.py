@@ -15,8 +15,9 @@ from . import command_line
 from . import values as v
 from .code import label
 from .fingerprint.parts import format_1_parts, task_parts
+from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
-from .resolve import every_task, parts_of, resolve_fallbacks, resolve_task
+from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
 from .settings import FallbackSettings, Settings
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
@@ -171,7 +172,8 @@ def load_job(source: JobSource) -> Job:
                 if text := getattr(part, key):
                     refuse_file_name(text, key, source.folder)
     except UsageError as error:
-        raise UsageError(f"{source.file.name}: {error}" if source.file else str(error)) from None
+        message = f"{error}{name_clashes(RESERVED_KEYS)}"
+        raise UsageError(f"{source.file.name}: {message}" if source.file else message) from None
     return Job(settings.name or source.name, source, settings, fallbacks)
 
 

@@ -27,6 +27,7 @@ _CODE = ("timeout", "idempotent", "confirm")
 _POLICY = ("retry", "errors", "fallback")
 _STEP_KEYS = ("name", "optional", "python", "command", *_ENDPOINT, *_CONVERSATION, *_CHECKS, *_CODE, *_POLICY)
 _FALLBACK_KEYS = ("name", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
+RESERVED_KEYS = {*settings.TASK_KEYS, *_STEP_KEYS, *_FALLBACK_KEYS}
 _TOOL_FALLBACK_KEYS = ("name", "python", "cached", "value", *_CODE)
 _StepName = Annotated[
     str, Meta(pattern=r"^[^\W\d][\w-]*\Z", description="a name such as `notes`, for later steps to refer to")
@@ -65,7 +66,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
     for key in () if task.prompt else (*_CONVERSATION, *shared):
         if key in given and not (task.steps and key in shared):
             move = "Move it to a step" if task.steps else "Remove it"
-            raise UsageError(f"{where}.{key} is only for prompts, and this is a {kinds[0]} task. {move}.")
+            raise UsageError(f"{where}.{key} is only for prompts, and this task has `{kinds[0]}`. {move}.")
     if task.via == "batch" and (
         not task.prompt or task.stream or not task.idempotent or task.tools or task.reflect
     ):
@@ -134,7 +135,7 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     steps: list[StepSettings] = []
     for index, written in enumerate(task.steps):
         place, is_last = f"{where}.steps.{index}", index == len(task.steps) - 1
-        raw = mapping(written, place, [*_STEP_KEYS, *plugin_keys(written, _STEP_KEYS)])
+        raw = mapping(written, place, [*_STEP_KEYS, *plugin_keys(written, _STEP_KEYS, place)])
         name = check(_StepName, raw.pop("name", None), f"{place}.name")
         if name in ("task", "input", *(step.name for step in steps)):
             raise UsageError(f"{place}.name {name!r} is taken. Give each step its own.")
@@ -204,7 +205,7 @@ def resolve_fallbacks(
 
 
 def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
-    plugins = plugin_keys(written, _FALLBACK_KEYS)
+    plugins = plugin_keys(written, _FALLBACK_KEYS, where)
     raw = mapping(written, where, [*_FALLBACK_KEYS, *plugins])
     name = _take(raw, "name", Text, where)
     if raw.keys() == {"value"}:

@@ -16,6 +16,7 @@ from . import values as v
 from .input_settings import InputSettings
 from .kinds import plugin_keys
 from .output import output_schema
+from .plugin_options import credential_variables
 from .request_headers import Headers
 from .values import Amount, Count, Duration, Fraction, Positive, TemplateText, Text, TimeLimit, Whole
 
@@ -194,8 +195,15 @@ class PluginTaskSettings(TaskSettings):
     """For a kind of task that another package provides."""
 
     plugin: str = ""
-    # What the job has written under the plug-in's name, in JSON's types.
-    options: Any = None
+    # What the job has written under the plug-in's name. As text, it is safe from the plug-in's changes.
+    options_json: str = "null"
+    # The environment variables that hold the credentials among them.
+    variables: tuple[str, ...] = ()
+    where: str = ""
+
+    @property
+    def options(self) -> Any:
+        return jsontext.loads(self.options_json)
 
     @property
     def kind(self) -> str:
@@ -207,9 +215,16 @@ TASK_KEYS = tuple(field.name for field in dataclasses.fields(TaskSettings))
 
 def task_settings(written: Any, where: str) -> TaskSettings:
     raw = {} if written is None else v.mapping(written, where)
-    for plugin in plugin_keys(raw, TASK_KEYS):
-        options = _json(raw.pop(plugin), f"{where}.{plugin}")
-        return PluginTaskSettings(**v.check_keys(TaskSettings, raw, where), plugin=plugin, options=options)
+    for plugin in plugin_keys(raw, TASK_KEYS, where):
+        place = f"{where}.{plugin}"
+        options = _json(raw.pop(plugin), place)
+        return PluginTaskSettings(
+            **v.check_keys(TaskSettings, raw, where),
+            plugin=plugin,
+            options_json=jsontext.dumps(options),
+            variables=tuple(credential_variables(options, place)),
+            where=place,
+        )
     return TaskSettings(**v.check_keys(TaskSettings, raw, where))
 
 

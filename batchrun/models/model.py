@@ -9,6 +9,7 @@ from typing import Any
 from .. import jsontext
 from ..errors import Failure, UsageError
 from ..job.settings import TaskSettings
+from ..plugin_guard import guard_of
 from ..policy.classify import classify_reply
 from ..policy.rate_headers import allowances
 from . import ollama
@@ -18,7 +19,7 @@ from .forms import Form, in_form, next_form
 from .prices import Pricing, Service
 from .providers import PROTOCOLS, find_deployment
 from .transport import Response, Transport
-from .wire import Json, Reply, ToolSpec, Wire
+from .wire import Json, Reply, Stream, ToolSpec, Wire
 
 
 class _OllamaApi(enum.Enum):
@@ -45,8 +46,10 @@ class Model:
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
         settings = self._settings
-        protocol: type[Wire] = PROTOCOLS.load(self.deployment.protocol)
-        self.wire = protocol(self.deployment, settings.params or {}, settings.output, tools)
+        protocol = PROTOCOLS.load(self.deployment.protocol)
+        if self.deployment.protocol not in PROTOCOLS.built_in and protocol.stream:
+            protocol.stream = guard_of(protocol).subclass(protocol.stream, Stream)
+        self.wire: Wire = protocol(self.deployment, settings.params or {}, settings.output, tools)
         self.form = Form()
 
     def as_sent(self, request: Json) -> Json:
@@ -113,6 +116,9 @@ class Model:
                     usage.cost = self.pricing.cost(usage, service)
             if not body.get("error") and wire.read(body, reply):
                 return reply
+        except Failure as failure:
+            reply.failure = failure
+            return reply
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         reply.failure = classify_reply(200, headers, body, time.time())

@@ -2,16 +2,28 @@
 
 import functools
 import os
+import time
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from ..errors import UsageError, nearest
+from ..errors import Failure, UsageError, nearest
 from ..job.request_headers import VARIABLE
 from ..job.settings import TaskSettings, web_address
 from ..limits.concurrency import Hosting
 from ..plugins import Registry
+from ..policy.exceptions import classify_exception
 
-# Each is a subclass of `wire.Wire`.
+
+def _row_failure(method: str, error: BaseException, message: str) -> Exception | None:
+    """A bug in a protocol is no outage, and a retry would pay for the same reply again."""
+    if method in ("__init__", "hold_to", "tool", "set_param", "token_cap", "names_format"):  # before any row
+        return None
+    if isinstance(error, Failure):
+        return error
+    was_sent = method in ("read", "usage", "feed", "body")
+    return replace(classify_exception(error, time.time()), message=message, uncertain=was_sent)
+
+
 PROTOCOLS = Registry(
     "batchrun.protocols",
     {
@@ -19,6 +31,8 @@ PROTOCOLS = Registry(
         "messages": "batchrun.models.messages:Messages",
         "responses": "batchrun.models.responses:Responses",
     },
+    "batchrun.models.wire:Wire",
+    convert=_row_failure,
 )
 
 
@@ -150,9 +164,7 @@ def _account_address(variable: str, where: str) -> str:
 
 def find_deployment(task: TaskSettings, where: str) -> Deployment:
     if task.protocol and task.protocol not in PROTOCOLS:
-        raise UsageError(
-            f"{where}.protocol cannot be {task.protocol!r}. {nearest(task.protocol, PROTOCOLS.names())}"
-        )
+        raise UsageError(f"{where}.protocol cannot be {task.protocol!r}. {PROTOCOLS.hint(task.protocol)}")
     full_name = task.model or ""
     prefix, _, model = full_name.partition("/")
     name = _SPELLINGS.get(prefix.lower(), prefix.lower())

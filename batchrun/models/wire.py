@@ -1,5 +1,6 @@
 """What a wire protocol has to do. Messages stay in its own form, and go back exactly as they came."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -66,18 +67,18 @@ class Reply:
 class Stream:
     """Puts events together into the body that the same call would have had unstreamed."""
 
+    @abstractmethod
     def feed(self, event: Json) -> bool:
         """Whether the event is progress."""
-        raise NotImplementedError
 
     # Nothing more is to come.
     is_over = False
     # The model has said that it is reasoning, which it may do for long without a word.
     is_thinking = False
 
+    @abstractmethod
     def body(self) -> Json | None:
         """None if it was cut off."""
-        raise NotImplementedError
 
 
 class Wire:
@@ -86,6 +87,7 @@ class Wire:
     The other members add tools, attachments, structured output, streaming and a batch API.
     """
 
+    deployment: Deployment
     # What follows `base_url` in the address of a call.
     path: str
     # Sent with every call. The key goes in `key_header`, or else as a bearer token.
@@ -202,16 +204,16 @@ class Wire:
     def results(self, results: Sequence[ToolResult]) -> list[Json]:
         raise NotImplementedError
 
+    @abstractmethod
     def request(self, system: str, messages: list[Json], *, shares_system: bool) -> Json:
         """`shares_system` says that every row has this system prompt."""
-        raise NotImplementedError
 
-    def usage(self, usage: Json, body: Json) -> Usage:
-        raise NotImplementedError
+    @abstractmethod
+    def usage(self, usage: Json, body: Json) -> Usage: ...
 
+    @abstractmethod
     def read(self, body: Json, reply: Reply) -> bool:
         """Fill in the reply. Returns False if the body is an error, or was broken off."""
-        raise NotImplementedError
 
     def text_of(self, messages: Sequence[Json]) -> str:
         """The text of a reply's messages."""

@@ -40,7 +40,7 @@ class Stop(NamedTuple):
 
     @classmethod
     def for_write_error(cls, error: WriteError) -> "Stop":
-        message = f"{error}\nWhat was recorded is safe. Make room or fix the permissions."
+        message = f"{error}\nWhat was recorded is safe. {error.remedy}."
         return cls(StopReason.WRITE_FAILED, message)
 
 

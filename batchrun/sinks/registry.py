@@ -1,11 +1,23 @@
 """The sinks, each under the extensions that it writes."""
 
+import os
 from pathlib import Path
 
-from ..errors import UsageError
-from ..plugins import Registry
+from ..errors import UsageError, WriteError
+from ..plugins import INSTALL_HINT, Registry
+from ..policy.secrets import Redactor
 from .extras import naming_missing_extra
 from .sink import Sink
+
+
+def _write_error(method: str, error: BaseException, message: str) -> Exception | None:
+    """Rows have run by then, so the run has to end as it does on a full disk: with a summary and `notify`."""
+    if method in ("__init__", "check") or isinstance(error, WriteError):
+        return None
+    failed = WriteError(Redactor(os.environ, ()).text(message))
+    failed.remedy = "Put that right or choose another format"
+    return failed
+
 
 SINKS = Registry(
     "batchrun.sinks",
@@ -17,13 +29,17 @@ SINKS = Registry(
         "xlsx": "batchrun.sinks.xlsx:XlsxSink",
         "parquet": "batchrun.sinks.parquet:ParquetSink",
     },
+    "batchrun.sinks.sink:Sink",
+    convert=_write_error,
 )
 
 
 def sink_for(path: Path) -> Sink:
     if (extension := path.suffix.lower().removeprefix(".")) not in SINKS:
         *others, last = (f".{name}" for name in SINKS.names())
-        raise UsageError(f"{path} cannot be written: its name must end in {', '.join(others)} or {last}.")
+        raise UsageError(
+            f"{path} cannot be written: its name must end in {', '.join(others)} or {last}. " + INSTALL_HINT
+        )
     with naming_missing_extra(str(path)):
         sink: Sink = SINKS.load(extension)()
     return sink

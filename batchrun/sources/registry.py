@@ -1,10 +1,10 @@
 """The sources, each under its values of `input.format`, which are its extensions too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import UsageError, nearest
+from ..errors import UsageError
 from ..job.input_settings import InputSettings
 from ..plugins import Registry
 from ..sinks.extras import naming_missing_extra
@@ -28,6 +28,7 @@ SOURCES = Registry(
         "parquet": "batchrun.sources.parquet:ParquetSource",
         "pq": "batchrun.sources.parquet:ParquetSource",
     },
+    "batchrun.sources.source:Source",
 )
 _REMEDIES = {
     ("xls", "xlsb", "ods", "numbers"): "Save it as .xlsx or CSV.",
@@ -56,7 +57,7 @@ def _name_of(data: Data) -> str:
 
 def _source_for(data: Data, name: str, settings: InputSettings) -> Source:
     if settings.format and settings.format not in SOURCES:
-        hint = nearest(settings.format, SOURCES.names())
+        hint = SOURCES.hint(settings.format)
         raise UsageError(f"input.format is {settings.format!r}, which is no format. {hint}")
     if not isinstance(data, Path):
         from .objects import ObjectsSource
@@ -67,8 +68,25 @@ def _source_for(data: Data, name: str, settings: InputSettings) -> Source:
     return _load(settings.format or _format_by_extension(data), name)
 
 
+def refuse_lost_plugin(data: Data, settings: InputSettings, used_before: Iterable[str | None]) -> None:
+    """Without its plug-in, a file would be read as CSV. `used_before` has those of the job's batches."""
+    if settings.format or not isinstance(data, Path) or not (extension := _extension(data)):
+        return
+    if extension in SOURCES or find_file_set(data):
+        return
+    for name in (name for name in used_before if name and name not in SOURCES):
+        raise UsageError(
+            f"This job's input was read by the plug-in {name!r}, which is no longer installed. "
+            f"Install it again, or set input.format to read {data} another way."
+        )
+
+
+def _extension(path: Path) -> str:
+    return _without_gz(path).suffix.lower().removeprefix(".")
+
+
 def _format_by_extension(path: Path) -> str:
-    extension = _without_gz(path).suffix.lower().removeprefix(".")
+    extension = _extension(path)
     if extension and extension in SOURCES:
         return extension
     for extensions, remedy in _REMEDIES.items():

@@ -11,6 +11,7 @@ from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
 from ..job.templates import Condition
 from ..layout import PATH_COLUMN, Layout
+from ..plugin_guard import code_digests, name_of
 from ..sinks.spreadsheets import SHEET_CELL_LIMIT, fits_sheet_cell
 from .limits import ROW_LIMIT, row_too_long
 from .source import Input, Record
@@ -34,13 +35,14 @@ def input_digest(given: Input, settings: InputSettings) -> str:
         if field.name not in ("path", "format", "max_age")
         and (value := getattr(settings, field.name)) != field.default
     }
-    return jsontext.digest([given.copy.digest, given.source.name, chosen])
+    return jsontext.digest([given.copy.digest, given.source.name, chosen, *code_digests(type(given.source))])
 
 
 def read_rows(given: Input, settings: InputSettings) -> tuple[Layout, Iterator[InputRow]]:
     """The layout is complete, and the settings are checked against it, once the rows are used up."""
     layout, records = given.source.read_input(given.copy, settings)
     layout.hidden, layout.is_checked = settings.ignore, True
+    layout.plugin = name_of(given.source)
     if key_column := settings.key or given.source.key_column:
         layout.key_column = key_column.casefold()
     return layout, _rows(records, layout, given, settings)

@@ -14,7 +14,7 @@ from .. import jsontext
 from ..checkpoint.steps import StepKind
 from ..errors import Failure
 from ..job.code import label
-from ..job.settings import FallbackSettings, StepSettings, TaskSettings
+from ..job.settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
 from ..limits.answer_breaker import AnswerBreaker
 from ..limits.endpoint import Endpoint
 from ..policy.rules import Rules
@@ -127,6 +127,8 @@ class Step:
     def code_digest(self) -> str | None:
         """What knows its action again after the job has given it another name."""
         settings = self.main.settings
+        if isinstance(settings, PluginTaskSettings):
+            return jsontext.digest({settings.plugin: settings.options})
         if settings.python:
             return code_digest(label(settings.python))
         return jsontext.digest(settings.command) if settings.command else None

@@ -1,13 +1,16 @@
 """What a kind of task has to provide. Each kind is registered in job/kinds.py, or as an entry point."""
 
 import enum
-import inspect
+import functools
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..executors.executors import Executors
+from ..job.plugin_options import with_credentials
 from ..job.settings import PluginTaskSettings, TaskSettings
+from ..plugin_guard import code_digests
 from .call import Call
 
 if TYPE_CHECKING:
@@ -43,20 +46,23 @@ class TaskKind:
     # Outputs that would count as empty, but are its normal result.
     allowed_empty: tuple[Any, ...] = ()
 
-    @property
+    @functools.cached_property
     def options(self) -> Any:
         """For a plug-in, what the job has written under its name."""
-        return self.settings.options if isinstance(self.settings, PluginTaskSettings) else None
+        if not isinstance(self.settings, PluginTaskSettings):
+            return None
+        return with_credentials(self.settings.options, self.settings.where)
 
     @classmethod
     def fingerprint(cls, options: Any, folder: Path) -> Any:
         """For a plug-in, what shapes its answers besides its options, as JSON. A change makes a new task."""
-        return inspect.getsource(inspect.getmodule(cls) or cls)
+        return code_digests(cls)
 
 
 class Task(TaskKind):
     """Something that is called once for each attempt. One object serves all rows, many at once."""
 
+    setup: Setup
     templates: Sequence["Template"] = ()
     # Whether it returns text, in which `task.output` has to find the JSON.
     gives_text = False
@@ -72,9 +78,9 @@ class Task(TaskKind):
         for template in self.templates:
             template.check_columns(columns, hidden)
 
+    @abstractmethod
     async def run(self, call: Call) -> Any:
         """The output. What it raises is classified, as an exception from a job's own function is."""
-        raise NotImplementedError
 
     def describe(self, call: Call) -> str:
         """What `run` would do, for `try`."""

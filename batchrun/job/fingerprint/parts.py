@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...jsontext import digest
+from ...plugin_guard import guard_of
 from .. import command_line
 from ..code import label, source_text
 from ..includes import included_files
@@ -84,7 +85,10 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
             yield f"{where}.{key}", code
     if isinstance(task, PluginTaskSettings):
         yield f"{where}.{task.plugin}", [task.options]
-        yield f"{where}.{task.plugin} (its code)", load_kind(task.plugin).fingerprint(task.options, folder)
+        kind = load_kind(task.plugin)
+        with guard_of(kind).watching("fingerprint"):
+            fingerprint = digest(kind.fingerprint(task.options, folder))
+        yield f"{where}.{task.plugin} (its code)", fingerprint
     if task.command:
         yield from _program(command_line.split(task.command, f"{where}.command"), folder, f"{where}.command")
     if task.reflect:
