@@ -63,11 +63,11 @@ class Guard:
                 message = str(error)
             else:
                 said = traceback.format_exception_only(error)[0].strip().rstrip(".")
-                message = f"{self.label} failed in `{method}`{_line_of(error)}: {said}. Fix the plug-in."
+                message = f"{self.label} failed in `{method}`{_line_of(error)}: {said}."
             converted = self._convert and self._convert(method, error, message)
             if not converted and isinstance(error, UsageError | WriteError):
                 raise
-            raise converted or UsageError(message) from None
+            raise converted or UsageError(f"{message} Fix the plug-in.") from None
 
     def _init(self, kind: Any, interface: Any) -> Callable[..., None]:
         # An interface declares without a value what every object of it must have.

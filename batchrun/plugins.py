@@ -1,8 +1,9 @@
 """Registries: the task kinds, sources, sinks, executors and protocols, each known by its name."""
 
+import difflib
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .errors import UsageError, nearest
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
     from .plugin_guard import Convert
 
 INSTALL_HINT = "If a plug-in provides it, install that package beside batchrun."
+
+
+def nearest_or_install(name: str, choices: Sequence[str]) -> str:
+    if difflib.get_close_matches(name, choices):
+        return nearest(name, choices)
+    return f"{INSTALL_HINT} {nearest(name, choices)}"
 
 
 class Registry:
@@ -35,7 +42,7 @@ class Registry:
 
     def hint(self, name: str) -> str:
         """The end of the error for a name that it does not have."""
-        return f"{nearest(name, self.names())} {INSTALL_HINT}"
+        return nearest_or_install(name, self.names())
 
     def load(self, name: str) -> Any:
         if name in self.built_in:

@@ -100,7 +100,7 @@ def test_a_broken_task_is_refused_by_name(install, members, said):
         ({"echo": 1, "other": 2}, "task has echo and other, but can be only one kind"),
         ({"ecko": 1}, "Did you mean 'echo'"),
         ({"steps": [{"name": "a", "ecko": 1}]}, "'task.steps.0.ecko'. Did you mean 'echo'"),
-        ({"gone": 1}, "install that package"),
+        ({"uninstalled": 1}, "install that package"),
         ({"check": {"a": 1}}, "The plug-in 'check' cannot be used"),
         ({"echo": 1, "model": "m"}, "this task has `echo`"),
         ({"echo": {"api_key": "made-up"}}, r"task.echo.api_key holds a credential(?!.*made-up)"),

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..errors import UsageError, nearest
-from ..plugins import INSTALL_HINT, Registry
+from ..errors import UsageError
+from ..plugins import Registry, nearest_or_install
 
 # A plug-in's name is also its key in the job file, and what stands under that key is its options.
 TASK_KINDS = Registry(
@@ -26,7 +26,7 @@ def plugin_keys(written: Any, known: Collection[str], where: str) -> list[str]:
     keys = [str(key) for key in written if key not in known] if isinstance(written, Mapping) else []
     for key in (key for key in keys if key in TASK_KINDS.built_in or key not in TASK_KINDS):
         plugins = [name for name in TASK_KINDS.installed if name not in TASK_KINDS.built_in]
-        raise UsageError(f"Unknown key '{where}.{key}'. {nearest(key, [*plugins, *known])} {INSTALL_HINT}")
+        raise UsageError(f"Unknown key '{where}.{key}'. {nearest_or_install(key, [*plugins, *known])}")
     if len(keys) > 1:
         raise UsageError(f"{where} has {' and '.join(keys)}, but can be only one kind of task. Use `steps`.")
     return keys

@@ -15,7 +15,7 @@ def _write_error(method: str, error: BaseException, message: str) -> Exception |
     if method in ("__init__", "check") or isinstance(error, WriteError):
         return None
     failed = WriteError(Redactor(os.environ, ()).text(message))
-    failed.remedy = "Put that right or choose another format"
+    failed.remedy = "Fix the plug-in or choose another format"
     return failed
 
 
