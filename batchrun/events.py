@@ -12,6 +12,7 @@ class EventKind(enum.StrEnum):
     RETRY = "retry"
     THROTTLE = "throttle"
     OUTAGE = "outage"
+    REROUTE = "reroute"
     FAILURE = "failure"
     SKIP = "skip"
     # How a row came by its result.
@@ -25,11 +26,12 @@ class EventKind(enum.StrEnum):
     # What happened to an endpoint, or to a submission to a provider's batch API.
     BREAKER = "breaker"
     PACE = "pace"
+    POOL = "pool"
     PROVIDER = "provider"
 
 
 # The types in policy/decide.py, by the names that they are stored under.
-DecisionName = Literal["retry", "wait", "fall back", "fail", "skip", "stop", "ask"]
+DecisionName = Literal["retry", "wait", "reroute", "fall back", "fail", "skip", "stop", "ask"]
 
 
 class Event(NamedTuple):

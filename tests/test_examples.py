@@ -14,7 +14,7 @@ EXPECTED = {
     "barcodes": {"succeeded": 289, "failed": 11},
     # One ticket names an order that does not exist, so its optional step fails.
     "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
-    **dict.fromkeys(("triage", "support", "framework"), TICKETS),
+    **dict.fromkeys(("triage", "support", "framework", "pool"), TICKETS),
 }
 
 
@@ -33,7 +33,7 @@ def reply(call):
 
 
 @pytest.mark.parametrize("job", sorted(path.stem for path in JOBS.glob("*.yaml")))
-def test_an_example_runs(project, server, monkeypatch, job):
+def test_an_example_runs(project, server, backup, monkeypatch, job):
     server.reply = reply
     for name, value in {
         "AGENT_MODEL": "openai-chat:m",
@@ -42,6 +42,9 @@ def test_an_example_runs(project, server, monkeypatch, job):
     }.items():
         monkeypatch.setenv(name, value)
     model = ("--model", "m", "--base-url", server.url) if job in ("triage", "support", "replies") else ()
+    if job == "pool":
+        model = ("--model", "m", "--set", f"task.endpoints.0.base_url={server.url}")
+        model += ("--set", f"task.endpoints.1.base_url={backup.url}")
     summary = project.json(
         "run", JOBS / f"{job}.yaml", *model, "--state", "state", code=int("failed" in EXPECTED[job])
     )

@@ -270,7 +270,7 @@ CREATE TABLE events (
     wait REAL,
     message TEXT,
     traceback TEXT,
-    decision TEXT              -- after a failure: retry, wait, fall back, fail, skip, stop or ask
+    decision TEXT              -- after a failure: retry, wait, fall back, fail, skip, stop, ask and so on
 );
 
 CREATE INDEX events_by_work ON events (work_id);

@@ -30,6 +30,8 @@ _EVENT_NAMES = {
     EventKind.PACE: "changes of pace",
     EventKind.OUTAGE: "calls into an outage",
     EventKind.BREAKER: "breaker changes",
+    EventKind.REROUTE: "calls moved within a pool",
+    EventKind.POOL: "changes in a pool",
     EventKind.FALLBACK: "fallback results",
 }
 
@@ -104,7 +106,7 @@ def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
         if types := events.get(kind):
             detail = ", ".join(f"{error} {count:,}" for error, count in types.items())
             total = f"{name}: {sum(types.values()):,}"
-            has_cause = kind in (EventKind.RETRY, EventKind.OUTAGE, EventKind.FALLBACK)
+            has_cause = kind in (EventKind.RETRY, EventKind.OUTAGE, EventKind.REROUTE, EventKind.FALLBACK)
             yield f"{total} ({detail})" if has_cause else total
 
 

@@ -8,7 +8,7 @@ import random
 
 from ..errors import Failure
 from ..limits.control import RunStopped
-from ..policy.decide import Retry, WaitForEndpoint, decide
+from ..policy.decide import Reroute, Retry, WaitForEndpoint, decide
 from ..tasks.call import Call
 from .caller import Caller
 from .failed_call import FailedCall
@@ -88,6 +88,8 @@ async def _recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
         case WaitForEndpoint():
             # In an outage the next attempt waits for a permit, or ends with `EndpointIsDown` for a fallback.
             await caller.wait_for_endpoint()
+            return Retry(0)
+        case Reroute():
             return Retry(0)
         case _:
             return caller.end(failed.failure, decision)

@@ -8,7 +8,7 @@ from ..events import EventKind
 from ..limits.control import RunStopped
 from ..limits.endpoint import EndpointDown
 from ..limits.endpoints import STUCK_GRACE
-from ..policy.decide import AskPerson, Decision, Fail, Health, Retry, Tries, WaitForEndpoint, give_up
+from ..policy.decide import AskPerson, Decision, Fail, Health, Reroute, Retry, Tries, WaitForEndpoint, give_up
 from ..policy.rules import Rule
 from ..policy.stop import Stop
 from ..tasks.call import Call
@@ -149,7 +149,7 @@ class Caller:
     def tries_with(self, failed: FailedCall, health: Health) -> Tries:
         """The failures that the decision goes by, now with this one."""
         tries = self._tries or Tries(failed.call.started, self._attempts_before_this_run())
-        if health is not Health.DOWN:
+        if health not in (Health.DOWN, Health.PARTLY_DOWN):
             tries = self._tries = tries.after(failed.rule)
         return tries
 
@@ -159,7 +159,7 @@ class Caller:
     # Carrying a decision out
 
     def record(self, failed: FailedCall, decision: Decision, *, still_runs: bool) -> None:
-        if failed.rule.uses_attempts and not isinstance(decision, WaitForEndpoint | Stop):
+        if failed.rule.uses_attempts and not isinstance(decision, WaitForEndpoint | Reroute | Stop):
             self.count_attempt()
         kind, action, name = describe(decision, failed.rule)
         wait = round(decision.wait, 4) if isinstance(decision, Retry) else None
@@ -181,7 +181,7 @@ class Caller:
                 self.item.control.halt(stop)
             case Fail(disables_fallback=True):
                 self.way.disabled_by = failure
-        assert not isinstance(decision, Retry | WaitForEndpoint)
+        assert not isinstance(decision, Retry | WaitForEndpoint | Reroute)
         return GaveUp(failure, decision)
 
     def give_up(self, failure: Failure) -> GaveUp:

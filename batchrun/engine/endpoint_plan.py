@@ -1,7 +1,7 @@
 """Which endpoint each of a job's tasks gets, and under which limits."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
@@ -9,6 +9,7 @@ from ..executors.executors import Executors
 from ..job.settings import MAX_CONCURRENCY, LimitSettings, Settings, TaskSettings
 from ..limits.endpoint import Endpoint
 from ..limits.pacer import Pacer
+from ..limits.pool import Member, Pool, PoolPacer
 from ..tasks.steps import Place, Route
 from ..tasks.task import Task
 
@@ -25,7 +26,7 @@ class EndpointPlan:
         }
         self._budget = next((key for key, value in budgets.items() if value), None)
         # By address and name. Tasks that ask the same model share its endpoint.
-        self._of_models: dict[tuple[str, str], Endpoint] = {}
+        self._of_models: dict[Hashable, Endpoint] = {}
         # How each endpoint of Python functions makes its pacer, given the executor's concurrency.
         self._python_pacers: dict[Endpoint, Callable[[int], Pacer]] = {}
 
@@ -37,8 +38,24 @@ class EndpointPlan:
             )
         # `rpm` and `tpm` are for each model that the task needs.
         limits = LimitSettings(self._job.limits.concurrency) if place.is_fallback else self._job.limits
+        if settings.endpoints:
+            pacer = PoolPacer(self._members(model, settings, limits), limits.concurrency, self._job.breaker)
+            pool = Pool(place.label, pacer, takes_slot=True, is_model=True)
+            return self._of_models.setdefault((repr(settings.endpoints), settings.model), pool)
         endpoint = Endpoint(place.label, self._pacer(limits, settings, model), takes_slot=True, is_model=True)
         return self._of_models.setdefault((model.deployment.base_url, model.deployment.model), endpoint)
+
+    def _members(self, model: "Model", settings: TaskSettings, limits: LimitSettings) -> list[Member]:
+        members = []
+        for number, (written, served) in enumerate(zip(settings.endpoints, model.members, strict=True)):
+            own = LimitSettings(
+                written.concurrency or limits.concurrency,
+                written.rpm or limits.rpm,
+                written.tpm or limits.tpm,
+            )
+            name = f"endpoints.{number} ({served.deployment.description})"
+            members.append(Member(number, name, self._pacer(own, settings, served)))
+        return members
 
     def for_code(self, task: Task, settings: TaskSettings, place: Place) -> Endpoint:
         """For a function, a command, a tool or a plug-in."""

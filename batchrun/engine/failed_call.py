@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..errors import Failure
 from ..events import DecisionName, EventKind
 from ..job.values import show_duration
-from ..policy.decide import AskPerson, Decision, Fail, FallBack, Retry, Skip, WaitForEndpoint
+from ..policy.decide import AskPerson, Decision, Fail, FallBack, Reroute, Retry, Skip, WaitForEndpoint
 from ..policy.rules import Rule
 from ..policy.stop import Stop
 from ..tasks.call import Call
@@ -13,6 +13,7 @@ from .step_run import step_of
 
 _TOLD: dict[type, tuple[EventKind, str, DecisionName]] = {
     WaitForEndpoint: (EventKind.OUTAGE, "wait for the endpoint; no attempt used", "wait"),
+    Reroute: (EventKind.REROUTE, "go to another endpoint; no attempt used", "reroute"),
     FallBack: (EventKind.FAILURE, "give up", "fall back"),
     Fail: (EventKind.FAILURE, "give up", "fail"),
     AskPerson: (EventKind.FAILURE, "give up", "ask"),

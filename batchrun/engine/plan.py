@@ -53,10 +53,11 @@ class Plan:
         # It is made after the job's code has been imported, as that may have put keys in the environment.
         names = [provider.key_variable for provider in PROVIDERS.values()] + [t.api_key_env for t in tasks]
         names += [name for task in tasks if isinstance(task, PluginTaskSettings) for name in task.variables]
+        names += [member.api_key_env for task in tasks for member in task.endpoints]
         self.redactor = Redactor(os.environ, set(filter(None, names)))
         for route in self.routes:
             if route.endpoint.is_model:
-                cast("PromptTask", route.task).model.credentials.hide_with(self.redactor.hide)
+                cast("PromptTask", route.task).model.hide_keys_with(self.redactor.hide)
         main = self.step.main
         # The endpoint that paces the start of rows, if one does.
         self.entry = (

@@ -8,8 +8,11 @@ from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
 from ..job.settings import FallbackSettings
 from ..job.storable import storable
+from ..limits.endpoint import NO_FAILURES
 from ..limits.outage_check import OutageCheck
 from ..limits.pacer import Permit
+from ..limits.pool import Pool
+from ..limits.rerouting import Rerouting
 from ..policy.decide import Decision, Health
 from ..policy.rules import suggests_outage
 from ..tasks.call import Call, Draft
@@ -28,6 +31,9 @@ class RouteCaller(Caller):
     # Made at the first error that an outage could have caused.
     _outage_check: OutageCheck | None = None
     _may_be_outage = False
+    # Made at the first failure in a pool.
+    _rerouting: Rerouting | None = None
+    _goes_elsewhere = False
     # The model's last answer and why it was turned down, for the next call to tell it.
     _rejected: tuple[str, str] | None = None
 
@@ -35,8 +41,13 @@ class RouteCaller(Caller):
         step_run, item = self.step_run, self.item
         if not step_run.permit or item.was_in_doubt or not item.run.plan.always_calls:
             return None
-        self._permit, step_run.permit = step_run.permit, None
-        return self.new_call(self._permit.started)
+        return self._call_with(step_run.permit)
+
+    def _call_with(self, permit: Permit) -> Call:
+        self._permit, self.step_run.permit = permit, None
+        call = self.new_call(permit.started)
+        call.member = permit.member
+        return call
 
     async def _result_without_call(self) -> Success | None:
         route, item = self.way, self.item
@@ -54,8 +65,7 @@ class RouteCaller(Caller):
             call = self.new_call(item.control.now())
             call.batch_reply = item.batch_reply
             return call
-        self._permit, step_run.permit = step_run.permit or await self._wait_for_permit(), None
-        call = self.new_call(self._permit.started)
+        call = self._call_with(step_run.permit or await self._wait_for_permit())
         call.rejected = self._rejected
         return call
 
@@ -76,6 +86,7 @@ class RouteCaller(Caller):
             item,
             is_evidence=item.is_evidence and not self._outage_check,
             waits_out_outage=route.place.is_required and self.step_run.waits_out_outage,
+            failed_at=self._rerouting.failed_at if self._rerouting else NO_FAILURES,
         )
         # Time spent in an outage does not count towards `retry.deadline`.
         if self._tries and (was_open or breaker.openings != openings):
@@ -110,7 +121,11 @@ class RouteCaller(Caller):
         failed, queued, permit = super().failed(call, failure), self.item.queued, self._permit
         self._may_be_outage = bool(permit) and suggests_outage(failure, failed.rule)
         self._end_call(call, failure, self._may_be_outage)
-        if permit and self._may_be_outage:
+        self._goes_elsewhere = False
+        if permit and call.reached and isinstance(self.way.endpoint, Pool):
+            self._rerouting = self._rerouting or Rerouting(self.way.endpoint)
+            self._goes_elsewhere = self._rerouting.goes_elsewhere(failure, failed.rule, permit, failed.ended)
+        if permit and self._may_be_outage and not self._goes_elsewhere:
             if not self._outage_check:
                 self._outage_check = OutageCheck(self.way.endpoint, self.item, queued.row, queued.deferrals)
             self._outage_check.note_failure(failure, permit)
@@ -145,6 +160,8 @@ class RouteCaller(Caller):
 
     async def endpoint_health(self, failed: FailedCall) -> Health:
         item, check, is_required = self.item, self._outage_check, self.way.place.is_required
+        if self._goes_elsewhere:
+            return Health.PARTLY_DOWN
         if not (check and self._may_be_outage):
             return Health.UP
         if is_required and await check.fell_into_outage(is_evidence=item.is_evidence):

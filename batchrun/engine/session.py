@@ -108,6 +108,7 @@ def run_batch(
                 ending.stop = Stop.for_write_error(error)
             if plan.job.model and not plan.job.settings.task.dedupe:
                 ending.notes += repeat_notes(*calls.count_repeats(db, run_id))
+            ending.notes += [line for endpoint in plan.endpoints for line in endpoint.troubles()]
             if hint := plan.executors.blocking.hint:
                 ending.notes.append(hint)
             yield ending

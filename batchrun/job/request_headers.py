@@ -7,7 +7,7 @@ from ..errors import UsageError
 from . import values as v
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
-_CREDENTIAL = re.compile(r"authorization|(api|subscription)[-_]?key|(auth|token|secret|password|cookie)$")
+CREDENTIAL = re.compile(r"authorization|(api|subscription)[-_]?key|(auth|token|secret|password|cookie)$")
 _SET_BY_CLIENT = ("content-length", "content-type", "transfer-encoding")
 
 
@@ -30,7 +30,7 @@ def _header(name: str, value: Any, where: str) -> str:
         raise UsageError(f"{where} must be one line of ASCII text, in quotes.")
     if "${" in VARIABLE.sub("", value):
         raise UsageError(f"{where} has a '${{' that names no variable. Write it as ${{NAME}}.")
-    if _CREDENTIAL.search(name.lower()) and not VARIABLE.search(value):
+    if CREDENTIAL.search(name.lower()) and not VARIABLE.search(value):
         raise UsageError(
             f"{where} holds a credential, which would be stored with the job. "
             "Put it in an environment variable, and write ${NAME} in its place."

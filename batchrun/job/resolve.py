@@ -11,6 +11,7 @@ from ..errors import UsageError
 from . import command_line, settings
 from .code import label
 from .kinds import plugin_keys
+from .request_headers import CREDENTIAL
 from .settings import FallbackSettings, McpSettings, StepSettings, TaskSettings, ToolSettings
 from .values import Duration, Text, check, check_keys, mapping
 
@@ -18,7 +19,7 @@ TOOL_TIMEOUT = 120.0
 
 _KINDS = ("prompt", "python", "command", "steps")
 _KEY_SOURCES = ("api_key_env", "api_key_command")
-_ADDRESS = ("base_url", *_KEY_SOURCES, "headers", "protocol")
+_ADDRESS = ("base_url", "endpoints", *_KEY_SOURCES, "headers", "protocol")
 _ENDPOINT = ("model", *_ADDRESS, "params", "price", "stream", "idle_timeout")
 _BOUNDS = ("max_steps", "max_tool_errors", "max_tool_result")
 _CONVERSATION = ("prompt", "system", "attachments", "tools", "reflect", *_BOUNDS)
@@ -67,6 +68,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         if key in given and not (task.steps and key in shared):
             move = "Move it to a step" if task.steps else "Remove it"
             raise UsageError(f"{where}.{key} is only for prompts, and this task has `{kinds[0]}`. {move}.")
+    _check_pool(task, where)
     if task.via == "batch" and (
         not task.prompt or task.stream or not task.idempotent or task.tools or task.reflect
     ):
@@ -92,7 +94,31 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
 
 def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], where: str) -> TaskSettings:
     inherited = {key: getattr(parent, key) for key in keys if key not in raw}
-    return dataclasses.replace(settings.task_settings(raw, where), **inherited)
+    task = dataclasses.replace(settings.task_settings(raw, where), **inherited)
+    if "endpoints" in raw and parent.base_url and not all(member.base_url for member in task.endpoints):
+        raise UsageError(
+            f"{where}.endpoints does not inherit base_url, so its keys could go to the wrong server. "
+            "Give each entry a base_url."
+        )
+    _check_pool(task, where)
+    return task
+
+
+def _check_pool(task: TaskSettings, where: str) -> None:
+    """A key is written beside the one server that it is for."""
+    if not task.endpoints:
+        return
+    shared = [key for key in ("base_url", *_KEY_SOURCES) if getattr(task, key)]
+    shared += [f"headers.{name}" for name in task.headers or () if CREDENTIAL.search(name.lower())]
+    if shared:
+        raise UsageError(
+            f"{where}.{shared[0]} cannot go with `endpoints`, where each entry has its own address and key. "
+            f"Move it into the entries of {where}.endpoints that it is for."
+        )
+    if task.via == "batch":
+        raise UsageError(
+            f"{where}.via: batch submits to one account, so it cannot go with `endpoints`. Remove one."
+        )
 
 
 def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
@@ -100,7 +126,8 @@ def _endpoint_keys(raw: Mapping[str, Any], parent: TaskSettings) -> list[str]:
     model = str(raw.get("model", parent.model))
     provider, slash, _ = model.partition("/")
     # Another provider's model must not get this one's address, nor its key.
-    if "base_url" not in raw and (not slash or (parent.model or model).startswith(f"{provider}/")):
+    has_address = "base_url" in raw or "endpoints" in raw
+    if not has_address and (not slash or (parent.model or model).startswith(f"{provider}/")):
         keys += _ADDRESS
     if raw.keys() & _KEY_SOURCES:
         keys = [key for key in keys if key not in _KEY_SOURCES]

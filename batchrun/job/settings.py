@@ -144,6 +144,32 @@ def _price(value: Any, where: str) -> PriceSettings:
 
 
 @dataclass(frozen=True)
+class MemberSettings:
+    """One entry of `endpoints`."""
+
+    base_url: Annotated[str, web_address] | None = None
+    api_key_env: Variable | None = None
+    api_key_command: Command | None = None
+    headers: Headers | None = None
+    concurrency: Annotated[int, _concurrency] | None = None
+    rpm: Positive | None = None
+    tpm: Positive | None = None
+
+
+def _endpoints(value: Any, where: str) -> tuple[MemberSettings, ...]:
+    # No message shows a value, since it may be a key.
+    if not (isinstance(value, list | tuple) and value and all(isinstance(each, dict) for each in value)):
+        raise UsageError(
+            f"{where} must be a list of servers or keys, as in [{{base_url: URL}}, {{api_key_env: NAME}}]."
+        )
+    members: tuple[MemberSettings, ...] = v.check(tuple[MemberSettings, ...], value, where)
+    for index, member in enumerate(members):
+        if (first := members.index(member)) < index:
+            raise UsageError(f"{where}.{index} is the same as {where}.{first}. Remove it.")
+    return members
+
+
+@dataclass(frozen=True)
 class TaskSettings:
     prompt: TemplateText | None = None
     system: TemplateText | None = None
@@ -153,6 +179,7 @@ class TaskSettings:
     api_key_env: Variable | None = None
     api_key_command: Command | None = None
     headers: Headers | None = None
+    endpoints: Annotated[tuple[MemberSettings, ...], _endpoints] = ()
     protocol: Text | None = None
     params: Annotated[dict[str, Any], _params] | None = None
     price: Annotated[PriceSettings, _price] | None = None

@@ -66,17 +66,17 @@ class Breaker:
         elif started < self.opened_at:
             return
         elif failure.unsent and self._one_address:
-            self._open(failure, now)
+            self.open(failure, now)
         elif number > self._closed_at_call:
             self._calls.fail(number)
             span = self._calls.span(number)
             fresh = span and span.first > self._closed_at_call
             if span and fresh and self._calls.failures(span) / span.size >= self._settings.failure_rate:
-                self._open(failure, now)
+                self.open(failure, now)
         if self.cause and failure.retry_after:
             self.probe_at = max(self.probe_at, now + min(failure.retry_after, LONGEST_COOLDOWN))
 
-    def _open(self, failure: Failure, now: float) -> None:
+    def open(self, failure: Failure, now: float) -> None:
         self.cause, self.opened_at = failure, now
         self._probes, self.probe_at = 0, now + self._settings.cooldown
         self.openings += 1

@@ -3,13 +3,15 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import Failure
 from ..policy.rate_headers import Allowance
 from .control import Control, RunStopped, Waiter, resolve
-from .pacer import Pacer, Permit
+from .pacer import Pacing, Permit
+
+NO_FAILURES: Mapping[int, float] = {}
 
 
 class EndpointDown(Exception):
@@ -24,10 +26,11 @@ class _PermitRequest(NamedTuple):
     answer: "asyncio.Future[Permit | None]"
     is_evidence: bool
     waits_out_outage: bool
+    failed_at: Mapping[int, float]
 
 
 class Endpoint:
-    def __init__(self, name: str, pacer: Pacer, *, takes_slot: bool, is_model: bool) -> None:
+    def __init__(self, name: str, pacer: Pacing, *, takes_slot: bool, is_model: bool) -> None:
         """`takes_slot` says that its calls count towards `limits.concurrency`."""
         self.name, self.pacer, self.takes_slot, self.is_model = name, pacer, takes_slot, is_model
         self.requests: deque[_PermitRequest] = deque()
@@ -41,20 +44,36 @@ class Endpoint:
         """The latest error, while the endpoint is down."""
         return self.pacer.breaker.cause
 
+    def troubles(self) -> list[str]:
+        """What a person should know of it as the run ends."""
+        return []
+
     def opens_at(self) -> float:
         """When the next call may go; infinity if one has to end first."""
         if self.stuck and self.pacer.busy + self.stuck >= self.pacer.concurrency:
             return math.inf
         return self.pacer.opens_at()
 
-    async def permit(self, waiter: Waiter, *, is_evidence: bool, waits_out_outage: bool) -> Permit:
+    def opens_for_requests(self) -> float:
+        """Later than `opens_at` where the rows in line cannot use the room that there is."""
+        return -math.inf
+
+    async def permit(
+        self,
+        waiter: Waiter,
+        *,
+        is_evidence: bool,
+        waits_out_outage: bool,
+        failed_at: Mapping[int, float] = NO_FAILURES,
+    ) -> Permit:
         """Wait in line for one. Raises EndpointDown and RunStopped.
 
         `is_evidence` is false for a row that has failed here before, so that one bad row is no outage.
+        `failed_at` has the members of a pool that it has failed at, each with the time.
         """
         while waiter.control.allows_calls:
             answer: asyncio.Future[Permit | None] = waiter.control.loop.create_future()
-            self.requests.append(_PermitRequest(answer, is_evidence, waits_out_outage))
+            self.requests.append(_PermitRequest(answer, is_evidence, waits_out_outage, failed_at))
             try:
                 permit = await waiter.wait(answer)
             except asyncio.CancelledError:

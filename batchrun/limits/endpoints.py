@@ -68,7 +68,7 @@ class Endpoints:
         soonest = math.inf
         for endpoint in self._all:
             while endpoint.requests and not (endpoint is probed_by_new_rows and endpoint.outage):
-                if (opens := self.opens_at(endpoint)) > now:
+                if (opens := max(self.opens_at(endpoint), endpoint.opens_for_requests())) > now:
                     soonest = min(soonest, opens)
                     if stop := self.stop_for_budget(endpoint):
                         self._control.halt(stop)

@@ -5,6 +5,7 @@ the breaker's gradual return. The other is time: the breaker's wait for a probe,
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +44,8 @@ class Permit:
     in_flight: int
     # Whether it tests an endpoint that is down.
     probe: bool
+    # In a pool, the member that the call goes to.
+    member: int = 0
 
 
 class Note(NamedTuple):
@@ -53,7 +56,45 @@ class Note(NamedTuple):
     failure: Failure | None = None
 
 
-class Pacer:
+class Pacing(ABC):
+    """What an endpoint asks of its pacer, or of that of a pool."""
+
+    def __init__(self, breaker: BreakerSettings, *, one_address: bool) -> None:
+        self.breaker = Breaker(breaker, one_address=one_address)
+        self.silence = Silence(breaker, one_address=one_address)
+        # Calls in flight, and the most that the machine has room for.
+        self.busy, self.ceiling = 0, MAX_CONCURRENCY
+        self.notes: list[Note] = []
+
+    @property
+    @abstractmethod
+    def concurrency(self) -> int: ...
+
+    @abstractmethod
+    def opens_at(self) -> float:
+        """When the next call may go; infinity if one has to end first."""
+
+    @abstractmethod
+    def waiting_for(self, now: float) -> Wait | None: ...
+
+    @abstractmethod
+    def enter(self, now: float, counted: bool = True) -> Permit:
+        """A call starts. `counted` says whether its failure would be evidence of an outage."""
+
+    @abstractmethod
+    def withdraw(self, permit: Permit) -> None:
+        """The call was never made, so it says nothing about the endpoint."""
+
+    @abstractmethod
+    def leave(self, permit: Permit, now: float, failure: Failure | None = None, outage: bool = False) -> None:
+        """A call has ended. `outage` says that its failure may be the endpoint's rather than the row's."""
+
+    @abstractmethod
+    def observe(self, permit: Permit, tokens: float, allowances: Sequence[Allowance]) -> None:
+        """Learn from a model's reply what a call costs and how much the server has left."""
+
+
+class Pacer(Pacing):
     def __init__(
         self,
         limits: LimitSettings,
@@ -64,11 +105,7 @@ class Pacer:
         hosting: Hosting | None,
     ) -> None:
         """`hosting` is None for an endpoint that is no model."""
-        self.breaker = Breaker(breaker, one_address=hosting is not None)
-        self.silence = Silence(breaker, one_address=hosting is not None)
-        # Calls in flight, and the most that the machine has room for.
-        self.busy, self.ceiling = 0, MAX_CONCURRENCY
-        self.notes: list[Note] = []
+        super().__init__(breaker, one_address=hosting is not None)
         self._sent = 0
         self._fixed = limits.concurrency or 0
         self._auto = None if self._fixed else AutoConcurrency(timeout, hosting or Hosting.UNKNOWN)
@@ -95,7 +132,6 @@ class Pacer:
         return wanted if wanted < self.ceiling else self.ceiling
 
     def opens_at(self) -> float:
-        """When the next call may go; infinity if one has to end first."""
         busy, breaker = self.busy, self.breaker
         if busy >= self.concurrency or busy >= self._server_cap.limit:
             return math.inf
@@ -125,7 +161,6 @@ class Pacer:
         return wait
 
     def enter(self, now: float, counted: bool = True) -> Permit:
-        """A call starts. `counted` says whether its failure would be evidence of an outage."""
         self.busy += 1
         self._sent += 1
         breaker, number = self.breaker, self._sent
@@ -140,7 +175,6 @@ class Pacer:
         return permit
 
     def withdraw(self, permit: Permit) -> None:
-        """The call was never made, so it says nothing about the endpoint."""
         self.busy -= 1
         if self._auto:
             self._auto.forget(permit.number, permit.started)
@@ -148,7 +182,6 @@ class Pacer:
             self._first_calls.restart_wait()
 
     def leave(self, permit: Permit, now: float, failure: Failure | None = None, outage: bool = False) -> None:
-        """A call has ended. `outage` says that its failure may be the endpoint's rather than the row's."""
         self.busy -= 1
         self._first_calls.ended += 1
         if permit.number == 1 and not failure:
@@ -173,7 +206,6 @@ class Pacer:
             self._auto.forget(permit.number, permit.started)
 
     def observe(self, permit: Permit, tokens: float, allowances: Sequence[Allowance]) -> None:
-        """Learn from a model's reply what a call costs and how much the server has left."""
         if tokens:
             if self._token_counts < TOKEN_SAMPLE:
                 self._token_counts += 1

@@ -1,8 +1,8 @@
-"""One model at one address, whatever protocol it speaks."""
+"""One model at one address, whatever protocol it speaks. In a pool, one of them stands for all."""
 
 import enum
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from .chat import Chat
 from .credentials import Credentials
 from .forms import Form, in_form, next_form
 from .prices import Pricing, Service
-from .providers import PROTOCOLS, find_deployment
+from .providers import PROTOCOLS, find_deployment, leading_member, pool_members
 from .transport import Response, Transport
 from .wire import Json, Reply, Stream, ToolSpec, Wire
 
@@ -30,12 +30,14 @@ class _OllamaApi(enum.Enum):
 
 class Model:
     def __init__(self, settings: TaskSettings, folder: Path, where: str) -> None:
-        _refuse_wasted_params(settings.params or {}, f"{where}.params")
         self._settings = settings
+        # A call goes to the one of these that its permit names. Requests are built with this one's `wire`.
+        self.members = [self]
+        # In a pool, the member that its requests are built by, where that is another.
+        self._leader: Model | None = None
         self.deployment = find_deployment(settings, where)
         self.pricing = Pricing(self.deployment, settings.price)
         self.offer([])
-        _refuse_unsupported(settings, self.wire, where)
         self.credentials = Credentials(settings, self.wire, folder, where)
         self.transport = Transport(self.deployment.base_url, self.wire.path, self.credentials)
         self._ollama_api = _OllamaApi.UNKNOWN
@@ -44,7 +46,36 @@ class Model:
         elif self.deployment.provider_name == "ollama":
             self._ollama_api = _OllamaApi.IN_USE
 
+    @classmethod
+    def of(cls, settings: TaskSettings, folder: Path, where: str) -> "Model":
+        _refuse_wasted_params(settings.params or {}, f"{where}.params")
+        model = (cls._pool if settings.endpoints else cls)(settings, folder, where)
+        _refuse_unsupported(settings, model.wire, where)
+        return model
+
+    @classmethod
+    def _pool(cls, settings: TaskSettings, folder: Path, where: str) -> "Model":
+        written = enumerate(pool_members(settings, where))
+        members = [cls(each, folder, f"{where}.endpoints.{number}") for number, each in written]
+        leader = members[leading_member(settings)]
+        leader.members = members
+        for member in members:
+            member._leader = None if member is leader else leader
+        return leader
+
+    def hide_keys_with(self, hide: Callable[[str], None]) -> None:
+        for member in self.members:
+            member.credentials.hide_with(hide)
+
+    async def close(self) -> None:
+        for member in self.members:
+            await member.transport.close()
+
     def offer(self, tools: Sequence[ToolSpec]) -> None:
+        for member in self.members:
+            member._make_wire(tools)
+
+    def _make_wire(self, tools: Sequence[ToolSpec]) -> None:
         settings = self._settings
         protocol = PROTOCOLS.load(self.deployment.protocol)
         if self.deployment.protocol not in PROTOCOLS.built_in and protocol.stream:
@@ -58,6 +89,9 @@ class Model:
 
     async def ask(self, request: Json, *, streamed: bool) -> Reply:
         form = known = self.form
+        if self._leader and (theirs := self._leader.wire.body).keys() != self.wire.body.keys():
+            # A provider's own address may want another name for a parameter than other servers do.
+            request = {name: value for name, value in request.items() if name not in theirs} | self.wire.body
         if streamed:
             request = request | self.wire.stream_fields
         while True:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from ..errors import Failure, UsageError, nearest
 from ..job.request_headers import VARIABLE
-from ..job.settings import TaskSettings, web_address
+from ..job.settings import MemberSettings, TaskSettings, web_address
 from ..limits.concurrency import Hosting
 from ..plugins import Registry
 from ..policy.exceptions import classify_exception
@@ -140,12 +140,45 @@ class Deployment:
     def _host(self) -> str:
         return urlsplit(self.base_url).hostname or ""
 
+    @property
+    def description(self) -> str:
+        """Without the rest of the address, which may hold a secret."""
+        return ", ".join(filter(None, [urlsplit(self.base_url).netloc, self.key_variable]))
+
     def is_served_by(self, name: str) -> bool:
         return self.provider_name == name or self._host.endswith(PROVIDERS[name].domain or " ")
 
 
+def pool_members(task: TaskSettings, where: str) -> list[TaskSettings]:
+    """The task as it would be written for each of its `endpoints` alone."""
+    protocol = find_deployment(task, where).protocol
+    return [replace(_with_address(task, member), protocol=protocol) for member in task.endpoints]
+
+
+def _with_address(task: TaskSettings, member: MemberSettings) -> TaskSettings:
+    own = {name.lower() for name in member.headers or ()}
+    shared = {name: value for name, value in (task.headers or {}).items() if name.lower() not in own}
+    return replace(
+        task,
+        endpoints=(),
+        base_url=member.base_url,
+        api_key_env=member.api_key_env,
+        api_key_command=member.api_key_command,
+        headers=shared | (member.headers or {}),
+    )
+
+
+def leading_member(task: TaskSettings) -> int:
+    """The one of a pool that requests are built for. Any server takes what is built for a `base_url`."""
+    own_addresses = (None, *(provider.base_url for provider in PROVIDERS.values()))
+    others = (n for n, member in enumerate(task.endpoints) if member.base_url not in own_addresses)
+    return next(others, 0)
+
+
 def variables_read(task: TaskSettings) -> list[str]:
     """The environment variables that a model task needs."""
+    if task.endpoints:
+        return [name for member in pool_members(task, "task") for name in variables_read(member)]
     deployment = find_deployment(task, "task")
     address = None if task.base_url else deployment.provider.address_variable
     in_headers = VARIABLE.findall(" ".join((task.headers or {}).values()))
@@ -165,6 +198,8 @@ def _account_address(variable: str, where: str) -> str:
 def find_deployment(task: TaskSettings, where: str) -> Deployment:
     if task.protocol and task.protocol not in PROTOCOLS:
         raise UsageError(f"{where}.protocol cannot be {task.protocol!r}. {PROTOCOLS.hint(task.protocol)}")
+    if task.endpoints:
+        task = _with_address(task, task.endpoints[leading_member(task)])
     full_name = task.model or ""
     prefix, _, model = full_name.partition("/")
     name = _SPELLINGS.get(prefix.lower(), prefix.lower())

@@ -23,6 +23,11 @@ class WaitForEndpoint:
 
 
 @dataclass(frozen=True)
+class Reroute:
+    """The error is that of one member of a pool. Call another, and use no attempt."""
+
+
+@dataclass(frozen=True)
 class FallBack:
     """Try the step's fallbacks. If none gives a result, the step fails."""
 
@@ -47,7 +52,7 @@ class AskPerson:
 
 
 # `Stop` ends the run, and leaves the row pending.
-Decision = Retry | WaitForEndpoint | FallBack | Fail | Skip | AskPerson | Stop
+Decision = Retry | WaitForEndpoint | Reroute | FallBack | Fail | Skip | AskPerson | Stop
 
 
 class Health(enum.Enum):
@@ -57,6 +62,8 @@ class Health(enum.Enum):
     UP = enum.auto()
     # The call fell into an outage.
     DOWN = enum.auto()
+    # It is a pool, and another of its members may do better.
+    PARTLY_DOWN = enum.auto()
     # It has answered nobody since, and too few rows are left to tell whether it is down.
     SILENT = enum.auto()
     # It has been silent for as long as the job waits for it.
@@ -96,6 +103,8 @@ def decide(
         return give_up(failure, rule, is_fallback=is_fallback)
     if health is Health.DOWN:
         return WaitForEndpoint()
+    if health is Health.PARTLY_DOWN:
+        return Reroute()
     wait = _wait(failure, rule, tries, chance)
     has_attempts = tries.attempts < rule.retry.attempts or not rule.uses_attempts
     has_time = now + wait - tries.started < rule.retry.deadline

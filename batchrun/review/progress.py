@@ -3,11 +3,12 @@
 import contextlib
 import sys
 import time
+from collections import deque
 from typing import Any, TextIO
 
-from ..events import Listener, Status, WaitKind
+from ..events import Event, EventKind, Listener, Status, WaitKind
 from ..job.values import show_duration
-from ..text import count_list, dollars, plural
+from ..text import count_list, dollars, inert, plural
 
 FIRST_LINE_AFTER = 10.0
 LONGEST_SILENCE = 900.0
@@ -18,6 +19,8 @@ class Progress(Listener):
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._display = stream, Listener()
+        # Events come on the loop's thread, and are said from the one that draws.
+        self._news: deque[str] = deque()
 
     def started(self, job: str, batch: str, total: int, to_do: int) -> None:
         if to_do:
@@ -25,13 +28,24 @@ class Progress(Listener):
             self._display = display(self._stream, to_do)
             self.say(f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do")
 
+    def event(self, event: Event) -> None:
+        if event.kind is EventKind.POOL:
+            cause = f". {event.error_type}: {event.message}" if event.error_type else ""
+            self._news.append(inert(" ".join(f"{event.step}: {event.action}{cause}".split())))
+
     def status(self, status: Status) -> None:
+        self._say_news()
         self._display.status(status)
+
+    def _say_news(self) -> None:
+        while self._news:
+            self.say(self._news.popleft())
 
     def say(self, text: str) -> None:
         self._display.say(text)
 
     def ended(self) -> None:
+        self._say_news()
         self._display.ended()
 
 

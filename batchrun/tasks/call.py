@@ -55,6 +55,8 @@ class Call(Execution):
     # and a reply that is at hand, so that nothing is sent.
     stored_reply: StoredReply | None = None
     batch_reply: "BatchReply | None" = None
+    # Which of the model's `members` the call's permit is for.
+    member = 0
 
     # The task sets these. `reached` is false if it ended before the endpoint heard of it.
     reached = True

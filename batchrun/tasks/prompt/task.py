@@ -49,7 +49,7 @@ class PromptTask(Task):
         self._with_default = {source for template in self.templates for source in template.with_default}
         self._streams = settings.stream
         self._wants_json = bool(settings.output)
-        self.model = Model(settings, folder, where)
+        self.model = Model.of(settings, folder, where)
 
     def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
         super().check_columns(columns, hidden)
@@ -113,7 +113,7 @@ class PromptTask(Task):
         streamed = self._streams and self not in step.broken_streams
         call.request, call.reached = request, True
         try:
-            reply = await self.model.ask(request, streamed=streamed)
+            reply = await self.model.members[call.member].ask(request, streamed=streamed)
             text = self._text(call, reply)
         except BaseException as error:
             if streamed and (not isinstance(error, Failure) or error.uncertain):
@@ -164,7 +164,7 @@ class PromptTask(Task):
         return f"send {jsontext.dumps(self.question(call.row(), call.step.outputs)[1])}"
 
     async def close(self) -> None:
-        await self.model.transport.close()
+        await self.model.close()
 
 
 def _draft(dialogue: Dialogue, prompt: str, text: str, turn: Json) -> Draft:
