@@ -44,11 +44,13 @@ def dollars(amount: float) -> str:
     return f"${amount:,.{2 if amount >= 1 or not amount else 4 if amount >= 0.001 else 6}f}"
 
 
-def usage_text(tokens: Mapping[str, int], cost: float | None) -> str:
+def usage_line(tokens: Mapping[str, int], cost: float | None) -> tuple[str, str] | None:
+    """A label and its text; None if nothing was spent."""
+    if not any(tokens.values()):
+        return None if cost is None else ("Cost", dollars(cost))
     cached = f" ({tokens['cached']:,} cached)" if tokens["cached"] else ""
-    return f"{tokens['input']:,} in{cached}, {tokens['output']:,} out" + (
-        "" if cost is None else f"; {dollars(cost)}"
-    )
+    price = "" if cost is None else f"; {dollars(cost)}"
+    return "Tokens", f"{tokens['input']:,} in{cached}, {tokens['output']:,} out{price}"
 
 
 def timestamp(seconds: float) -> str:

@@ -10,6 +10,7 @@ from .input_rows import pair_with_batch
 
 PUT_CALL = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, run_id, text, turn)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
+DROP_CALL = "DELETE FROM calls WHERE request = ? AND key = ? AND step = ?"
 REUSE_CALL = "UPDATE OR REPLACE calls SET key = ?, step = ?, row = ?, work_id = ? WHERE id = ?"
 
 

@@ -8,7 +8,7 @@ from .. import jsontext
 from ..events import Event, Listener
 from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
 from .batches import GOOD
-from .calls import PUT_CALL, REUSE_CALL, Asker
+from .calls import DROP_CALL, PUT_CALL, REUSE_CALL, Asker
 from .database import Checkpoint
 from .steps import StepRecord
 
@@ -62,6 +62,7 @@ class Journal:
             _NO_RESULT: [],
             _UNPROVEN: [],
             _BATCH_REPLY_USED: [],
+            DROP_CALL: [],
             REUSE_CALL: [],
             PUT_CALL: [],
             PUT_IDENTITY: [],
@@ -131,6 +132,9 @@ class Journal:
     def reuse_call(self, call_id: int, asker: Asker) -> None:
         """The reply is this row's from now on."""
         self._writes[REUSE_CALL].append((*asker, call_id))
+
+    def drop_call(self, request: bytes | None, key: str, step: str) -> None:
+        self._writes[DROP_CALL].append((request, key, step))
 
     def put_identity(self, identity: Identity) -> None:
         self._writes[PUT_IDENTITY].append(identity)

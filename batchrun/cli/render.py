@@ -15,7 +15,7 @@ from ..exports import escape_notes
 from ..job.values import show_duration
 from ..review.provenance import task_lines
 from ..review.summary import Summary
-from ..text import count_list, dollars, one_line, plural, usage_text
+from ..text import count_list, dollars, one_line, plural, usage_line
 from .story import story_lines
 
 if TYPE_CHECKING:
@@ -90,8 +90,8 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
     if summary["replayed"]:
         yield from _labelled("Replayed", [f"{plural(summary['replayed'], 'model call')}, at no cost"])
-    if any(summary["tokens"].values()):
-        yield from _labelled("Tokens", [usage_text(summary["tokens"], summary["cost_usd"])])
+    if usage := usage_line(summary["tokens"], summary["cost_usd"]):
+        yield from _labelled(usage[0], [usage[1]])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
     yield from _labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
     if counts["failed"] and os.path.exists(files["failures"]):
@@ -270,3 +270,5 @@ def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:
     if rehearsal.tokens:
         cost = "this model's price is unknown" if rehearsal.cost_usd is None else dollars(rehearsal.cost_usd)
         yield from _labelled("Cost", [f"about {rehearsal.tokens:,} tokens; {cost}"])
+    elif rehearsal.cost_usd:
+        yield from _labelled("Cost", [f"about {dollars(rehearsal.cost_usd)}"])

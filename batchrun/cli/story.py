@@ -35,7 +35,7 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
             yield f"  {datetime.fromisoformat(line.at).astimezone():%Y-%m-%d %H:%M:%S}  {clipped(line.text)}"
             yield from (f"      {text}" for text in (line.traceback or "").splitlines())
     if usage and not brief:
-        yield labelled("Tokens", usage)
+        yield labelled(*usage)
     if outcome:
         yield labelled(*outcome)
     if story["status"] == "failed" and not brief:

@@ -126,7 +126,7 @@ class Caller:
 
     def rule_for(self, failure: Failure) -> Rule:
         """The failure's text is cleared of keys on the way."""
-        is_model = isinstance(self.way, Route) and self.way.endpoint.is_model
+        is_model = isinstance(self.way, Route) and bool(self.way.settings.model)
         rule = self.way.place.rules.match(failure, self.item.row(), is_model=is_model)
         self.item.run.plan.redactor.clean(failure)
         return rule

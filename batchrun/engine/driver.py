@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ..errors import WriteError
+from ..errors import UsageError, WriteError
 from ..events import Listener
 from ..executors import children
 from ..executors.threads import needing_a_thread
@@ -23,6 +23,8 @@ GRACE_TIME = 30.0
 # How long a loop that was told to end at once is waited for.
 ABORT_TIME = 1.5
 SYNC_INTERVAL = 1.0
+# How long the gateway may go unserved while an async function blocks.
+GATEWAY_PATIENCE = 5.0
 # Python looks for cycles after this many new objects. At its default of 700, every call in flight is looked
 # at again and again, which takes an eighth of a fast run's time.
 GC_THRESHOLD = 20_000
@@ -80,12 +82,18 @@ def drive(
     with needing_a_thread():
         thread.start()
     loop.has_thread = True
-    synced_at, abort_at = time.monotonic(), None
+    synced_at = gateway_answered_at = time.monotonic()
+    abort_at = None
     try:
         while thread.is_alive():
             thread.join(0.1)
             plan.executors.blocking.look(thread.ident or 0)
             now = time.monotonic()
+            if not (plan.gateway and plan.gateway.has_unanswered_caller):
+                gateway_answered_at = now
+            elif now - gateway_answered_at > GATEWAY_PATIENCE and (hint := plan.executors.blocking.hint):
+                # It waits for the gateway, which waits for the event loop that it holds.
+                raise UsageError(f"{hint} In async code, call ctx.base_url with the SDK's async client.")
             listener.status(scheduler.status())
             if signals and abort_at is None:
                 abort_at = now + GRACE_TIME

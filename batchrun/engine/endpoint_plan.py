@@ -59,7 +59,9 @@ class EndpointPlan:
 
     def for_code(self, task: Task, settings: TaskSettings, place: Place) -> Endpoint:
         """For a function, a command, a tool or a plug-in."""
-        limits = self._job.limits if place.where == "task" else LimitSettings(self._job.limits.concurrency)
+        # Where the code names a model, `rpm` is for that.
+        has_rpm = place.where == "task" and not settings.model
+        limits = self._job.limits if has_rpm else LimitSettings(self._job.limits.concurrency)
         # Tools are bounded by the agents that call them, unless each call takes a process.
         if place.tool and not self._executors.always_isolates:
             limits = dataclasses.replace(limits, concurrency=MAX_CONCURRENCY)
@@ -70,6 +72,7 @@ class EndpointPlan:
         endpoint = Endpoint(
             place.label, make_pacer(task.concurrency), takes_slot=not place.tool, is_model=False
         )
+        endpoint.is_paid, endpoint.waits_on_model = bool(settings.cost), bool(settings.model)
         if settings.python:
             self._python_pacers[endpoint] = make_pacer
         return endpoint
@@ -82,9 +85,21 @@ class EndpointPlan:
         limits = dataclasses.replace(self._job.limits, concurrency=MAX_CONCURRENCY)
         return Endpoint("task", self._pacer(limits, self._job.task), takes_slot=False, is_model=False)
 
-    def check_budget(self) -> None:
-        if self._budget and not self._of_models:
-            raise UsageError(f"{self._budget} needs a prompt task: only there is the cost known. Remove it.")
+    @property
+    def has_budget(self) -> bool:
+        return self._budget is not None
+
+    def hold_to_budget(self, routes: Sequence[Route]) -> None:
+        """Where no cost is known otherwise, it has to come from functions that call `ctx.charge`."""
+        if not self._budget or any(route.endpoint.is_paid for route in routes):
+            return
+        if not (charging := [route for route in routes if route.task.takes_context]):
+            raise UsageError(
+                f"{self._budget} needs to know what is spent. Name the `model` that the task calls, read the "
+                "cost from its output with task.cost, or call ctx.charge."
+            )
+        for route in charging:
+            route.endpoint.is_paid = True
 
     def fit_to_executor(self) -> None:
         """A cluster's size is known only once it is opened."""

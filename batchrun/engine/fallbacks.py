@@ -35,6 +35,10 @@ def run_step(step_run: StepRun) -> Awaitable[Outcome]:
 def _caller(step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> Caller:
     if isinstance(way, Workflow):
         return WorkflowCaller(step_run, way, error, run_step)
+    if way.model_access:
+        from .metered_caller import MeteredCaller
+
+        return MeteredCaller(step_run, way, error, run_step)
     return PromptCaller(step_run, way, error) if way.prompt else RouteCaller(step_run, way, error)
 
 
@@ -92,7 +96,7 @@ async def _fall_back(
             name, label = fallback.place.fallback_name, fallback.place.label
             outcome = await _attempts(_caller(step_run, fallback, error))
             # Code stands in for the task only until that is back. Another model's answer is paid for.
-            is_guess = fallback.settings.idempotent and not fallback.settings.prompt
+            is_guess = fallback.settings.idempotent and not fallback.settings.model
             if isinstance(outcome, Success) and is_guess and (is_temporary or error.type in TRANSIENT_TYPES):
                 outcome.provisional = True
         elif skips_values and fallback.kind == "value":

@@ -1,4 +1,4 @@
-"""The engine's side of `ctx.step`, which a function may call from any thread or process."""
+"""The engine's side of `ctx.step` and its like, which a function may call from any thread or process."""
 
 import itertools
 from typing import Any
@@ -8,14 +8,16 @@ from ..checkpoint.actions import Action, ActionState
 from ..checkpoint.steps import StepRecord
 from ..errors import Failure
 from ..executors.context import (
+    Ask,
     BeginStep,
+    Charge,
     Confirmed,
     ConfirmFirst,
     EndStep,
     Recorded,
+    Request,
     RunIt,
     StepAsked,
-    StepRequest,
 )
 from ..tasks.call import Call
 from ..tasks.steps import code_digest
@@ -25,14 +27,20 @@ from .step_run import step_of
 _ARGUMENTS_KEPT = 2000
 
 
-async def serve(call: Call, request: StepRequest) -> Any:
+async def serve(call: Call, request: Request) -> Any:
     """A Failure is returned, for the function to raise."""
     try:
         match request:
             case EndStep(step, handle, outcome):
                 return await (_end if step.idempotent else _end_action)(call, step, handle, outcome)
+            case Charge(dollars):
+                call.step.charge(call, dollars)
+                return await step_of(call).item.control.committed()
             case _ if not step_of(call).item.run.deadlines.is_running(call):
                 raise Failure("Timeout", "this attempt is over")
+            case Ask():
+                assert call.metering
+                return await call.metering.ask(request)
             case Confirmed(action, answer, cause):
                 return _confirm(call, action, answer, cause)
             case BeginStep(step):

@@ -37,6 +37,7 @@ class Item(Waiter):
     batch_reply: BatchReply | None = None
     # In this run.
     cost = last_cost = 0.0
+    model_calls = 0
     _unrecorded_usage: Usage | None = None
     unrecorded_seconds = 0.0
 

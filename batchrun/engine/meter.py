@@ -1,4 +1,4 @@
-"""The tokens and the money that a run spends on model calls."""
+"""The tokens and the money that a run spends: on model calls, and what its own code reports."""
 
 import math
 
@@ -18,6 +18,9 @@ class Meter:
         self.budget = Budget(max_cost, spent, earlier.dearest_usd)
         # The model calls that a stored reply has made needless.
         self.replayed = 0
+        self.has_charges = False
+        # For the end of the run.
+        self._why_cost_is_unknown: str | None = None
 
     def count_call(self, usage: Usage | None, failure: Failure | None) -> None:
         if usage:
@@ -26,8 +29,41 @@ class Meter:
         elif failure and failure.uncertain and not failure.status:
             self.budget.pay_unknown()
         elif not failure and self.budget.limit < math.inf:
-            message = "The server does not report tokens, so limits.max_cost cannot be kept. Remove it."
+            self.cost_is_unknown("The server does not report tokens")
+
+    def count_paid_code(self, charged: float, failure: Failure | None) -> None:
+        """A function or a command that reports its spending has ended. What it has charged is counted."""
+        if failure and failure.uncertain and not charged:
+            self.budget.pay_unknown()
+        else:
+            self.budget.pay(0.0)
+
+    def charge(self, dollars: float, in_its_call: float) -> None:
+        """`in_its_call` is all that the same call has charged."""
+        self.has_charges = True
+        self._usage.add(Usage(cost=dollars))
+        self.budget.spent += dollars
+        self.budget.dearest = max(self.budget.dearest, in_its_call)
+        if self.budget.spent >= self.budget.limit:
+            self._control.halt(self.budget.stop())
+        self._control.wake()
+
+    def cost_is_unknown(self, why: str) -> None:
+        if self.budget.limit < math.inf:
+            message = f"{why}, so limits.max_cost cannot be kept. Fix that, or remove the limit."
             self._control.halt(Stop(StopReason.MAX_COST, message))
+        else:
+            self._why_cost_is_unknown = self._why_cost_is_unknown or why
+
+    def notes(self, *, relies_on_charges: bool) -> list[str]:
+        """`relies_on_charges` is for a run that has made calls, in a job with no model."""
+        if self._why_cost_is_unknown:
+            return [f"{self._why_cost_is_unknown}, so the cost leaves such rows out."]
+        if relies_on_charges and self.budget.limit < math.inf and not self.has_charges:
+            return [
+                "limits.max_cost had no effect, as no cost was reported. Call ctx.charge, or name a `model`."
+            ]
+        return []
 
     def spending(self, calls_in_flight: int) -> Spending:
         """For the checkpoint. If the process is killed, calls in flight may still be billed."""

@@ -23,7 +23,7 @@ def _allow_open_files(wanted: int) -> int:
 
 def fit_open_files(plan: Plan, listener: Listener) -> None:
     """Raise the limit on open files, and where it will go no higher, make fewer calls at once."""
-    endpoints = [endpoint for endpoint in plan.endpoints if endpoint.takes_slot]
+    endpoints = [endpoint for endpoint in plan.endpoints if endpoint.takes_slot or endpoint.is_model]
     # A socket and one that is closing; or three pipes and a process.
     per_slot = sum(2 if endpoint.is_model else 4 for endpoint in endpoints)
     chosen = plan.job.settings.limits.concurrency

@@ -27,6 +27,8 @@ from ..tasks.task import Role, Setup, Task
 from .endpoint_plan import EndpointPlan
 
 if TYPE_CHECKING:
+    from ..models.gateway import Gateway
+    from ..tasks.metered.access import ModelAccess
     from ..tasks.prompt.task import PromptTask
 
 T = TypeVar("T")
@@ -44,12 +46,14 @@ class Plan:
         self.routes: list[Route] = []
         self.steps: list[Step] = []
         self._endpoint_plan = EndpointPlan(settings, self.executors)
+        # Only where a function or a command names a model.
+        self.gateway: Gateway | None = None
         self._shared: dict[Hashable, Any] = {}
         self._to_open: list[Callable[[], AbstractContextManager[Any]]] = []
         rules = Rules(settings.retry, settings.errors, load_predicates(settings.errors, job.source.folder))
         # The job's own task.
         self.step = self._step("task", settings.task, Place("task", "task", rules), job.fallbacks, "fallback")
-        self._endpoint_plan.check_budget()
+        self._endpoint_plan.hold_to_budget(self.routes)
         # It is made after the job's code has been imported, as that may have put keys in the environment.
         names = [provider.key_variable for provider in PROVIDERS.values()] + [t.api_key_env for t in tasks]
         names += [name for task in tasks if isinstance(task, PluginTaskSettings) for name in task.variables]
@@ -86,8 +90,7 @@ class Plan:
     @property
     def can_act(self) -> bool:
         """A function that takes `ctx` may act through `ctx.step`."""
-        tasks = (route.task for route in self.routes)
-        return self.declares_actions or any(isinstance(t, PythonTask) and t.takes_context for t in tasks)
+        return self.declares_actions or any(route.task.takes_context for route in self.routes)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -102,6 +105,8 @@ class Plan:
     async def close(self) -> None:
         """On the run's event loop, once the last row has ended."""
         self.executors.close()
+        if self.gateway:
+            await self.gateway.close()
         for route in self.routes:
             await route.task.close()
 
@@ -190,6 +195,10 @@ class Plan:
         if place.earlier is not None:
             for template in task.templates:
                 template.allow_steps(place.earlier)
+        if settings.cost:
+            from ..tasks.reported_cost import ReportsCost
+
+            task = ReportsCost(task, settings.cost, place.where)
         prompt = cast("PromptTask", task) if settings.prompt else None
         if prompt:
             endpoint = self._endpoint_plan.for_model(prompt.model, settings, place)
@@ -206,7 +215,19 @@ class Plan:
             prompt if settings.idempotent else None,
         )
         self.routes.append(route)
+        if settings.model and not prompt:
+            route.model_access = self._model_access(settings, place)
         return route
+
+    def _model_access(self, settings: TaskSettings, place: Place) -> "ModelAccess":
+        from ..models.gateway import Gateway
+        from ..tasks.metered.access import ModelAccess
+
+        self.gateway = self.gateway or Gateway()
+        access = ModelAccess(settings, place, self, self.gateway, has_budget=self._endpoint_plan.has_budget)
+        # The code has a slot already. If its model calls needed one too, they could wait for it for ever.
+        access.endpoint.takes_slot = False
+        return access
 
     def _check(self, task: TaskSettings, place: Place) -> Check | None:
         if not task.check:

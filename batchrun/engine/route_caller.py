@@ -55,7 +55,7 @@ class RouteCaller(Caller):
             return await self._finished_action(None)
         if item.was_in_doubt:
             await actions.settle_all(item, None)
-        if route.endpoint.is_model and not item.batch_reply:
+        if route.endpoint.is_paid and not item.batch_reply:
             self._check_item_cost()
         return None
 
@@ -152,9 +152,12 @@ class RouteCaller(Caller):
             endpoint.cancel(permit)
         item.unrecorded_seconds += now - call.started
         if endpoint.is_model and call.reached:
+            item.model_calls += 1
             item.run.meter.count_call(usage, failure)
             if usage:
                 item.charge(usage)
+        elif endpoint.is_paid and call.reached:
+            item.run.meter.count_paid_code(call.charged, failure)
         if call.abandoned:
             endpoint.keep_slot_until(call.abandoned, item.control)
 

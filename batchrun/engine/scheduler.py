@@ -31,7 +31,7 @@ class Scheduler:
         self._endpoints = Endpoints(
             plan.endpoints, plan.required_endpoints, plan.job.settings, run.meter.budget, run.control
         )
-        self._has_models = any(endpoint.is_model for endpoint in plan.endpoints)
+        self._has_paid_calls = any(endpoint.is_paid for endpoint in plan.endpoints)
         # The rows that have started and not ended.
         self._running: dict[Item, asyncio.Task[None]] = {}
         self._intake = intake_for(run, self._endpoints, tally, self._running, self._start)
@@ -108,7 +108,9 @@ class Scheduler:
         opens = min(opens, self._intake.start_rows(now))
         if opens < math.inf:
             self._timer = self._control.loop.call_later(opens - now, self._wake)
-        if self._endpoints.undecided_rows and not self._intake.room():
+        if self._endpoints.undecided_rows and (
+            not self._intake.room() or self._endpoints.agents_fill_their_slots
+        ):
             self._endpoints.release_undecided()
 
     def _commit(self) -> None:
@@ -120,8 +122,8 @@ class Scheduler:
                 journal.event(
                     Event(kind, endpoint.name, action, time.time(), error_type=error_type, message=message)
                 )
-        if self._has_models:
-            journal.spending = self.run.meter.spending(self._endpoints.model_calls_in_flight)
+        if self._has_paid_calls or self.run.meter.has_charges:
+            journal.spending = self.run.meter.spending(self._endpoints.paid_calls_in_flight)
         # A row that only waits cannot be what kills the process, so it is not listed as in flight.
         journal.commit(
             [item.queued.work_id for item in self._running if not (item.waits and item.is_waiting)]

@@ -106,7 +106,7 @@ def run_batch(
                     _run(db, plan, candidate, request, ending, listener, history or db)
             except WriteError as error:
                 ending.stop = Stop.for_write_error(error)
-            if plan.job.model and not plan.job.settings.task.dedupe:
+            if plan.job.model and not (plan.job.settings.task.dedupe or plan.gateway):
                 ending.notes += repeat_notes(*calls.count_repeats(db, run_id))
             ending.notes += [line for endpoint in plan.endpoints for line in endpoint.troubles()]
             if hint := plan.executors.blocking.hint:
@@ -212,6 +212,7 @@ def _run(
             journal.commit()
             ending.stop = tally.final(control.stop)
             ending.is_unfinished = tally.finished < feed.size and bool(control.stop or ending.signals)
+            ending.notes += meter.notes(relies_on_charges=tally.finished > 0 and not plan.job.model)
             for line in feed.finish(ending.stop):
                 listener.say(line)
         finally:

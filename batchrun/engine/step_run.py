@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from ..checkpoint.calls import Asker
 from ..checkpoint.keys import step_idempotency_key
 from ..limits.pacer import Permit
+from ..models.prices import Usage
 from ..tasks.call import Call
 from ..tasks.prompt.replies import Lookup, Question
 from ..tasks.steps import Route, Step
@@ -49,6 +50,15 @@ class StepRun:
 
     async def serve(self, call: Call, request: Any) -> Any:
         return await self.item.run.serve(call, request)
+
+    def charge(self, call: Call, dollars: float) -> None:
+        call.charged += dollars
+        self.item.charge(Usage(cost=dollars))
+        self.item.record_progress()
+        self.item.run.meter.charge(dollars, call.charged)
+
+    def cost_is_unknown(self, why: str) -> None:
+        self.item.run.meter.cost_is_unknown(f"{why} for row {self.key}")
 
     def timed(self, call: Call, work: Awaitable[T]) -> Awaitable[T]:
         return self.item.run.deadlines.within(call, work, self.item, self.within)

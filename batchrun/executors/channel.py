@@ -38,8 +38,11 @@ class Channel:
         return pickle.loads(self._incoming.read(*_LENGTH.unpack(header)))
 
     def ask(self, *request: Any) -> Future[Any]:
+        import cloudpickle
+
         answer: Future[Any] = Future()
         with self._lock:
-            self.send(request)
+            # A request may hold a class from a notebook, which has no module to be found in.
+            self._connection.sendall(framed(cloudpickle.dumps(request)))
             answer.set_result(*self.receive())
         return answer

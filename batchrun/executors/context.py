@@ -1,9 +1,10 @@
-"""`ctx`: what a user's function may know of its call, and steps of its own."""
+"""`ctx`: what a user's function may know of its call, its model, and steps of its own."""
 
 import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import pickle
 import time
 from collections.abc import Callable, Generator
@@ -56,7 +57,27 @@ class Confirmed(NamedTuple):
     cause: Failure | None
 
 
-StepRequest = BeginStep | EndStep | Confirmed
+class Ask(NamedTuple):
+    """The answer is the output, as JSON."""
+
+    prompt: str
+    system: str
+    # As `task.output` is written.
+    output: Any
+
+
+class Charge(NamedTuple):
+    dollars: float
+
+
+Request = BeginStep | EndStep | Confirmed | Ask | Charge
+
+
+class GatewayKey(NamedTuple):
+    # None where the gateway is on another machine.
+    base_url: str | None
+    api_key: str
+    model: str
 
 
 class Recorded(NamedTuple):
@@ -92,6 +113,7 @@ class Context:
     steps: dict[str, Any]
     _input: str = field(repr=False)
     _link: Link | None = field(repr=False)
+    _gateway: GatewayKey | None = field(default=None, repr=False)
     # In a worker process, the way back to the run.
     worker_link: ClassVar[list[Link]] = []
 
@@ -101,6 +123,60 @@ class Context:
     @property
     def row(self) -> Row:
         return Row(jsontext.loads(self._input))
+
+    @property
+    def model(self) -> str:
+        """The task's model, as its provider calls it."""
+        return self._metered("ctx.model").model
+
+    @property
+    def base_url(self) -> str:
+        """The gateway's address, for any SDK."""
+        if url := self._metered("ctx.base_url").base_url:
+            return url
+        raise Failure(
+            "Fatal",
+            "ctx.base_url cannot be reached from a cluster's nodes. Use ctx.ask, or `executor: process`",
+        )
+
+    @property
+    def api_key(self) -> str:
+        """A key for the gateway, which works until this attempt ends."""
+        return self._metered("ctx.api_key").api_key
+
+    def _metered(self, wanted: str) -> GatewayKey:
+        if self._gateway:
+            return self._gateway
+        raise Failure(
+            "Fatal", f"{wanted} needs a model. Add `model: PROVIDER/MODEL` beside this function's `python`"
+        )
+
+    def ask(self, prompt: str, output: Any = None, *, system: str = "") -> Any:
+        """The answer of the task's model: text, or what `output` describes. In async code, await it."""
+        self._metered("ctx.ask")
+        if not (isinstance(prompt, str) and isinstance(system, str)):
+            wrong = system if isinstance(prompt, str) else prompt
+            raise TypeError(f"ctx.ask takes text, and was given a {type(wrong).__name__}")
+        if not prompt.strip():
+            raise Failure("Skip", "ctx.ask was given a blank prompt")
+
+        def moves() -> _Moves:
+            answer = yield self._ask(Ask(prompt, system, output))
+            return (
+                output.model_validate_json(answer)
+                if hasattr(output, "model_validate_json")
+                else jsontext.loads(answer)
+            )
+
+        return _carry_out(moves())
+
+    def charge(self, usd: float) -> Any:
+        """Count spending that batchrun cannot see. In async code, awaiting it is optional."""
+        if not 0 <= (dollars := float(usd)) < math.inf:
+            raise ValueError(f"ctx.charge takes US dollars, zero or more, and was given {usd!r}")
+        counted = self._ask(Charge(dollars))
+        counted.result()
+        return asyncio.wrap_future(counted) if _is_in_async_code() else None
 
     def step(
         self,
@@ -131,13 +207,7 @@ class Context:
             functools.partial(function, *args, **kwargs),
             functools.partial(confirm, *args, **kwargs) if confirm else None,
         )
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
-            return _follow_async(moves)
-        return _follow(moves)
+        return _carry_out(moves)
 
     def _moves(self, asked: StepAsked, work: Callable[[], Any], confirm: Callable[[], Any] | None) -> _Moves:
         """One step, for sync and async code alike: it yields what is to be waited for or called."""
@@ -169,8 +239,20 @@ class Context:
         yield self._ask(Confirmed(action, answer, cause))
         return answer
 
-    def _ask(self, request: StepRequest) -> Future[Any]:
+    def _ask(self, request: Request) -> Future[Any]:
         return (self._link or self.worker_link[0])(request)
+
+
+def _is_in_async_code() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _carry_out(moves: _Moves) -> Any:
+    return _follow_async(moves) if _is_in_async_code() else _follow(moves)
 
 
 def _follow(moves: _Moves) -> Any:

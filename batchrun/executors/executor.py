@@ -18,6 +18,8 @@ class Executor(ABC):
     concurrency = 8
     # Whether each call takes a process, so that a crash ends that call alone.
     isolates = False
+    # Whether calls may run on other machines, which cannot reach this one's loopback.
+    is_remote = False
     # Whether `opened` takes long enough for the run to say that it is starting.
     is_slow_to_open = False
 

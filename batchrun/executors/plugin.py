@@ -23,7 +23,7 @@ class PluginExecutor(Executor):
     def __init__(self, executor: Executor) -> None:
         self._executor, self._guard = executor, guard_of(executor)
         self.concurrency, self.isolates = executor.concurrency, executor.isolates
-        self.is_slow_to_open = executor.is_slow_to_open
+        self.is_slow_to_open, self.is_remote = executor.is_slow_to_open, executor.is_remote
 
     @contextlib.contextmanager
     def opened(self, folder: Path, codes: Sequence[Code]) -> Iterator[None]:

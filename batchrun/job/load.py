@@ -122,7 +122,7 @@ class Job:
     def model(self) -> str | None:
         """Or the models, where its steps use several."""
         models = dict.fromkeys(
-            part.model for part in parts_of(self.settings.task) if part.prompt and part.model
+            part.model for part in parts_of(self.settings.task) if part.model and not part.steps
         )
         return ", ".join(models) or None
 
@@ -162,8 +162,8 @@ def load_job(source: JobSource) -> Job:
         settings = v.check(Settings, raw, "")
         task = resolve_task(settings.task, raw.get("task") or {}, "task")
         settings = dataclasses.replace(settings, task=task)
-        if settings.limits.tpm and not any(part.prompt for part in parts_of(task)):
-            raise UsageError("limits.tpm needs a prompt task: only there are tokens known. Use limits.rpm.")
+        if settings.limits.tpm and not any(part.model for part in parts_of(task)):
+            raise UsageError("limits.tpm needs a `model`: only then are tokens known. Use limits.rpm.")
         if settings.notify:
             command_line.split(settings.notify, "notify")
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")

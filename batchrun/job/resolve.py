@@ -26,8 +26,19 @@ _CONVERSATION = ("prompt", "system", "attachments", "tools", "reflect", *_BOUNDS
 _CHECKS = ("output", "check", "empty")
 _CODE = ("timeout", "idempotent", "confirm")
 _POLICY = ("retry", "errors", "fallback")
-_STEP_KEYS = ("name", "optional", "python", "command", *_ENDPOINT, *_CONVERSATION, *_CHECKS, *_CODE, *_POLICY)
-_FALLBACK_KEYS = ("name", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
+_STEP_KEYS = (
+    "name",
+    "optional",
+    "cost",
+    "python",
+    "command",
+    *_ENDPOINT,
+    *_CONVERSATION,
+    *_CHECKS,
+    *_CODE,
+    *_POLICY,
+)
+_FALLBACK_KEYS = ("name", "cost", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
 RESERVED_KEYS = {*settings.TASK_KEYS, *_STEP_KEYS, *_FALLBACK_KEYS}
 _TOOL_FALLBACK_KEYS = ("name", "python", "cached", "value", *_CODE)
 _StepName = Annotated[
@@ -52,6 +63,11 @@ def every_task(task: TaskSettings, fallbacks: Iterable[FallbackSettings] = ()) -
         yield from every_task(part.task, part.fallbacks)
 
 
+def model_settings(task: TaskSettings) -> TaskSettings:
+    """Only those that say which model is called, and how."""
+    return TaskSettings(**{key: getattr(task, key) for key in (*_ENDPOINT, "timeout")})
+
+
 def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
     """`given` is the task as written; what it does not name may be inherited, and so resolved already."""
     kinds = [kind for kind in _KINDS if getattr(task, kind)]
@@ -63,9 +79,17 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         )
     if task.prompt and not task.model:
         raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
-    shared = (*_ENDPOINT, *_BOUNDS, "system", "max_item_cost", "dedupe")
+    if task.cost and (task.model or task.steps):
+        advice = (
+            "Move it to a step" if task.steps else f"With {where}.model, batchrun counts the cost. Remove one"
+        )
+        raise UsageError(f"{where}.cost is for a function or a command that pays by itself. {advice}.")
+    shared = (*_ENDPOINT, *_BOUNDS, "system", "dedupe")
+    is_metered = bool(task.model and (task.python or task.command))
     for key in () if task.prompt else (*_CONVERSATION, *shared):
-        if key in given and not (task.steps and key in shared):
+        if key in given and not (task.steps and key in shared) and not (is_metered and key in _ENDPOINT):
+            if key in _ENDPOINT and (task.python or task.command):
+                raise UsageError(f"{where}.{key} needs {where}.model. Name the model that the task calls.")
             move = "Move it to a step" if task.steps else "Remove it"
             raise UsageError(f"{where}.{key} is only for prompts, and this task has `{kinds[0]}`. {move}.")
     _check_pool(task, where)
@@ -75,7 +99,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         raise UsageError(
             f"{where}.via: batch takes a single prompt, with no tools, reflect or stream. Remove one."
         )
-    if "idle_timeout" in given and not task.stream:
+    if "idle_timeout" in given and not (task.stream or is_metered):
         raise UsageError(f"{where}.idle_timeout watches a stream. Add `stream: true`, or use `timeout`.")
     if task.confirm and task.idempotent:
         raise UsageError(
@@ -169,6 +193,8 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
         optional = _take(raw, "optional", bool, place, False)
         retry, errors, fallbacks = _take_policy(raw, place)
         keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if "prompt" in raw else []
+        if "prompt" not in raw and "model" in raw:
+            keys = _endpoint_keys(raw, task)
         if is_last:
             for key in (key for key in _CHECKS if key in given and key in raw):
                 raise UsageError(f"{where}.{key} and {place}.{key} both judge the result. Keep one.")
@@ -243,7 +269,9 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
         raise UsageError(f"{where} needs exactly one of model, python, command, cached or value.")
     keys = [*_CHECKS, "timeout"] if task.timeout < math.inf else [*_CHECKS]
     if raw.keys() & {"python", "command", *plugins}:
-        keys.append("idempotent")
+        keys += ["idempotent", *(_endpoint_keys(raw, task) if "model" in raw else ())]
+    elif task.model and (task.python or task.command) and "prompt" not in raw:
+        keys += [*_endpoint_keys(raw, task), "python", "command", "idempotent"]
     elif "prompt" in raw or task.prompt:
         keys += [*_endpoint_keys(raw, task), *_CONVERSATION]
     else:
@@ -253,4 +281,5 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
         # Or its reviewer would be the very model that has just failed.
         own = dataclasses.replace(own, reflect=_reviewer(own.reflect.prompt or True, own, where))
     own = resolve_task(own, raw, where)
-    return FallbackSettings(name or (label(own.python) if own.python else own.model or own.kind), own)
+    usual = label(own.python) if "python" in raw and own.python else own.model or own.kind
+    return FallbackSettings(name or usual, own)

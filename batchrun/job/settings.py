@@ -191,6 +191,7 @@ class TaskSettings:
     max_tool_errors: Whole = 10
     max_tool_result: Count = 50_000
     max_item_cost: Positive | None = None
+    cost: Text | None = None
     python: CodeName | None = None
     command: Command | None = None
     timeout: TimeLimit = 600.0

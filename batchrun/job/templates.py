@@ -125,8 +125,11 @@ class Condition(_RowCode):
             raise UsageError(f"{where} is not a valid expression: {error.message}.") from None
 
     def holds(self, row: Row) -> bool:
+        return bool(self.value(row))
+
+    def value(self, row: Row) -> Any:
         try:
-            return bool(self._expression(self._variables(row)))
+            return self._expression(self._variables(row))
         except Exception as error:
             hint = "; cells are text, so write `amount|float > 5`" if isinstance(error, TypeError) else ""
             raise Failure("BadRow", f"{self.where} cannot be worked out: {error}{hint}") from None

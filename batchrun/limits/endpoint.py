@@ -33,6 +33,10 @@ class Endpoint:
     def __init__(self, name: str, pacer: Pacing, *, takes_slot: bool, is_model: bool) -> None:
         """`takes_slot` says that its calls count towards `limits.concurrency`."""
         self.name, self.pacer, self.takes_slot, self.is_model = name, pacer, takes_slot, is_model
+        # Whether its calls are held to the budget.
+        self.is_paid = is_model
+        # Whether a call keeps its slot while it waits for calls of its own to a model.
+        self.waits_on_model = False
         self.requests: deque[_PermitRequest] = deque()
         # Rows whose error may be the start of an outage, each with when it came. They wait to hear if it was.
         self.undecided: deque[tuple[float, asyncio.Future[bool]]] = deque()

@@ -28,7 +28,7 @@ class Endpoints:
         self._all = list(reversed(endpoints))
         self.required = required
         self._with_slots = [endpoint for endpoint in self._all if endpoint.takes_slot]
-        self._models = [endpoint for endpoint in self._all if endpoint.is_model]
+        self._paid = [endpoint for endpoint in self._all if endpoint.is_paid]
         self._budget, self._control, self._breaker = budget, control, settings.breaker
         # One endpoint keeps to limits.concurrency by itself. Several have to share it.
         self._shared_slots = settings.limits.concurrency if len(self._with_slots) > 1 else None
@@ -38,8 +38,8 @@ class Endpoints:
         return iter(self._all)
 
     @property
-    def model_calls_in_flight(self) -> int:
-        return sum(endpoint.pacer.busy for endpoint in self._models)
+    def paid_calls_in_flight(self) -> int:
+        return sum(endpoint.pacer.busy for endpoint in self._paid)
 
     @property
     def concurrency(self) -> int:
@@ -50,16 +50,16 @@ class Endpoints:
         shares_slots = self._shared_slots and endpoint.takes_slot
         if shares_slots and sum(other.pacer.busy for other in self._with_slots) >= (self._shared_slots or 0):
             return math.inf
-        if endpoint.is_model and self._budget.limit < math.inf and not self._can_afford_a_call():
+        if endpoint.is_paid and self._budget.limit < math.inf and not self._can_afford_a_call():
             return math.inf
         return endpoint.opens_at()
 
     def _can_afford_a_call(self) -> bool:
-        return self._budget.allows(self.model_calls_in_flight)
+        return self._budget.allows(self.paid_calls_in_flight)
 
     def stop_for_budget(self, wanted: Endpoint) -> Stop | None:
         """For when a call waits. Calls in flight may turn out cheap enough to leave room for it."""
-        if not wanted.is_model or self._budget.limit == math.inf or self.model_calls_in_flight:
+        if not wanted.is_paid or self._budget.limit == math.inf or self.paid_calls_in_flight:
             return None
         return None if self._can_afford_a_call() else self._budget.stop()
 
@@ -83,6 +83,11 @@ class Endpoints:
         """How many are held to hear whether they have met an outage, up to the number that would tell."""
         return min(sum([len(endpoint.undecided) for endpoint in self.required]), self._breaker.min_calls)
 
+    @property
+    def agents_fill_their_slots(self) -> bool:
+        """Then no new row can reach the model until one of them ends."""
+        return any(each.waits_on_model and self.opens_at(each) == math.inf for each in self._with_slots)
+
     def release_undecided(self) -> None:
         """For when no new row can start. Errors are then the rows' own, unless calls in flight can tell."""
         for endpoint in self.required:
@@ -100,7 +105,10 @@ class Endpoints:
             breaker, busy = endpoint.pacer.breaker, endpoint.pacer.busy
             if not breaker.cause or not (endpoint.requests or busy or has_new_rows):
                 continue
-            if any(other.pacer.busy for other in self._with_slots if other is not endpoint):
+            others = (
+                other for other in self._with_slots if other is not endpoint and not other.waits_on_model
+            )
+            if any(other.pacer.busy for other in others):
                 continue
             down_for = now - max(breaker.opened_at, last_fallback_at)
             # A probe that is under way gets as long again to be answered.

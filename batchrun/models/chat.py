@@ -30,7 +30,7 @@ _WHOLE = {
 }
 _FILTERED = re.compile("filter|safety|recitation|blocklist|prohibited|spii|sensitive|guardrail|moderat")
 _JSON_MODE = {"type": "json_object"}
-_KEPT_FROM_EVENTS = ("usage", "error", "service_tier", "system_fingerprint")
+_KEPT_FROM_EVENTS = ("id", "created", "model", "usage", "error", "service_tier", "system_fingerprint")
 # A stream sends these in pieces, and repeats or replaces anything else.
 _JOINED = {"content", "refusal", "reasoning", "reasoning_content", "arguments", "text", "summary"}
 

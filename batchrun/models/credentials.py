@@ -23,8 +23,9 @@ class Credentials:
         if settings.api_key_env and settings.api_key_command:
             raise UsageError(f"{where} has both api_key_env and api_key_command. Keep one.")
         self._wire, self._folder, self._where = wire, folder, where
-        self._secrets: list[str] = []
-        self._hide: Callable[[str], None] = self._secrets.append
+        # Those from the environment.
+        self.secrets: list[str] = []
+        self._hide: Callable[[str], None] = self.secrets.append
         self._own = {name: self._filled(name, value) for name, value in (settings.headers or {}).items()}
         self._command = self._find_command(settings.api_key_command) if settings.api_key_command else ()
         self._renewing = asyncio.Lock()
@@ -32,7 +33,9 @@ class Credentials:
         self.headers: dict[str, str] | None = None
         if not self._command:
             variable = wire.deployment.key_variable
-            self.headers = self._with_key(_read(variable, wire.deployment.model) if variable else None)
+            key = _read(variable, wire.deployment.model) if variable else None
+            self.headers = self._with_key(key)
+            self.secrets += filter(None, [key])
 
     @property
     def can_renew(self) -> bool:
@@ -41,7 +44,7 @@ class Credentials:
     def hide_with(self, hide: Callable[[str], None]) -> None:
         """`hide` is given every secret, now and whenever there is a new one."""
         self._hide = hide
-        for secret in self._secrets:
+        for secret in self.secrets:
             hide(secret)
 
     async def renew(self, stale: dict[str, str] | None) -> dict[str, str]:
@@ -70,7 +73,7 @@ class Credentials:
             variable: _read(variable, f"{self._where}.headers.{name}")
             for variable in VARIABLE.findall(written)
         }
-        self._secrets += values.values()
+        self.secrets += values.values()
         return VARIABLE.sub(lambda found: values[found[1]], written)
 
     def _find_command(self, written: str | tuple[str, ...]) -> tuple[str, ...]:

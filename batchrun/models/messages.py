@@ -24,12 +24,16 @@ class _MessageStream(Stream):
     def feed(self, event: Json) -> bool:
         match event.get("type"):
             case "message_start":
-                self._body |= event["message"]
+                # These are copies, as the event may still be passed on to an agent.
+                self._body |= event["message"] | {"usage": dict(event["message"].get("usage", {}))}
             case "content_block_start":
-                self._blocks[event["index"]] = event["content_block"]
+                self._blocks[event["index"]] = dict(event["content_block"])
                 self.is_thinking = event["content_block"].get("type") in ("thinking", "redacted_thinking")
             case "content_block_stop":
                 self.is_thinking = False
+            case "content_block_delta" if citation := event["delta"].get("citation"):
+                block = self._blocks[event["index"]]
+                block["citations"] = [*(block.get("citations") or ()), citation]
             case "content_block_delta":
                 delta = {name: piece for name, piece in event["delta"].items() if isinstance(piece, str)}
                 for name in delta.keys() - {"type"}:

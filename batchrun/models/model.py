@@ -1,5 +1,7 @@
 """One model at one address, whatever protocol it speaks. In a pool, one of them stands for all."""
 
+import copy
+import dataclasses
 import enum
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -82,6 +84,23 @@ class Model:
             protocol.stream = guard_of(protocol).subclass(protocol.stream, Stream)
         self.wire: Wire = protocol(self.deployment, settings.params or {}, settings.output, tools)
         self.form = Form()
+
+    def with_settings(self, settings: TaskSettings) -> "Model":
+        """A copy, on the same connections, whose requests are built from these."""
+        other = copy.copy(self)
+        other._settings = settings
+        other.offer([])
+        return other
+
+    def speaking(self, protocol: str, name: str) -> "Model":
+        """A copy that reads and prices the replies of this model, at the same provider, in this protocol."""
+        other = copy.copy(self)
+        other.deployment = dataclasses.replace(
+            self.deployment, protocol=protocol, model=name or self.deployment.model
+        )
+        other.pricing = Pricing(other.deployment, self._settings.price)
+        other.offer([])
+        return other
 
     def as_sent(self, request: Json) -> Json:
         """The request in the form that the server is known to take. Raises Failure."""

@@ -48,7 +48,7 @@ class Transport:
         # The address may be given with the start of the path, or all of it.
         root = base.path.rstrip("/").removesuffix(path).removesuffix(path.rpartition("/")[0])
         self._root, self._query = base.with_path(root), base.query
-        self.url = self._address(path)
+        self.url, self._path = self._address(path), path
         # Never the session's own headers: aiohttp sends those to a proxy too, outside the tunnel.
         self._credentials = credentials
         self._proxy = proxy_for(base_url)
@@ -58,6 +58,12 @@ class Transport:
 
     def _address(self, path: str) -> URL:
         return self._root.with_path(self._root.path.rstrip("/") + path).with_query(self._query)
+
+    def url_for(self, path: str) -> URL:
+        """Of any protocol's path. Only Anthropic's has the /v1 in it."""
+        if path.startswith("/v1/") == self._path.startswith("/v1/"):
+            return self._address(path)
+        return self.beside_v1("/v1" + path.removeprefix("/v1"))
 
     def beside_v1(self, path: str) -> URL:
         root = self._root.path.rstrip("/").removesuffix("/v1")
@@ -79,6 +85,7 @@ class Transport:
         stream: Stream | None = None,
         idle_timeout: float = 0,
         url: URL | None = None,
+        headers: dict[str, str] | None = None,
         *,
         may_renew: bool = True,
     ) -> Response:
@@ -89,7 +96,7 @@ class Transport:
             "POST",
             url or self.url,
             data=aiohttp.BytesPayload(jsontext.encode(body)),
-            headers=_POST_HEADERS | identity,
+            headers=_POST_HEADERS | identity | headers if headers else _POST_HEADERS | identity,
             allow_redirects=False,
         )
         try:
@@ -108,7 +115,7 @@ class Transport:
             return Response(200, reply.headers, _parsed(content) if isinstance(content, bytes) else content)
         response = Response(reply.status, reply.headers, content)
         if may_renew and response.is_unauthorized and await self._renewed(identity):
-            return await self.post(body, stream, idle_timeout, url, may_renew=False)
+            return await self.post(body, stream, idle_timeout, url, headers, may_renew=False)
         return response
 
     async def _renewed(self, stale: dict[str, str]) -> dict[str, str] | None:

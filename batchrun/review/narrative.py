@@ -7,7 +7,7 @@ from .. import jsontext
 from ..checkpoint.actions import ActionState
 from ..events import EventKind
 from ..job.values import show_duration
-from ..text import usage_text
+from ..text import usage_line
 from .provenance import task_text
 from .story import Story
 
@@ -38,7 +38,7 @@ class Narrative(NamedTuple):
     task: str | None
     # The steps and the events, in the order of time.
     lines: list[Line | EventLine]
-    usage: str | None
+    usage: Line | None
     # None while the item is pending.
     outcome: Line | None
 
@@ -46,10 +46,11 @@ class Narrative(NamedTuple):
 def narrate(story: Story) -> Narrative:
     timed: list[tuple[str, Line | EventLine]] = [(line.at, line) for line in _event_lines(story["events"])]
     timed += [(step["at"], line) for step in story["steps"] for line in _step_lines(step)]
+    usage = usage_line(story["tokens"], story["cost_usd"])
     return Narrative(
         task=task_text(story) if story["version"] and story["status"] != "pending" else None,
         lines=[line for _, line in sorted(timed, key=lambda entry: entry[0])],
-        usage=usage_text(story["tokens"], story["cost_usd"]) if story["tokens"]["input"] else None,
+        usage=Line(*usage) if usage else None,
         outcome=_outcome(story),
     )
 

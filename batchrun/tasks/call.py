@@ -1,10 +1,11 @@
 """One call of a task: what it is given, and what it reports besides its output."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import jsontext
 from ..errors import Failure
+from ..executors.context import Ask
 from ..executors.execution import Execution
 from ..job.row import Row
 
@@ -39,6 +40,23 @@ class StepInput(Protocol):
     async def serve(self, call: "Call", request: Any) -> Any:
         """Answer a request from `ctx`."""
 
+    def charge(self, call: "Call", dollars: float) -> None:
+        """Count spending that batchrun cannot see."""
+
+    def cost_is_unknown(self, why: str) -> None: ...
+
+
+class Metering(NamedTuple):
+    """How a function or a command that names a `model` reaches it, for one attempt."""
+
+    model: str
+    # The gateway's address, and the attempt's token.
+    base_url: str
+    api_key: str
+    # For a command. None takes a variable away.
+    environment: Mapping[str, str | None]
+    ask: Callable[[Ask], Awaitable[str | Failure]]
+
 
 class StoredReply(NamedTuple):
     """One of the two is set."""
@@ -57,6 +75,9 @@ class Call(Execution):
     batch_reply: "BatchReply | None" = None
     # Which of the model's `members` the call's permit is for.
     member = 0
+    # It sets these for a function or a command.
+    metering: Metering | None = None
+    charged = 0.0
 
     # The task sets these. `reached` is false if it ended before the endpoint heard of it.
     reached = True

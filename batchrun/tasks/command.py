@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import Failure, UsageError
 from ..executors import children
 from ..executors.command_process import QUIET_TIME, STDERR_KEPT, CommandProcess
+from ..executors.executor import Executor
 from ..executors.processes import describe_death, kill_group
 from ..job.command_line import CommandLine
 from ..job.settings import TaskSettings
@@ -25,7 +26,7 @@ LAST_WORDS = 1_500
 
 class CommandTask(Task):
     gives_text = True
-    concurrency = os.cpu_count() or 1
+    concurrency: int = os.cpu_count() or 1
 
     def __init__(self, settings: TaskSettings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -34,6 +35,9 @@ class CommandTask(Task):
         self._line, self._folder = CommandLine(settings.command, where, folder), folder
         self.templates = self._line.templates
         self.allowed_empty = () if settings.output else ("",)
+        if settings.model:
+            # It mostly waits for the model.
+            self.concurrency = max(self.concurrency, Executor.concurrency)
         program = self._line.words[0]
         self._program_varies = "{{" in program or "{%" in program
         # Both once: doing it for each row would cost as much as a quick program does.
@@ -56,13 +60,18 @@ class CommandTask(Task):
             "BATCHRUN_ATTEMPT": str(call.attempt),
             "BATCHRUN_IDEMPOTENCY_KEY": call.step.idempotency_key,
         }
+        environment = self._environment | {name.encode(): value.encode() for name, value in variables.items()}
+        for name, value in call.metering.environment.items() if call.metering else ():
+            environment.pop(name.encode(), None)
+            if value is not None:
+                environment[name.encode()] = value.encode()
         started = children.current()
         mark = started.new_mark()
         try:
             process = started.start(
                 mark,
                 arguments,
-                self._environment | {name.encode(): value.encode() for name, value in variables.items()},
+                environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -83,6 +92,8 @@ class CommandTask(Task):
                 # A command that has exited in time must not time out in the wait for its output.
                 call.allow_at_least(2 * QUIET_TIME)
                 await running.rest_of_stdout()
+            elif self.settings.cost:
+                call.answer = running.stdout.decode(errors="replace")
             return _output(running, code, self.setup.redact)
         except BaseException:
             # The row may be tried again, so nothing of this attempt may go on. Stopping the command

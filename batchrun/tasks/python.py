@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import Failure, UsageError
-from ..executors.context import Context
+from ..executors.context import Charge, Context, GatewayKey
 from ..executors.executors import Executors
 from ..executors.function import Function
 from ..job.code import label, takes_extra
@@ -42,13 +43,25 @@ class UserFunction(Function):
         return self._executors.chosen.run(self, call, arguments, keywords)
 
     def context(self, call: Call) -> Context:
-        step, loop = call.step, asyncio.get_running_loop()
+        step, loop, loop_thread = call.step, asyncio.get_running_loop(), threading.get_ident()
 
-        def link(*request: Any) -> Future[Any]:
-            return asyncio.run_coroutine_threadsafe(call.serve(*request), loop)
+        def link(request: Any) -> Future[Any]:
+            if not isinstance(request, Charge) or threading.get_ident() != loop_thread:
+                return asyncio.run_coroutine_threadsafe(call.serve(request), loop)
+            # An async function need not await a charge, so it is counted here and now.
+            step.charge(call, request.dollars)
+            counted: Future[Any] = Future()
+            counted.set_result(None)
+            return counted
 
+        gateway = None
+        if metering := call.metering:
+            base_url = None if self._executors.chosen.is_remote else metering.base_url
+            gateway = GatewayKey(base_url, metering.api_key, metering.model)
         steps = jsontext.loads(jsontext.encode(step.outputs)) if step.outputs else {}
-        return Context(step.key, call.attempt, step.idempotency_key, call.error, steps, step.input, link)
+        return Context(
+            step.key, call.attempt, step.idempotency_key, call.error, steps, step.input, link, gateway
+        )
 
 
 class Check(UserFunction):
@@ -97,6 +110,11 @@ class PythonTask(Task):
         code, executors = getattr(settings, key), setup.executors
         self._function = UserFunction(code, executors, "row, ctx", f"{setup.where}.{key}")
         self.takes_context = self._function.takes_extra
+        if settings.model and key == "python" and not self.takes_context:
+            raise UsageError(
+                f"{setup.where}.model reaches a function only through `ctx`. Have it take (row, ctx), "
+                "and use ctx.ask, or give your SDK ctx.base_url and ctx.api_key."
+            )
         with contextlib.suppress(ValueError):  # a built-in has no signature
             if inspect.signature(self._function.function).return_annotation in (None, "None"):
                 self.allowed_empty = (None,)

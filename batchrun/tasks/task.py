@@ -66,6 +66,8 @@ class Task(TaskKind):
     templates: Sequence["Template"] = ()
     # Whether it returns text, in which `task.output` has to find the JSON.
     gives_text = False
+    # Whether it gives the user's code a `ctx`.
+    takes_context = False
     # How many calls go at once unless the job says. None leaves that to the pacer to find out.
     concurrency: int | None = 8
 

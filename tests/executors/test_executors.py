@@ -71,6 +71,36 @@ def pids(project):
     return [name for name in project.ran() if name.isdecimal()]
 
 
+METERED = """
+import pydantic, urllib.request
+
+class Team(pydantic.BaseModel):
+    team: str
+
+def asks(ctx): return ctx.ask("hi", Team).team
+
+async def charges(ctx):
+    ctx.charge(0.5)
+    return await ctx.ask("hi")
+
+def direct(ctx):
+    body = b'{"messages": [{"role": "user", "content": "hi"}]}'
+    request = urllib.request.Request(ctx.base_url + "/chat/completions", body, {"x-api-key": ctx.api_key})
+    return urllib.request.urlopen(request).status
+"""
+
+
+@everywhere
+def test_a_function_reaches_its_model_and_under_ray_only_with_ctx_ask(project, executor, server):
+    server.reply = lambda call: '{"team": "a"}'
+    task = {"model": "m", "base_url": server.url}
+    set_up(project, executor, ["asks", "charges", "direct"], METERED, task, limits={"concurrency": 1})
+    summary = project.run(code=3 if executor == "ray" else 0)
+    direct = None if executor == "ray" else 200
+    assert outcomes(project) == {"asks": "a", "charges": '{"team": "a"}', "direct": direct}
+    assert summary["cost_usd"] == 0.5 and (direct or "Use ctx.ask" in summary["stop_message"])
+
+
 ORDINARY = """
 def plain(ctx): return {"pair": (1, 2), "odd": "\\0é", "big": 10**30}
 async def coroutine(ctx): return ctx.key

@@ -77,7 +77,7 @@ class _RayWorker(Worker):
 
 
 class RayExecutor(ProcessExecutor):
-    is_slow_to_open = True
+    is_remote = is_slow_to_open = True
 
     @contextlib.contextmanager
     def opened(self, folder: Path, codes: Sequence[Code]) -> Iterator[None]:

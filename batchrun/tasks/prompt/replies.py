@@ -72,6 +72,12 @@ class StoredReplies:
         usable = [call for call in own if call.step == asker.step] or [c for c in own if c.step not in done]
         return next(iter(usable), None)
 
+    def reply_of_step(self, request: bytes, asker: Asker) -> StoredCall | None:
+        """Only that of the very same step, from this run too."""
+        return next(
+            (call for call in self._store.of_row(request, asker.key) if call.step == asker.step), None
+        )
+
     def _another_reply(self, request: bytes, question: Question, asker: Asker) -> StoredCall | None:
         if self.dedupes:
             newest = self._store.of_any_row(request)

@@ -1,5 +1,7 @@
 """A prompt, sent to a model: the whole of a simple task, or one turn of an agent."""
 
+import copy
+import dataclasses
 import time
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +52,13 @@ class PromptTask(Task):
         self._streams = settings.stream
         self._wants_json = bool(settings.output)
         self.model = Model.of(settings, folder, where)
+
+    def with_output(self, schema: Json | None) -> "PromptTask":
+        """The same task, on the same connections, for another `output`."""
+        other = copy.copy(self)
+        other.settings, other._wants_json = dataclasses.replace(self.settings, output=schema), bool(schema)
+        other.model = self.model.with_settings(other.settings)
+        return other
 
     def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
         super().check_columns(columns, hidden)

@@ -1,0 +1,1 @@
+"""What a function or a command gets by naming a `model`."""
