@@ -1,5 +1,5 @@
 # Another framework's agent as a Python task. It needs `pip install 'pydantic-ai-slim[openai]'`:
-#   AGENT_MODEL=openai:MODEL batchrun run jobs/framework.yaml
+#   batchrun run jobs/framework.yaml --model ollama/qwen3
 input: {path: ../sample_data/tickets.csv, key: ticket_id, skip_if: not text}
 task:
   python: framework.py:answer

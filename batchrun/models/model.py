@@ -87,10 +87,13 @@ class Model:
 
     def with_settings(self, settings: TaskSettings) -> "Model":
         """A copy, on the same connections, whose requests are built from these."""
-        other = copy.copy(self)
-        other._settings = settings
-        other.offer([])
-        return other
+        copies = list(map(copy.copy, self.members))
+        leader = copies[self.members.index(self)]
+        leader.members = copies
+        for member in copies:
+            member._settings, member._leader = settings, None if member is leader else leader
+        leader.offer([])
+        return leader
 
     def speaking(self, protocol: str, name: str) -> "Model":
         """A copy that reads and prices the replies of this model, at the same provider, in this protocol."""
@@ -99,7 +102,7 @@ class Model:
             self.deployment, protocol=protocol, model=name or self.deployment.model
         )
         other.pricing = Pricing(other.deployment, self._settings.price)
-        other.offer([])
+        other._make_wire([])
         return other
 
     def as_sent(self, request: Json) -> Json:

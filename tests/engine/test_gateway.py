@@ -279,6 +279,15 @@ def test_an_outage_that_lasts_stops_the_run(server):
     assert (batch.stop_reason, nonzero(batch.counts)) == ("outage", {"pending": 30})
 
 
+def test_an_agents_calls_are_spread_over_a_pool(server, backup):
+    server.reply = lambda call: error(401)
+    task = {"model": "m", "endpoints": [{"base_url": server.url}, {"base_url": backup.url}]}
+    task["python"] = lambda row, ctx: [say(ctx, "a"), ctx.ask("b", "string")]
+    batch = batchrun.run({"task": task}, rows(5))
+    assert (nonzero(batch.counts), outputs(batch)[0]) == ({"succeeded": 5}, ["backup: a", "backup: b"])
+    assert server.calls
+
+
 def test_a_rejected_result_is_not_replayed_into(server):
     server.reply = lambda call: f"{call.prompt} {call.repeat}"
 

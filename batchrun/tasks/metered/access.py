@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from ... import jsontext
@@ -39,7 +40,7 @@ class ModelAccess:
         is_known = bool(deployment.provider_name or settings.protocol)
         self._speaks_messages = deployment.protocol == "messages" or not is_known
         self._speaks_chat = deployment.protocol != "messages"
-        self._hidden = _variables_holding(self.model.credentials.secrets)
+        self._hidden = _variables_holding(key for member in self.model.members for key in member.credentials.secrets)
 
     def ask_step(self, output: Any) -> Step:
         """For `ctx.ask` with this `output`. Raises Failure."""
@@ -80,7 +81,7 @@ class ModelAccess:
         return variables
 
 
-def _variables_holding(keys: list[str]) -> list[str]:
+def _variables_holding(keys: Iterable[str]) -> list[str]:
     """A key may have been exported under several names. A short one is a stand-in such as `none`."""
     real = {key for key in keys if len(key) >= 8}
     return [name for name, value in os.environ.items() if value.strip() in real]

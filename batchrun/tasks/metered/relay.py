@@ -18,15 +18,15 @@ class RelayTask(Task):
 
     def __init__(self, model: Model, *, idle_timeout: float, needs_price: bool) -> None:
         self._idle_timeout, self._needs_price = idle_timeout, needs_price
-        self._speaking = functools.lru_cache(32)(model.speaking)
+        self._speaking = [functools.lru_cache(32)(member.speaking) for member in model.members]
 
-    def model_for(self, exchange: Exchange) -> Model:
+    def model_for(self, exchange: Exchange, member: int = 0) -> Model:
         """An agent may ask for any of the provider's models, in any protocol."""
-        return self._speaking(exchange.protocol, str(exchange.request.get("model") or ""))
+        return self._speaking[member](exchange.protocol, str(exchange.request.get("model") or ""))
 
     async def run(self, call: Call) -> Any:
         exchange: Exchange = call.step.arguments
-        model, exchange.error = self.model_for(exchange), None
+        model, exchange.error = self.model_for(exchange, call.member), None
         if self._needs_price and not model.pricing.is_known:
             call.reached = False
             raise Failure(
