@@ -1,6 +1,8 @@
 """Every job in jobs/ runs."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ EXPECTED = {
     "barcodes": {"succeeded": 289, "failed": 11},
     # One ticket names an order that does not exist, so its optional step fails.
     "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
-    **dict.fromkeys(("triage", "support", "framework", "pool"), TICKETS),
+    **dict.fromkeys(("triage", "support", "framework", "script_agent", "pool"), TICKETS),
 }
 
 
@@ -35,13 +37,12 @@ def reply(call):
 @pytest.mark.parametrize("job", sorted(path.stem for path in JOBS.glob("*.yaml")))
 def test_an_example_runs(project, server, backup, monkeypatch, job):
     server.reply = reply
-    for name, value in {
-        "AGENT_MODEL": "openai-chat:m",
-        "OPENAI_BASE_URL": server.url,
-        "OPENAI_API_KEY": "none",
-    }.items():
-        monkeypatch.setenv(name, value)
-    model = ("--model", "m", "--base-url", server.url) if job in ("triage", "support", "replies") else ()
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    model = (
+        ("--model", "m", "--base-url", server.url)
+        if job in ("triage", "support", "framework", "script_agent", "replies")
+        else ()
+    )
     if job == "pool":
         model = ("--model", "m", "--set", f"task.endpoints.0.base_url={server.url}")
         model += ("--set", f"task.endpoints.1.base_url={backup.url}")

@@ -35,7 +35,7 @@ def run_step(step_run: StepRun) -> Awaitable[Outcome]:
 def _caller(step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> Caller:
     if isinstance(way, Workflow):
         return WorkflowCaller(step_run, way, error, run_step)
-    if way.model_access:
+    if way.settings.is_metered:
         from .metered_caller import MeteredCaller
 
         return MeteredCaller(step_run, way, error, run_step)

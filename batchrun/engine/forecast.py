@@ -79,7 +79,7 @@ class _Counter:
     def _count(self, way: Route | Workflow, asker: Asker, row_json: str, steps: dict[str, Any] | None) -> Any:
         """Returns the output, where it is known."""
         if isinstance(way, Route):
-            self._is_open = self._is_open or bool(way.model_access)
+            self._is_open = self._is_open or way.settings.is_metered
             return self._count_call(way, asker, row_json, steps) if way.prompt else _Unknown.NOT_RUN
         # Only an agent's first turn is known, and not even that until an MCP server lists its tools.
         self._is_open = True

@@ -19,8 +19,7 @@ _NOT_THE_REPLIES_FAULT = TRANSIENT_TYPES | PERSON_TYPES | {"Skip", "Fatal", "Cra
 class MeteredCaller(RouteCaller):
     def __init__(self, step_run: StepRun, route: Route, error: Failure | None, run_step: RunStep) -> None:
         super().__init__(step_run, route, error)
-        assert route.model_access
-        self._access, self._run_step = route.model_access, run_step
+        self._access, self._run_step = step_run.item.run.plan.model_access[route.place.where], run_step
 
     async def make(self, call: Call) -> str:
         self._call = call

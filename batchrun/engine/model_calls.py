@@ -7,7 +7,7 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import jsontext
 from ..checkpoint.steps import StepRecord
@@ -17,15 +17,13 @@ from ..limits.endpoints import STUCK_GRACE
 from ..models.exchange import Exchange, WholeReply, error_reply
 from ..policy.decide import Fail, FallBack
 from ..tasks.call import Call
+from ..tasks.metered.access import ModelAccess
 from ..tasks.metered.transcript import turn_record
 from ..tasks.prompt.replies import Question, request_digest, request_of
 from ..tasks.prompt.task import Dialogue
 from .outcome import GaveUp, StepGaveUp
 from .recorded_steps import RecordedSteps, RunStep
 from .step_run import StepRun, step_of
-
-if TYPE_CHECKING:
-    from ..tasks.metered.access import ModelAccess
 
 # These are about one request, and the agent may know what to do. Any other error ends its attempt.
 _FOR_THE_AGENT = REJECTED_TYPES | {"BadRequest", "Permanent", "Refused", "TooLong", "Truncated"}
@@ -34,7 +32,7 @@ _OVER = "this attempt is over"
 
 class ModelCalls:
     def __init__(
-        self, call: Call, access: "ModelAccess", run_step: RunStep, cut_off: Callable[[], None]
+        self, call: Call, access: ModelAccess, run_step: RunStep, cut_off: Callable[[], None]
     ) -> None:
         """`cut_off` ends the attempt, which then has to raise `ending`."""
         self._call, self._access, self._run_step, self._cut_off = call, access, run_step, cut_off

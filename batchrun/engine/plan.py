@@ -46,7 +46,8 @@ class Plan:
         self.routes: list[Route] = []
         self.steps: list[Step] = []
         self._endpoint_plan = EndpointPlan(settings, self.executors)
-        # Only where a function or a command names a model.
+        # For the functions and commands that name a model, by their place in the job file.
+        self.model_access: dict[str, ModelAccess] = {}
         self.gateway: Gateway | None = None
         self._shared: dict[Hashable, Any] = {}
         self._to_open: list[Callable[[], AbstractContextManager[Any]]] = []
@@ -215,8 +216,8 @@ class Plan:
             prompt if settings.idempotent else None,
         )
         self.routes.append(route)
-        if settings.model and not prompt:
-            route.model_access = self._model_access(settings, place)
+        if settings.is_metered:
+            self.model_access[place.where] = self._model_access(settings, place)
         return route
 
     def _model_access(self, settings: TaskSettings, place: Place) -> "ModelAccess":

@@ -85,9 +85,8 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         )
         raise UsageError(f"{where}.cost is for a function or a command that pays by itself. {advice}.")
     shared = (*_ENDPOINT, *_BOUNDS, "system", "dedupe")
-    is_metered = bool(task.model and (task.python or task.command))
     for key in () if task.prompt else (*_CONVERSATION, *shared):
-        if key in given and not (task.steps and key in shared) and not (is_metered and key in _ENDPOINT):
+        if key in given and not (task.steps and key in shared) and not (task.is_metered and key in _ENDPOINT):
             if key in _ENDPOINT and (task.python or task.command):
                 raise UsageError(f"{where}.{key} needs {where}.model. Name the model that the task calls.")
             move = "Move it to a step" if task.steps else "Remove it"
@@ -99,7 +98,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         raise UsageError(
             f"{where}.via: batch takes a single prompt, with no tools, reflect or stream. Remove one."
         )
-    if "idle_timeout" in given and not (task.stream or is_metered):
+    if "idle_timeout" in given and not (task.stream or task.is_metered):
         raise UsageError(f"{where}.idle_timeout watches a stream. Add `stream: true`, or use `timeout`.")
     if task.confirm and task.idempotent:
         raise UsageError(
@@ -270,7 +269,7 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
     keys = [*_CHECKS, "timeout"] if task.timeout < math.inf else [*_CHECKS]
     if raw.keys() & {"python", "command", *plugins}:
         keys += ["idempotent", *(_endpoint_keys(raw, task) if "model" in raw else ())]
-    elif task.model and (task.python or task.command) and "prompt" not in raw:
+    elif task.is_metered and "prompt" not in raw:
         keys += [*_endpoint_keys(raw, task), "python", "command", "idempotent"]
     elif "prompt" in raw or task.prompt:
         keys += [*_endpoint_keys(raw, task), *_CONVERSATION]

@@ -214,6 +214,11 @@ class TaskSettings:
         return next((key for key in ("steps", "python", "command") if getattr(self, key)), "prompt")
 
     @property
+    def is_metered(self) -> bool:
+        """Whether it is a function or a command whose model calls go through batchrun."""
+        return bool(self.model and (self.python or self.command))
+
+    @property
     def is_agent(self) -> bool:
         return bool(self.tools or self.reflect)
 

@@ -24,7 +24,6 @@ from .python import Check
 from .task import Role, Setup, Task, TaskKind
 
 if TYPE_CHECKING:
-    from .metered.access import ModelAccess
     from .prompt.task import Dialogue, PromptTask
     from .tools.tool import Tool
 
@@ -70,8 +69,6 @@ class Route:
     confirm: Task | None
     # The task, where it is one model call whose reply is stored and replayed.
     prompt: "PromptTask | None"
-    # For a function or a command that names a `model`.
-    model_access: "ModelAccess | None" = None
     # Why a fallback is of no use for the rest of the run.
     disabled_by: Failure | None = None
 

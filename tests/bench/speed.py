@@ -19,7 +19,7 @@ ROUNDS = int(os.environ.get("ROUNDS", 3))
 BATCHRUN = str(Path(sys.executable).with_name("batchrun"))
 RUN = [BATCHRUN, "run", "rows.csv", "--key", "id"]
 TASKS = """
-import os
+import asyncio, json, os
 
 def plain(row): return row["id"]
 async def coroutine(row): return row["id"]
@@ -30,6 +30,22 @@ def upper(row): return huge(row).upper()
 def wants_an_edit(row): return row["text"].index("edited")
 def ends_the_run(row): os._exit(0)
 def fails_a_tenth(row): return {"n": 1 / (int(row["id"]) % 10)}
+
+async def asks(row, ctx): return [await ctx.ask(f"{turn} {row['text']}") for turn in range(10)]
+
+async def calls_the_gateway(row, ctx, streams=False):
+    # The cheapest of clients, so that the time is the gateway's.
+    reader, writer = await asyncio.open_connection(*ctx.base_url[7:-3].split(":"))
+    for turn in range(10):
+        said = [{"role": "user", "content": row["text"]}] * (turn + 1)
+        body = json.dumps({"model": "m", "messages": said, "stream": streams})
+        head = f"POST /v1/chat/completions HTTP/1.1\\r\\nHost: m\\r\\nx-api-key: {ctx.api_key}"
+        writer.write(f"{head}\\r\\nContent-Length: {len(body)}\\r\\n\\r\\n{body}".encode())
+        await reader.readuntil(b"\\r\\n0\\r\\n\\r\\n" if streams else b"}}}")
+    writer.close()
+    return row["id"]
+
+async def streams_from_the_gateway(row, ctx): return await calls_the_gateway(row, ctx, True)
 
 def flaky(row, ctx):
     if ctx.attempt == 1 and int(row["id"]) % 10 < 3:
@@ -102,11 +118,15 @@ def scale(url):
 
 def wide(url):
     fast, mixed = "limits.concurrency=256", (python("fails_a_tenth"),)
+    metered = ("--model", "m", "--base-url", url, "--set", fast)
     appended = (*mixed, ("sh", "-c", "echo 1000001,new >> rows.csv"))
     cases = {
         "agent with a tool": Case(
             2_000, prompt(url, fast, "task.tools=[{python: 'tasks.py:look_up', idempotent: true}]")
         ),
+        "gateway, 10 calls a row": Case(200, python("calls_the_gateway", *metered)),
+        "gateway, 10 streams a row": Case(200, python("streams_from_the_gateway", *metered)),
+        "ctx.ask, 10 calls a row": Case(200, python("asks", *metered)),
         "streaming": Case(2_000, prompt(url, fast, "task.stream=true")),
         "schema output": Case(2_000, prompt(url, fast, "task.output={team: [billing, other]}")),
         "30% retries": Case(10_000, python("flaky", "--set", "retry.wait=0")),

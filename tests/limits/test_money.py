@@ -147,7 +147,7 @@ def test_calls_cut_off_by_a_kill_or_a_timeout_count_against_the_budget(project, 
 def test_a_budget_needs_a_price(server, settings):
     with pytest.raises(batchrun.UsageError, match=r"task\.price"):
         batchrun.run({"task": server.task()}, rows(1), **settings)
-    with pytest.raises(batchrun.UsageError, match="prompt"):
+    with pytest.raises(batchrun.UsageError, match="needs to know what is spent"):
         batchrun.run(str, rows(1), **settings)
     assert not server.calls
 

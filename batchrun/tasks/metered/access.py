@@ -40,7 +40,9 @@ class ModelAccess:
         is_known = bool(deployment.provider_name or settings.protocol)
         self._speaks_messages = deployment.protocol == "messages" or not is_known
         self._speaks_chat = deployment.protocol != "messages"
-        self._hidden = _variables_holding(key for member in self.model.members for key in member.credentials.secrets)
+        self._hidden = _variables_holding(
+            key for member in self.model.members for key in member.credentials.secrets
+        )
 
     def ask_step(self, output: Any) -> Step:
         """For `ctx.ask` with this `output`. Raises Failure."""
