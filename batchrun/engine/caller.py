@@ -93,6 +93,8 @@ class Caller:
         return Success(success.output, ", ".join(names) or None, any(each.provisional for each in records))
 
     def failed(self, call: Call, failure: Failure) -> FailedCall:
+        # The frames that it came through refer to it, and the cycle would keep all that the call had in hand.
+        failure.__traceback__ = None
         rule, records = self.rule_for(failure), self.item.records if call.inner_steps else None
         # A function's output is most likely its last step's, which would be replayed for ever.
         if (

@@ -16,7 +16,7 @@ from ..errors import UsageError
 from ..job.code import located
 from ..job.load import Job
 from ..job.resolve import every_task
-from ..job.settings import Code
+from ..job.settings import Code, PluginTaskSettings
 from .choices import Choices
 
 
@@ -88,6 +88,8 @@ def _traits(job: Job, state: Path) -> Iterator[str]:
             yield jsontext.digest(_origin(task.python, job.source.folder, state))
         elif task.prompt or task.command:
             yield jsontext.digest(task.prompt or task.command)
+        elif isinstance(task, PluginTaskSettings):
+            yield jsontext.digest([task.plugin, task.options])
 
 
 def _origin(code: Code, folder: Path, state: Path) -> list[str]:

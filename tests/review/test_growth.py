@@ -1,7 +1,9 @@
 """How the work and the memory of the commands grow with a batch. Nothing here is timed."""
 
+import gc
 import sqlite3
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -90,3 +92,22 @@ def test_keys_with_no_row_number_are_not_each_compared_with_all(project, monkeyp
     )
     assert batchrun.retry(batch, edited="fixed.csv").counts["failed"] == 0
     assert len(compared) <= len(keys)
+
+
+def test_what_a_failed_call_had_in_hand_is_freed_without_the_cycle_collector(project):
+    class Document:
+        pass
+
+    alive, seen = weakref.WeakSet(), []
+
+    async def fails(row):
+        alive.add(document := Document())
+        seen.append(len(alive))
+        raise ValueError(document)
+
+    gc.disable()
+    try:
+        batchrun.run(fails, [{"id": n} for n in range(15)], concurrency=1, keep=True)
+    finally:
+        gc.enable()
+    assert len(seen) == 15 and max(seen) <= 2
