@@ -73,6 +73,8 @@ class Failure(Exception):
     uncertain: bool = False
     # A rate limit on how many calls run at once.
     crowded: bool = False
+    # Seconds until the limit that it has met lifts, where it says.
+    resets_in: float | None = None
     # The step or tool that it came from.
     step: str | None = None
     # How a step's own policy has ended it, so that the task around it does not retry it again.

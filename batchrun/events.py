@@ -23,15 +23,16 @@ class EventKind(enum.StrEnum):
     # What a person did.
     EDIT = "edit"
     RESOLVE = "resolve"
-    # What happened to an endpoint, or to a submission to a provider's batch API.
+    # What happened to an endpoint, to the whole job, or to a submission to a provider's batch API.
     BREAKER = "breaker"
     PACE = "pace"
     POOL = "pool"
+    PAUSE = "pause"
     PROVIDER = "provider"
 
 
 # The types in policy/decide.py, by the names that they are stored under.
-DecisionName = Literal["retry", "wait", "reroute", "fall back", "fail", "skip", "stop", "ask"]
+DecisionName = Literal["retry", "wait", "reroute", "pause", "fall back", "fail", "skip", "stop", "ask"]
 
 
 class Event(NamedTuple):
@@ -57,6 +58,7 @@ class Event(NamedTuple):
 class WaitKind(enum.Enum):
     OUTAGE = enum.auto()
     RATE_LIMIT = enum.auto()
+    PAUSE = enum.auto()
     PROVIDER = enum.auto()
     # The provider has to finish a batch before it is known whether that is ours.
     LOST_SUBMISSION = enum.auto()

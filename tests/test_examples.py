@@ -16,8 +16,12 @@ EXPECTED = {
     "barcodes": {"succeeded": 289, "failed": 11},
     # One ticket names an order that does not exist, so its optional step fails.
     "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
-    **dict.fromkeys(("triage", "support", "framework", "script_agent", "pool"), TICKETS),
+    **dict.fromkeys(("triage", "support", "framework", "script_agent", "pool", "overnight"), TICKETS),
 }
+LIMITED_ONCE = """#!/bin/sh
+mkdir "$0.limited" 2>/dev/null && echo "Usage limit reached. Try again in 50ms" && exit 1
+echo Hello.
+"""
 
 
 def reply(call):
@@ -46,6 +50,9 @@ def test_an_example_runs(project, server, backup, monkeypatch, job):
     if job == "pool":
         model = ("--model", "m", "--set", f"task.endpoints.0.base_url={server.url}")
         model += ("--set", f"task.endpoints.1.base_url={backup.url}")
+    if job == "overnight":
+        project.write("bin/claude", LIMITED_ONCE).chmod(0o755)
+        monkeypatch.setenv("PATH", str(project.folder / "bin"), prepend=os.pathsep)
     summary = project.json(
         "run", JOBS / f"{job}.yaml", *model, "--state", "state", code=int("failed" in EXPECTED[job])
     )

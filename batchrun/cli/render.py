@@ -31,6 +31,7 @@ _EVENT_NAMES = {
     EventKind.OUTAGE: "calls into an outage",
     EventKind.BREAKER: "breaker changes",
     EventKind.REROUTE: "calls moved within a pool",
+    EventKind.PAUSE: "pauses and their ends",
     EventKind.POOL: "changes in a pool",
     EventKind.FALLBACK: "fallback results",
 }

@@ -8,7 +8,7 @@ import random
 
 from ..errors import Failure
 from ..limits.control import RunStopped
-from ..policy.decide import Reroute, Retry, WaitForEndpoint, decide
+from ..policy.decide import Pause, Reroute, Retry, WaitForEndpoint, decide
 from ..tasks.call import Call
 from .caller import Caller
 from .failed_call import FailedCall
@@ -45,7 +45,7 @@ async def _attempt(caller: Caller) -> Outcome | Retry:
     try:
         output = await caller.step_run.timed(call, caller.make(call))
     except Failure as failure:
-        return await _recover(caller, caller.failed(call, failure))
+        return await recover(caller, caller.failed(call, failure))
     except StepGaveUp as inner:
         return caller.end_with_inner_step(inner.outcome)
     except (RunStopped, asyncio.CancelledError):
@@ -59,7 +59,7 @@ async def _attempt(caller: Caller) -> Outcome | Retry:
     )
 
 
-async def _recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
+async def recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
     """Gather the facts, have the decision made, and carry it out."""
     try:
         if outcome := await caller.account_for_actions(failed):
@@ -88,6 +88,9 @@ async def _recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
         case WaitForEndpoint():
             # In an outage the next attempt waits for a permit, or ends with `EndpointIsDown` for a fallback.
             await caller.wait_for_endpoint()
+            return Retry(0)
+        case Pause():
+            await caller.wait_out_limit()
             return Retry(0)
         case Reroute():
             return Retry(0)

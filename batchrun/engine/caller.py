@@ -3,12 +3,27 @@
 What a call consists of is in route_caller.py and workflow_caller.py. This is what the two have in common.
 """
 
+import time
+
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
 from ..limits.control import RunStopped
 from ..limits.endpoint import EndpointDown
 from ..limits.endpoints import STUCK_GRACE
-from ..policy.decide import AskPerson, Decision, Fail, Health, Reroute, Retry, Tries, WaitForEndpoint, give_up
+from ..limits.pause import LimitCheck
+from ..policy.decide import (
+    AskPerson,
+    Decision,
+    Fail,
+    Health,
+    Pause,
+    Reroute,
+    Retry,
+    Tries,
+    WaitForEndpoint,
+    give_up,
+)
+from ..policy.reset_times import seconds_to_reset
 from ..policy.rules import Rule
 from ..policy.stop import Stop
 from ..tasks.call import Call
@@ -22,6 +37,8 @@ from .step_run import StepRun
 class Caller:
     # Made at the first failure that counts.
     _tries: Tries | None = None
+    # Made at the first usage limit.
+    _limit_check: LimitCheck | None = None
 
     def __init__(self, step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> None:
         """`error` is why a fallback is needed."""
@@ -105,6 +122,14 @@ class Caller:
             records.forget(last)
         return FailedCall(call, self.way.place.label, failure, rule, self.item.control.now())
 
+    def _hold_for_limit(self, failed: FailedCall, *, was_probe: bool) -> None:
+        endpoint = self.way.endpoint if isinstance(self.way, Route) else None
+        check = self._limit_check = self._limit_check or LimitCheck(
+            self.item.run.pause, endpoint, failed.label
+        )
+        seconds = failed.rule.pause_for(failed.failure)
+        check.note_failure(failed.failure, seconds, failed.call.started, failed.ended, was_probe=was_probe)
+
     def end_with_inner_step(self, outcome: GaveUp) -> GaveUp:
         if not isinstance(outcome.decision, EndpointIsDown):
             self.count_attempt()
@@ -130,12 +155,14 @@ class Caller:
         """The failure's text is cleared of keys on the way."""
         is_model = isinstance(self.way, Route) and bool(self.way.settings.model)
         rule = self.way.place.rules.match(failure, self.item.row(), is_model=is_model)
+        if rule.then == "pause":
+            failure.resets_in = seconds_to_reset(failure, time.time())
         self.item.run.plan.redactor.clean(failure)
         return rule
 
     async def endpoint_health(self, failed: FailedCall) -> Health:
         """The row may be held here until other calls show whether there is an outage."""
-        return Health.UP
+        return self._limit_check.health if self._limit_check and failed.rule.then == "pause" else Health.UP
 
     async def still_runs(self, failed: FailedCall, health: Health) -> bool:
         """Whether a call that timed out goes on, as a thread cannot be killed. It is given time to end."""
@@ -151,7 +178,7 @@ class Caller:
     def tries_with(self, failed: FailedCall, health: Health) -> Tries:
         """The failures that the decision goes by, now with this one."""
         tries = self._tries or Tries(failed.call.started, self._attempts_before_this_run())
-        if health not in (Health.DOWN, Health.PARTLY_DOWN):
+        if health not in (Health.DOWN, Health.PARTLY_DOWN) and failed.rule.then != "pause":
             tries = self._tries = tries.after(failed.rule)
         return tries
 
@@ -161,16 +188,28 @@ class Caller:
     # Carrying a decision out
 
     def record(self, failed: FailedCall, decision: Decision, *, still_runs: bool) -> None:
-        if failed.rule.uses_attempts and not isinstance(decision, WaitForEndpoint | Reroute | Stop):
+        uses_attempt = failed.rule.uses_attempts or failed.rule.then == "pause"
+        if uses_attempt and not isinstance(decision, WaitForEndpoint | Reroute | Pause | Stop):
             self.count_attempt()
         kind, action, name = describe(decision, failed.rule)
-        wait = round(decision.wait, 4) if isinstance(decision, Retry) else None
+        wait = round(decision.wait, 4) if isinstance(decision, Retry | Pause) else None
         failed.note(
             f"{action}: the call still runs" if still_runs else action, kind, decision=name, wait=wait
         )
 
     async def wait_for_endpoint(self) -> None:
         pass
+
+    async def wait_out_limit(self) -> None:
+        assert self._limit_check
+        began = self.item.control.now()
+        await self._limit_check.wait(self.item)
+        self._leave_out_of_deadline(began)
+
+    def _leave_out_of_deadline(self, since: float) -> None:
+        """Time spent in an outage or a pause does not count towards `retry.deadline`."""
+        if self._tries:
+            self._tries = self._tries._replace(started=self._tries.started + self.item.control.now() - since)
 
     def end(self, failure: Failure, decision: Decision) -> GaveUp:
         """For a decision that allows no further call. Raises RunStopped for `Stop`."""
@@ -183,7 +222,7 @@ class Caller:
                 self.item.control.halt(stop)
             case Fail(disables_fallback=True):
                 self.way.disabled_by = failure
-        assert not isinstance(decision, Retry | WaitForEndpoint | Reroute)
+        assert not isinstance(decision, Retry | WaitForEndpoint | Reroute | Pause)
         return GaveUp(failure, decision)
 
     def give_up(self, failure: Failure) -> GaveUp:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..errors import Failure
 from ..events import DecisionName, EventKind
 from ..job.values import show_duration
-from ..policy.decide import AskPerson, Decision, Fail, FallBack, Reroute, Retry, Skip, WaitForEndpoint
+from ..policy.decide import AskPerson, Decision, Fail, FallBack, Pause, Reroute, Retry, Skip, WaitForEndpoint
 from ..policy.rules import Rule
 from ..policy.stop import Stop
 from ..tasks.call import Call
@@ -39,6 +39,8 @@ class FailedCall(NamedTuple):
 
 def describe(decision: Decision, rule: Rule) -> tuple[EventKind, str, DecisionName]:
     """As an event has it: its kind, its words, and the name that programs go by."""
+    if isinstance(decision, Pause):
+        return EventKind.THROTTLE, f"pause for {show_duration(decision.wait)}; no attempt used", "pause"
     if not isinstance(decision, Retry):
         return _TOLD[type(decision)]
     kind = EventKind.RETRY if rule.uses_attempts else EventKind.THROTTLE

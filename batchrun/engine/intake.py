@@ -83,7 +83,7 @@ class RouteIntake(Intake):
         return math.inf
 
     def _start_with_permit(self, step_run: StepRun, endpoint: Endpoint, now: float) -> None:
-        step_run.permit = endpoint.pacer.enter(now, step_run.item.is_evidence)
+        step_run.permit = endpoint.enter(now, step_run.item.is_evidence)
         self._start(step_run)
 
     def _next_needs_no_permit(self) -> bool:
@@ -114,7 +114,7 @@ class WorkflowIntake(Intake):
 
     def start_rows(self, now: float) -> float:
         entry = self._run.plan.entry
-        for _ in range(min(self.room(), self._free_slots())):
+        for _ in range(min(self.room(), self._free_slots(now))):
             if not self._may_go_on():
                 break
             if entry:
@@ -125,9 +125,12 @@ class WorkflowIntake(Intake):
             self._start(self._step_run(self._feed.take()))
         return math.inf
 
-    def _free_slots(self) -> int:
+    def _free_slots(self, now: float) -> int:
         if any(endpoint.requests and not endpoint.outage for endpoint in self._endpoints):
             return 0
+        if self._run.pause.is_on(now):
+            # One more row makes sure that the same one need not probe for ever.
+            return 1 if all(item.is_waiting for item in self._running) else 0
         if most := self._run.plan.job.settings.limits.concurrency:
             return most - sum(1 for item in self._running if not item.is_waiting)
         first = self._endpoints.required[0].pacer

@@ -3,9 +3,10 @@
 from ..checkpoint.calls import StoredCall
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
+from ..policy.decide import Retry
 from ..tasks.call import Call, StoredReply
 from ..tasks.prompt.replies import request_digest, request_of
-from .attempts import attempt_until_settled
+from .attempts import attempt_until_settled, recover
 from .outcome import Outcome, Success
 from .route_caller import RouteCaller
 
@@ -59,16 +60,23 @@ async def replay_or_attempt(caller: PromptCaller) -> Outcome:
 async def _replay(caller: PromptCaller, stored: StoredCall) -> Outcome | None:
     """Returns None if today's schema or `check` rejects the reply."""
     step_run, run, place = caller.step_run, caller.item.run, caller.way.place
-    call = caller.new_call(run.control.now())
-    call.stored_reply = StoredReply(stored.text, stored.turn)
-    try:
-        output = await step_run.timed(call, caller.make(call))
-    except Failure as failure:
-        if failure.type not in REJECTED_TYPES:
-            return caller.give_up(failure)
-        action = "ask afresh, as the stored reply no longer passes"
-        caller.item.note(EventKind.REPLAY, place.label, action, run.plan.redactor.clean(failure))
-        return None
+    while True:
+        call = caller.new_call(run.control.now())
+        call.stored_reply = StoredReply(stored.text, stored.turn)
+        try:
+            output = await step_run.timed(call, caller.make(call))
+            break
+        except Failure as failure:
+            if caller.rule_for(failure).then == "pause":
+                # It is `check` that has met a usage limit, so the reply is judged again after the pause.
+                if not isinstance(outcome := await recover(caller, caller.failed(call, failure)), Retry):
+                    return outcome
+            elif failure.type in REJECTED_TYPES:
+                action = "ask afresh, as the stored reply no longer passes"
+                caller.item.note(EventKind.REPLAY, place.label, action, failure)
+                return None
+            else:
+                return caller.give_up(failure)
     if stored.key == step_run.key or not run.replies.dedupes:
         run.journal.reuse_call(stored.id, step_run.asker)
     run.meter.replayed += 1

@@ -1,5 +1,6 @@
 """A call of a route: get a permit from its endpoint, call its task, judge the output, and pay."""
 
+import dataclasses
 from typing import Any
 
 from .. import jsontext
@@ -88,9 +89,8 @@ class RouteCaller(Caller):
             waits_out_outage=route.place.is_required and self.step_run.waits_out_outage,
             failed_at=self._rerouting.failed_at if self._rerouting else NO_FAILURES,
         )
-        # Time spent in an outage does not count towards `retry.deadline`.
-        if self._tries and (was_open or breaker.openings != openings):
-            self._tries = self._tries._replace(started=self._tries.started + item.control.now() - began)
+        if was_open or breaker.openings != openings or item.run.pause.until > began:
+            self._leave_out_of_deadline(began)
         return permit
 
     async def make(self, call: Call) -> str:
@@ -120,11 +120,14 @@ class RouteCaller(Caller):
     def failed(self, call: Call, failure: Failure) -> FailedCall:
         failed, queued, permit = super().failed(call, failure), self.item.queued, self._permit
         self._may_be_outage = bool(permit) and suggests_outage(failure, failed.rule)
-        self._end_call(call, failure, self._may_be_outage)
+        is_limit, was_probe = failed.rule.then == "pause", bool(permit) and permit is self.way.endpoint.probe
+        self._end_call(call, failure, self._may_be_outage, is_limit=is_limit)
         self._goes_elsewhere = False
         if permit and call.reached and isinstance(self.way.endpoint, Pool):
             self._rerouting = self._rerouting or Rerouting(self.way.endpoint)
             self._goes_elsewhere = self._rerouting.goes_elsewhere(failure, failed.rule, permit, failed.ended)
+        if is_limit and not self._goes_elsewhere:
+            self._hold_for_limit(failed, was_probe=was_probe)
         if permit and self._may_be_outage and not self._goes_elsewhere:
             if not self._outage_check:
                 self._outage_check = OutageCheck(self.way.endpoint, self.item, queued.row, queued.deferrals)
@@ -137,7 +140,9 @@ class RouteCaller(Caller):
         self._end_call(call, Failure("Timeout", "no result in time", uncertain=True), may_be_outage=True)
         super().abandon(call)
 
-    def _end_call(self, call: Call, failure: Failure | None, may_be_outage: bool) -> None:
+    def _end_call(
+        self, call: Call, failure: Failure | None, may_be_outage: bool, *, is_limit: bool = False
+    ) -> None:
         """Give the permit back, and count what the call has cost."""
         item, endpoint, usage = self.item, self.way.endpoint, call.usage
         permit, self._permit, now = self._permit, None, item.control.now()
@@ -147,6 +152,11 @@ class RouteCaller(Caller):
         elif permit and call.reached:
             if usage or call.allowances:
                 endpoint.observe(permit, usage.input + usage.output if usage else 0, call.allowances)
+            if failure and is_limit:
+                # Even as a 429, a usage limit says nothing about the pace that the endpoint allows.
+                failure = dataclasses.replace(failure, type="Quota")
+            elif permit is endpoint.probe:
+                item.run.pause.probe_got_through(endpoint, has_succeeded=not failure)
             endpoint.release(permit, now, failure, may_be_outage)
         elif permit:
             endpoint.cancel(permit)
@@ -166,7 +176,7 @@ class RouteCaller(Caller):
         if self._goes_elsewhere:
             return Health.PARTLY_DOWN
         if not (check and self._may_be_outage):
-            return Health.UP
+            return await super().endpoint_health(failed)
         if is_required and await check.fell_into_outage(is_evidence=item.is_evidence):
             return Health.DOWN
         # A job's own rule is obeyed, and a row that has failed before loses nothing by failing again.

@@ -7,6 +7,7 @@ from typing import Any
 from ..checkpoint.journal import Journal
 from ..feeds.feed import Feed
 from ..limits.control import Control
+from ..limits.pause import JobPause
 from ..tasks.call import Call
 from ..tasks.prompt.replies import StoredReplies
 from .deadlines import Deadlines
@@ -20,6 +21,7 @@ class Run:
     plan: Plan
     feed: Feed
     control: Control
+    pause: JobPause
     deadlines: Deadlines
     journal: Journal
     meter: Meter

@@ -29,7 +29,12 @@ class Scheduler:
         self.run, self._tally = run, tally
         self._control, self._feed, plan = run.control, run.feed, run.plan
         self._endpoints = Endpoints(
-            plan.endpoints, plan.required_endpoints, plan.job.settings, run.meter.budget, run.control
+            plan.endpoints,
+            plan.required_endpoints,
+            plan.job.settings,
+            run.meter.budget,
+            run.control,
+            run.pause,
         )
         self._has_paid_calls = any(endpoint.is_paid for endpoint in plan.endpoints)
         # The rows that have started and not ended.
@@ -162,6 +167,7 @@ class Scheduler:
     def _watch(self, now: float) -> None:
         """What goes by the clock, and not by a row's start or end."""
         self.run.deadlines.enforce(now)
+        self.run.pause.watch(now)
         self._waiting = self._waiting_for(now)
         if not self._control.stop and (stop := self._reason_to_stop(now)):
             self._control.halt(stop)
@@ -176,9 +182,10 @@ class Scheduler:
     def _reason_to_stop(self, now: float) -> Stop | None:
         plan, endpoints, has_new_rows = self.run.plan, self._endpoints, self._feed.ready > 0
         if (limit := plan.job.settings.limits.max_runtime) and now - self._began >= limit:
-            return Stop(
-                StopReason.MAX_RUNTIME, f"The run reached limits.max_runtime ({show_duration(limit)})."
-            )
+            message = f"The run reached limits.max_runtime ({show_duration(limit)})."
+            if paused := self.run.pause.waiting_for(now):
+                message += f" It was waiting: {paused.text}."
+            return Stop(StopReason.MAX_RUNTIME, message)
         if stop := endpoints.stop_for_outage(now, self._tally.last_fallback_at, has_new_rows=has_new_rows):
             return stop
         return endpoints.stop_for_stuck_threads(now, plan.entry if has_new_rows else None)

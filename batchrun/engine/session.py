@@ -23,6 +23,7 @@ from ..job.resolve import parts_of
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.control import Control
+from ..limits.pause import JobPause
 from ..policy.stop import Stop, StopReason
 from ..tasks.prompt.replies import StoredReplies
 from . import driver, function_steps
@@ -196,6 +197,7 @@ def _run(
             plan,
             feed,
             control,
+            JobPause(control, journal.event),
             Deadlines(plan.executors.blocking, control.now()),
             journal,
             meter,

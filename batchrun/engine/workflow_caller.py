@@ -7,6 +7,7 @@ from ..limits.endpoint import EndpointDown
 from ..tasks.call import Call
 from ..tasks.steps import Workflow
 from .caller import Caller
+from .failed_call import FailedCall
 from .outcome import Success
 from .recorded_steps import RecordedSteps, RunStep
 from .step_run import StepRun
@@ -31,6 +32,12 @@ class WorkflowCaller(Caller):
         if self.item.control.stop:
             raise RunStopped
         return self.new_call(self.item.control.now())
+
+    def failed(self, call: Call, failure: Failure) -> FailedCall:
+        failed = super().failed(call, failure)
+        if failed.rule.then == "pause":
+            self._hold_for_limit(failed, was_probe=False)
+        return failed
 
     async def make(self, call: Call) -> str:
         return storable(await self.way.run(call, RecordedSteps(call, self._run_step)))

@@ -26,9 +26,11 @@ OnChange = Literal["ask", "keep", "act"]
 Via = Literal["live", "batch"]
 Backoff = Literal["exponential", "fixed"]
 # What a rule does with an error once its attempts are used up.
-Then = Literal["fail", "fallback", "skip", "stop"]
+Then = Literal["fail", "fallback", "skip", "stop", "pause"]
 FallbackKind = Literal["task", "cached", "value"]
 MAX_CONCURRENCY = 10_000
+# Between two probes of a usage limit, unless its rule or its error says.
+PAUSE_WAIT = 900.0
 TOKEN_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
@@ -107,6 +109,18 @@ def _when(value: Any, where: str) -> Code:
     if close and not name.endswith(("Error", "Exception")):
         raise UsageError(f"{where} cannot be {name!r}. Did you mean {types[close[0]]!r}?")
     return name
+
+
+def _pattern(value: Any, where: str) -> str:
+    pattern: str = v.check(Text, value, where)
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(
+            f"{where} is {pattern[:200]!r}, which is no regular expression: {error}. "
+            "To match a sign such as ( or * itself, put a backslash before it."
+        ) from None
+    return pattern
 
 
 def _as_written(value: Any, where: str) -> Any:
@@ -294,22 +308,30 @@ class RuleSettings:
     # Only the retry keys that the rule itself sets.
     retry: dict[str, Any] = dataclasses.field(default_factory=dict)
     name: str = ""
+    matches: Annotated[str, _pattern] | None = None
 
 
 RETRY_KEYS = tuple(field.name for field in dataclasses.fields(RetrySettings))
 
 
 def _rule(value: Any, where: str) -> RuleSettings:
-    raw = v.mapping(value, where, ("when", "then", *RETRY_KEYS))
+    raw = v.mapping(value, where, ("when", "matches", "then", *RETRY_KEYS))
     given = v.check_keys(RetrySettings, {key: raw.pop(key) for key in RETRY_KEYS if key in raw}, where)
     made: RuleSettings = v.check(RuleSettings, raw, where)
-    if not made.when:
+    if not (made.when or made.matches):
         raise UsageError(f"{where} needs `when`: the errors that it is for, such as [Timeout, 503].")
     for name in (name for name in made.when if name in PERSON_TYPES):
         if given or made.then not in ("fail", "stop"):
             raise UsageError(
                 f"{where}: {name} takes only `then: fail` or `then: stop`, as the row needs a person's word."
             )
+    if made.then == "pause":
+        for key in (key for key in given if key != "wait"):
+            raise UsageError(
+                f"{where}.{key} cannot go with `then: pause`, which takes only `wait`. "
+                "Remove it; limits.max_runtime bounds a pause."
+            )
+        given = {"wait": PAUSE_WAIT} | given
     return dataclasses.replace(made, retry=given, name=where)
 
 

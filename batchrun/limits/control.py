@@ -76,7 +76,7 @@ class Waiter:
             self.waits = [other for other in self.waits if other is not future]
             control.waits.discard(future)
 
-    async def sleep(self, seconds: float = math.inf, or_until: "asyncio.Future[None] | None" = None) -> None:
+    async def sleep(self, seconds: float = math.inf, or_until: "asyncio.Future[Any] | None" = None) -> None:
         """Raises RunStopped."""
         loop = self.control.loop
         over: asyncio.Future[None] = loop.create_future()

@@ -42,6 +42,9 @@ class Endpoint:
         self.undecided: deque[tuple[float, asyncio.Future[bool]]] = deque()
         # Calls that timed out and still run. Each keeps its slot.
         self.stuck = 0
+        # It has met a usage limit, and so takes one call at a time: the probe.
+        self.is_limited = False
+        self.probe: Permit | None = None
 
     @property
     def outage(self) -> Failure | None:
@@ -54,7 +57,7 @@ class Endpoint:
 
     def opens_at(self) -> float:
         """When the next call may go; infinity if one has to end first."""
-        if self.stuck and self.pacer.busy + self.stuck >= self.pacer.concurrency:
+        if self.probe or (self.stuck and self.pacer.busy + self.stuck >= self.pacer.concurrency):
             return math.inf
         return self.pacer.opens_at()
 
@@ -99,7 +102,16 @@ class Endpoint:
             request = next((other for other in self.requests if other.is_evidence), request)
         self.requests.remove(request)
         if not request.answer.done():
-            request.answer.set_result(self.pacer.enter(now, request.is_evidence))
+            request.answer.set_result(self.enter(now, request.is_evidence))
+
+    def enter(self, now: float, is_evidence: bool) -> Permit:
+        """A permit with no wait in line, for when `opens_at` has come."""
+        return self._noted(self.pacer.enter(now, is_evidence))
+
+    def _noted(self, permit: Permit) -> Permit:
+        if self.is_limited:
+            self.probe = permit
+        return permit
 
     def turn_away(self) -> None:
         """Tell those who do not wait out an outage that there is one."""
@@ -110,6 +122,8 @@ class Endpoint:
 
     def cancel(self, permit: Permit) -> None:
         """Take back a permit whose call was never made."""
+        if permit is self.probe:
+            self.probe = None
         self.pacer.withdraw(permit)
 
     def observe(self, permit: Permit, tokens: int, allowances: Sequence[Allowance]) -> None:
@@ -118,6 +132,8 @@ class Endpoint:
 
     def release(self, permit: Permit, now: float, failure: Failure | None, may_be_outage: bool) -> None:
         """Take back the permit of a call that has ended."""
+        if permit is self.probe:
+            self.probe = None
         self.pacer.leave(permit, now, failure, may_be_outage)
         if not self.undecided:
             return

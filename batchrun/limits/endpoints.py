@@ -9,6 +9,7 @@ from ..policy.stop import Stop, StopReason
 from .budget import Budget
 from .control import Control
 from .endpoint import Endpoint
+from .pause import JobPause
 
 # How long a thread that timed out is given to end before its row, or the run, gives up on it.
 STUCK_GRACE = 5.0
@@ -22,6 +23,7 @@ class Endpoints:
         settings: Settings,
         budget: Budget,
         control: Control,
+        pause: JobPause,
     ) -> None:
         """`endpoints` are in the order that a row meets them. No row can do without the `required` ones."""
         # Fallbacks and later steps are served first, as their rows are nearest to done.
@@ -32,7 +34,7 @@ class Endpoints:
         self._budget, self._control, self._breaker = budget, control, settings.breaker
         # One endpoint keeps to limits.concurrency by itself. Several have to share it.
         self._shared_slots = settings.limits.concurrency if len(self._with_slots) > 1 else None
-        self._not_stuck_at = control.now()
+        self._not_stuck_at, self._pause = control.now(), pause
 
     def __iter__(self) -> Iterator[Endpoint]:
         return iter(self._all)
@@ -47,6 +49,8 @@ class Endpoints:
 
     def opens_at(self, endpoint: Endpoint) -> float:
         """When its next call may go; infinity if one has to end first."""
+        if self._pause.is_holding:
+            return math.inf
         shares_slots = self._shared_slots and endpoint.takes_slot
         if shares_slots and sum(other.pacer.busy for other in self._with_slots) >= (self._shared_slots or 0):
             return math.inf
@@ -96,6 +100,8 @@ class Endpoints:
                 endpoint.tell_undecided(is_outage=False)
 
     def waiting_for(self, now: float, wanted_by_new_rows: Endpoint | None) -> Wait | None:
+        if paused := self._pause.waiting_for(now):
+            return paused
         wanted = (each for each in reversed(self._all) if each.requests or each is wanted_by_new_rows)
         return next(filter(None, (endpoint.pacer.waiting_for(now) for endpoint in wanted)), None)
 
@@ -110,7 +116,7 @@ class Endpoints:
             )
             if any(other.pacer.busy for other in others):
                 continue
-            down_for = now - max(breaker.opened_at, last_fallback_at)
+            down_for = now - max(breaker.opened_at, last_fallback_at, self._pause.until)
             # A probe that is under way gets as long again to be answered.
             if down_for >= (2 * breaker.patience if busy else breaker.patience):
                 return Stop.for_outage(down_for, breaker.cause)

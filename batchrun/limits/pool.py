@@ -171,4 +171,6 @@ class Pool(Endpoint):
         request = next(each for each in self.requests if self.pacer.opens_at(each.failed_at) <= now)
         self.requests.remove(request)
         if not request.answer.done():
-            request.answer.set_result(self.pacer.enter(now, request.is_evidence, request.failed_at))
+            request.answer.set_result(
+                self._noted(self.pacer.enter(now, request.is_evidence, request.failed_at))
+            )

@@ -22,8 +22,10 @@ class Rerouting:
         """For a call whose permit has been given back."""
         pool, may_be_outage = self._pool, suggests_outage(failure, rule)
         self.failed_at[permit.member] = now
+        if rule.then == "pause":
+            pool.drop(permit, now, failure, rule.pause_for(failure))
         # A job that fails or skips rows over such an error has said that it is theirs.
-        if failure.type in SETUP_TYPES and rule.then not in ("fail", "skip"):
+        elif failure.type in SETUP_TYPES and rule.then not in ("fail", "skip"):
             pool.drop(permit, now, failure, math.inf)
         elif not may_be_outage and rule.uses_attempts:
             return False

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import OUTAGE_TYPES, TRANSIENT_TYPES, Failure
 from ..job.values import show_duration
 from .rate_headers import retry_after, seconds_until, used_up_for
+from .reset_times import stated_waits
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -27,10 +28,6 @@ _BILLING = _any_of(
 FAR_OFF = 3600.0
 _LONG_PERIOD = _any_of(r"per[ _-](day|week|month)|(daily|weekly|monthly)[ _](\w+[ _]){0,2}(limit|quota|cap)")
 _SHORT_PERIOD = _any_of(r"per[ _-]?(sec|min)")
-_STATED_WAIT = _any_of(
-    r"(?:again|retry|resets?) (?:in|after) ((?:[\d.]+ ?(?:ms|[smhd])[a-z]* ?)+)",
-    r'"(?:retryDelay|resets?_at|resets_in_seconds|X-RateLimit-Reset)":"?([\w.:+-]+)',
-)
 _DAILY_QUOTA = _any_of(r'"quotaId":"[^"]*(PerDay|Daily)', r"\blimit: 0(?!\.?\d)")
 _TOO_LONG = _any_of(
     "context_length_exceeded|exceed_context_size|exceeds the available context|maximum context length",
@@ -105,8 +102,8 @@ def classify_reply(
             if ending in ENDINGS:
                 return Failure(ENDINGS[ending], message)
         status, shown = _inner_status(error, evidence), f"error inside an HTTP {status}"
-    kind = _kind(status, evidence, model_api)
-    if kind == "RateLimit" and model_api and (reset := _reset(headers, evidence, wall_time)) > FAR_OFF:
+    kind, reset = _kind(status, evidence, model_api), _reset(headers, evidence, wall_time)
+    if kind == "RateLimit" and model_api and reset > FAR_OFF:
         kind, shown = "Quota", f"{shown}, for another {show_duration(reset)}"
     should_retry = headers.get("x-should-retry")
     if should_retry == "false" and kind in TRANSIENT_TYPES:
@@ -127,6 +124,7 @@ def classify_reply(
         retry_after=wait,
         uncertain=status >= 500 or kind in OUTAGE_TYPES,
         crowded=kind == "RateLimit" and bool(_CROWDED.search(evidence)),
+        resets_in=reset or None,
     )
 
 
@@ -167,11 +165,11 @@ def _is_long_quota(evidence: str) -> bool:
 
 def _reset(headers: Mapping[str, str], evidence: str, wall_time: float) -> float:
     """The longest wait that the reply names for a limit that is used up."""
-    waits = [retry_after(headers, wall_time), *used_up_for(headers, wall_time)]
-    for in_words, in_field in _STATED_WAIT.findall(evidence):
-        # "2 hours 5 minutes" becomes "2h5m".
-        short = "".join(map("".join, re.findall(r"([\d.]+) ?(ms|[smhd])", in_words.replace("milli", "ms"))))
-        waits.append(seconds_until(short or in_field, wall_time))
+    waits = [
+        retry_after(headers, wall_time),
+        *used_up_for(headers, wall_time),
+        *stated_waits(evidence, wall_time),
+    ]
     return max(filter(None, waits), default=0.0)
 
 

@@ -28,6 +28,13 @@ class Reroute:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """A usage limit holds the whole job for so many seconds. Call again after that, and use no attempt."""
+
+    wait: float
+
+
+@dataclass(frozen=True)
 class FallBack:
     """Try the step's fallbacks. If none gives a result, the step fails."""
 
@@ -52,7 +59,7 @@ class AskPerson:
 
 
 # `Stop` ends the run, and leaves the row pending.
-Decision = Retry | WaitForEndpoint | Reroute | FallBack | Fail | Skip | AskPerson | Stop
+Decision = Retry | WaitForEndpoint | Reroute | Pause | FallBack | Fail | Skip | AskPerson | Stop
 
 
 class Health(enum.Enum):
@@ -64,6 +71,8 @@ class Health(enum.Enum):
     DOWN = enum.auto()
     # It is a pool, and another of its members may do better.
     PARTLY_DOWN = enum.auto()
+    # It keeps telling this row of a usage limit, while the calls of others succeed.
+    SERVES_OTHERS = enum.auto()
     # It has answered nobody since, and too few rows are left to tell whether it is down.
     SILENT = enum.auto()
     # It has been silent for as long as the job waits for it.
@@ -105,6 +114,8 @@ def decide(
         return WaitForEndpoint()
     if health is Health.PARTLY_DOWN:
         return Reroute()
+    if rule.then == "pause":
+        return Fail() if health is Health.SERVES_OTHERS else Pause(rule.pause_for(failure))
     wait = _wait(failure, rule, tries, chance)
     has_attempts = tries.attempts < rule.retry.attempts or not rule.uses_attempts
     has_time = now + wait - tries.started < rule.retry.deadline
@@ -124,7 +135,7 @@ def give_up(failure: Failure, rule: Rule, *, is_fallback: bool) -> FallBack | Fa
     match rule.then:
         case "fallback":
             return FallBack()
-        case "fail":
+        case "fail" | "pause":
             return Fail()
         case "skip":
             return Skip()

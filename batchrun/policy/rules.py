@@ -1,6 +1,7 @@
 """Which rule an error falls under, and how long to wait under it."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from ..job.settings import RetrySettings, RuleSettings, StepSettings
 from .backoff import backoff
 
 _DEFAULT = "default"
+# How soon a limit is probed again that has not lifted at the time which it named.
+OVERDUE_WAIT = 60.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Rule:
     name: str
     then: str
     retry: RetrySettings
-    # False for rate limits, which end at the deadline alone.
+    # False for rate limits, which end at the deadline alone, and for a pause.
     uses_attempts: bool = True
 
     @property
@@ -45,6 +48,11 @@ class Rule:
         # Rate limits are not bounded by attempts, so their wait must grow even from 0.
         first = retry.wait if self.uses_attempts else max(retry.wait, 0.01)
         return backoff(first, 2 if retry.backoff == "exponential" else 1, failures - 1, retry.max_wait)
+
+    def pause_for(self, failure: Failure) -> float:
+        if failure.resets_in is None:
+            return self.retry.wait
+        return failure.resets_in or min(self.retry.wait, OVERDUE_WAIT)
 
     def with_jitter(self, wait: float, chance: float) -> float:
         """Jitter only adds, since Retry-After is a minimum."""
@@ -71,9 +79,16 @@ class Rules:
         """The first of the job's rules that matches, else the default."""
         if failure.type != "Skip":
             for index, rule in enumerate(self.listed):
-                if any(self._matches(when, failure, row) for when in rule.when):
+                if self._applies(rule, failure, row):
                     return self.merge(failure.type, is_model, rule, rule.name or f"errors.{index}")
         return self.merge(failure.type, is_model)
+
+    def _applies(self, rule: RuleSettings, failure: Failure, row: Row) -> bool:
+        if rule.matches and not re.search(rule.matches, failure.message, re.IGNORECASE):
+            return False
+        if not rule.when:
+            return failure.type not in PERSON_TYPES
+        return any(self._matches(when, failure, row) for when in rule.when)
 
     def _matches(self, when: object, failure: Failure, row: Row) -> bool:
         if when == failure.type:
@@ -94,7 +109,7 @@ class Rules:
         if not (kind in TRANSIENT_TYPES or reasks or own):
             retry = dataclasses.replace(retry, attempts=1)
         bounded = "attempts" in own or (then is not None and "deadline" not in own)
-        uses_attempts = kind != "RateLimit" or bounded
+        uses_attempts = then != "pause" and (kind != "RateLimit" or bounded)
         return Rule(name, then or _default_ending(kind), dataclasses.replace(retry, **own), uses_attempts)
 
 

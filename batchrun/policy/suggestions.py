@@ -33,7 +33,7 @@ _SUGGESTIONS = {
     ),
     "Crash": "This row kills the process that runs it. Fix the row or the task, then run `batchrun retry`.",
     "Auth": "Check the API key and what it may use.",
-    "Quota": "Add credit or raise the account's limit.",
+    "Quota": "Add credit or raise the account's limit. To wait, add the rule {when: Quota, then: pause}.",
     "ModelNotFound": "Check task.model and task.base_url.",
     "Fatal": "Fix the cause.",
 }

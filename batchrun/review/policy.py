@@ -13,6 +13,7 @@ from ..job.values import show_duration
 from ..policy.rules import Rule, Rules, worst_case
 
 OTHER = "other exceptions"
+ANY = "any error"
 _ORDER = (TRANSIENT_TYPES, REJECTED_TYPES, UNREPEATABLE_TYPES, SETUP_TYPES, ERROR_TYPES)
 _TYPES = [
     *dict.fromkeys(kind for group in _ORDER for kind in sorted(group, key=lambda k: (k == "RateLimit", k))),
@@ -29,10 +30,12 @@ def _effective_rules(rules: Rules, task: TaskSettings) -> Iterator[tuple[str, Ru
     is_model = any(part.model for part in parts_of(task))
     covered = set() if task.is_agent or task.steps else {"Limit"}
     for rule in rules.listed:
-        for when in rule.when:
+        for when in rule.when or [ANY]:
             name = when if isinstance(when, str) else label(when)
-            covered.add(name)
-            yield name, rules.merge(_usual_type(name), is_model, rule, rule.name)
+            if not rule.matches:
+                covered.add(name)
+            shown = f"{name} matching {rule.matches!r}" if rule.matches else name
+            yield shown, rules.merge(_usual_type(name), is_model, rule, rule.name)
     yield from ((kind, rules.merge(kind, is_model)) for kind in _TYPES if kind not in covered)
 
 
@@ -67,6 +70,9 @@ def parts_table(job: Job) -> list[dict[str, Any]]:
 
 
 def _describe(rule: Rule, job: Job) -> str:
+    if rule.then == "pause":
+        wait = show_duration(rule.retry.wait)
+        return f"pause the job, using no attempt; one row probes at the reset time, or else every {wait}"
     ending = {"fallback": "fall back" if job.fallbacks else "fail", "stop": "stop the run"}.get(
         rule.then, rule.then
     )

@@ -29,7 +29,7 @@ class Progress(Listener):
             self.say(f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do")
 
     def event(self, event: Event) -> None:
-        if event.kind is EventKind.POOL:
+        if event.kind in (EventKind.POOL, EventKind.PAUSE):
             cause = f". {event.error_type}: {event.message}" if event.error_type else ""
             self._news.append(inert(" ".join(f"{event.step}: {event.action}{cause}".split())))
 
@@ -57,11 +57,12 @@ class Lines(Listener):
         self._began = time.monotonic()
         self._gap = FIRST_LINE_AFTER
         self._due = self._began + self._gap
-        self._told: set[WaitKind] = set()
+        # A routine wait needs no line, and each pause has an event that says more.
+        self._told = {WaitKind.ROUTINE, WaitKind.PAUSE}
 
     def status(self, status: Status) -> None:
         now, waiting = time.monotonic(), status.waiting
-        if waiting and waiting.kind is not WaitKind.ROUTINE and waiting.kind not in self._told:
+        if waiting and waiting.kind not in self._told:
             self._told.add(waiting.kind)
             self.say(f"waiting: {waiting.text}")
         if now >= self._due:

@@ -1,10 +1,11 @@
-"""The suite `slow` of speed.py: replies that take seconds, small servers, rate limits and an outage.
+"""The suite `slow` of speed.py: replies that take seconds, small servers, rate limits, an outage and a pool.
 
 Each run is a whole process with a loopback server of its own. They mostly sleep, so they go side by side.
 """
 
 import asyncio
 import contextlib
+import json
 import math
 import random
 import re
@@ -43,6 +44,9 @@ class Case:
     rpm: int | None = None
     at_once: float = math.inf
     down_between: tuple = (0, 0)
+    has_credit: bool = True
+    # For a pool, the case of each of its servers.
+    pool: tuple = ()
     # The least time that the limit allows.
     ideal: float | None = None
 
@@ -79,6 +83,8 @@ class Server:
         if case.down_between[0] <= now < case.down_between[1]:
             self.calls_while_down += 1
             return web.json_response({"error": {"message": "unavailable"}}, status=503)
+        if not case.has_credit:
+            return web.json_response({"error": {"code": "insufficient_quota"}}, status=429)
         cost = tokens if case.counts_tokens else 1
         if self.busy >= case.at_once or (self.bucket and self.bucket.wait(now, cost)):
             self.refused += 1
@@ -120,7 +126,15 @@ def cases():
     def changing(now):
         return 100 if now < 10 else 30 if now < 20 else 150
 
+    # They serve 64, 4, 32 and no rows a second, on average, and the third only for ten seconds.
+    fast = Case(0, median=0.25 / math.exp(0.3**2 / 2), sigma=0.3, slots=16)
+    slow, dying = (
+        replace(fast, median=4 * fast.median, slots=4),
+        replace(fast, slots=8, down_between=(10, math.inf)),
+    )
+    pool = (fast, slow, dying, replace(fast, has_credit=False))
     return found | {
+        "pool: fast, slow, dying, no credit": Case(2000, pool=pool, ideal=(2000 - 32 * 10) / (64 + 4)),
         "limit: 100 calls a second": Case(3000, per_second=100, ideal=29),
         "limit: 2 calls a second": Case(80, per_second=2, ideal=39),
         "limit: 1,200 tokens a second": Case(2000, per_second=1200, counts_tokens=True, ideal=19),
@@ -132,14 +146,19 @@ def cases():
 
 
 async def run(batchrun, case, seed, starting):
-    """Returns the server, with what it saw."""
-    server, app = Server(case, seed), web.Application()
-    app.router.add_post("/v1/chat/completions", server.handle)
+    """Returns the server, with what it saw. Of a pool, that is the first."""
+    servers, app = [Server(each, seed) for each in case.pool or [case]], web.Application()
+    for number, server in enumerate(servers):
+        app.router.add_post(f"/{number}/v1/chat/completions", server.handle)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
     command = [batchrun, "run", "rows.csv", "--prompt", "row {{ id }}", "--model", case.model]
-    command += ["--base-url", f"http://127.0.0.1:{runner.addresses[0][1]}/v1"]
+    urls = [f"http://127.0.0.1:{runner.addresses[0][1]}/{number}/v1" for number in range(len(servers))]
+    if case.pool:
+        command += ["--set", f"task.endpoints={json.dumps([{'base_url': url} for url in urls])}"]
+    else:
+        command += ["--base-url", urls[0]]
     if case.concurrency:
         command += ["--concurrency", str(case.concurrency)]
     with tempfile.TemporaryDirectory() as folder:
@@ -149,11 +168,11 @@ async def run(batchrun, case, seed, starting):
             process = await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=pipe, stderr=pipe)
             await asyncio.sleep(STAGGER)
         _, said = await process.communicate()
-        server.seconds = time.monotonic() - began
+        servers[0].seconds = time.monotonic() - began
     await runner.cleanup()
     if process.returncode:
         sys.exit(f"{command} failed:\n{said.decode()}")
-    return server
+    return servers[0]
 
 
 async def figures(batchrun, case, seed, starting):
@@ -169,7 +188,8 @@ async def figures(batchrun, case, seed, starting):
         found["{:.0f} at once"] = seen.peak
     elif case.ideal:
         found["{:.2f}x the ideal"] = seen.seconds / case.ideal
-        found["{:.1%} 429s"] = seen.refused / case.rows
+        if not case.pool:
+            found["{:.1%} 429s"] = seen.refused / case.rows
     else:
         found["{:.0f} calls while down"] = seen.calls_while_down
     return found

@@ -162,6 +162,16 @@ def test_a_member_that_answers_only_blanks_fails_no_row(run):
     assert run([blank, Server()], 200).counts["failed"] == 0
 
 
+def test_a_usage_limit_puts_out_one_key_until_its_wait_is_over_and_pauses_the_job_with_the_last(run):
+    first, second = failing(NO_CREDIT, 5, 100), failing(NO_CREDIT, 20, 100)
+    rule = {"when": "Quota", "then": "pause", "wait": 30}
+    batch = run([first, second, failing(DEAD_KEY, 25)], 600, errors=[rule], breaker={"give_up": 10})
+    assert nonzero(batch.counts) == {"succeeded": 600}
+    assert sum(6 < now < 20 for now in second.answers) > 40
+    assert sum(30 < now < 100 for _, now in first.calls + second.calls) <= 6
+    assert min(sum(now > 100 for now in server.answers) for server in (first, second)) > 20
+
+
 def test_concurrency_is_for_the_pool_and_rpm_for_each_member(run):
     servers = [Server(10, 99) for _ in range(3)]
     run(servers, 6, concurrency=5, members=[{"concurrency": 1}])

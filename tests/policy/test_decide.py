@@ -10,6 +10,8 @@ from batchrun.policy.decide import (
     Fail,
     FallBack,
     Health,
+    Pause,
+    Reroute,
     Retry,
     Skip,
     Tries,
@@ -37,6 +39,7 @@ def decision(kind, attempts=1, health=Health.UP, then=None, **options):
         ("Server", 2, Health.SILENT_TOO_LONG, Retry(1.0)),
         ("Server", 3, Health.SILENT_TOO_LONG, Stop.for_outage(1.0, Failure("Server", "no luck"))),
         ("Server", 1, Health.DOWN, WaitForEndpoint()),
+        ("Quota", 1, Health.PARTLY_DOWN, Reroute()),
         ("Invalid", 2, Health.UP, Retry(0.0)),
         ("Invalid", 3, Health.UP, FallBack()),
         ("TooLong", 1, Health.UP, FallBack()),
@@ -54,6 +57,11 @@ def test_a_dead_key_stops_the_run_unless_it_is_only_a_fallbacks():
     assert decision("Auth", is_fallback=True) == Fail(disables_fallback=True)
     assert isinstance(decision("Fatal", is_fallback=True), Stop)
     assert "rule errors.0" in decision("Auth", then="stop", is_fallback=True).message
+
+
+def test_a_pause_outlasts_the_attempts_unless_the_error_is_the_rows_own():
+    assert decision("Quota", 99, then="pause") == Pause(RetrySettings().wait)
+    assert decision("Quota", health=Health.SERVES_OTHERS, then="pause") == Fail()
 
 
 def test_a_rule_that_stops_on_a_doubt_still_asks_the_person():

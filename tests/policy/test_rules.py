@@ -122,6 +122,13 @@ def test_in_doubt_can_be_named_to_stop_the_batch():
     assert (found.then, found.repeats) == ("stop", False)
 
 
+def test_a_pattern_alone_is_for_any_error_but_one_that_needs_a_person():
+    policy = rules(RuleSettings(then="skip", name="mine", matches="TRY (again|later)"))
+    assert match(policy, Failure("ValueError", "please try later")).name == "mine"
+    assert match(policy, Failure("ValueError", "try harder")).is_default
+    assert match(policy, Failure("InDoubt", "it ended in: try later")).is_default
+
+
 def test_a_rule_changes_only_the_keys_it_sets():
     policy = rules(rule("Server", attempts=4), rule("KeyError", wait=7), rule("OSError", then="skip"), wait=2)
     assert waits(policy, error("Server")) == [2, 4, 8]
