@@ -57,7 +57,7 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass(eq=False)
 class Failure(Exception):
-    """A classified error: what rules match, and what a fallback finds in `ctx.error`."""
+    """A classified error: what rules match, and what a retry or a fallback finds in `ctx.error`."""
 
     type: str
     message: str

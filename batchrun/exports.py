@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .checkpoint import outcomes
+from .checkpoint import outcomes, snapshots
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint
 from .errors import UsageError
@@ -15,6 +15,7 @@ from .sinks.registry import SINKS, sink_for
 from .sinks.results import Columns, Result, Results
 from .sinks.sink import TextSink
 from .text import plural
+from .workspaces.kept import FORMS, kept_path
 
 
 class StoredResults(Results):
@@ -23,6 +24,12 @@ class StoredResults(Results):
     def __init__(self, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> None:
         self._db, self._batch, self._status = db, batch, status
         self.layout, self.is_exact = batch.layout, batch.is_exact
+        self.extra = {FORMS[batch.workspace].field: self._kept_path} if batch.workspace else {}
+
+    def _kept_path(self, result: Result) -> str | None:
+        if not snapshots.is_kept(self._db, self._batch, result.row):
+            return None
+        return str(kept_path(self._db, self._batch, result.key))
 
     def __iter__(self) -> Iterator[Result]:
         return outcomes.results(self._db, self._batch, self._status)
@@ -34,7 +41,7 @@ class StoredResults(Results):
 
     @functools.cached_property
     def columns(self) -> Columns:
-        return outcomes.result_columns(self._db, self._batch)
+        return outcomes.result_columns(self._db, self._batch, self.extra)
 
 
 def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> int:

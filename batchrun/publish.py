@@ -12,6 +12,7 @@ from .review.summary import Summary, batch_files, summarize
 from .sinks.atomic import replacing
 from .sinks.failures import write_failures
 from .sinks.registry import sink_for
+from .workspaces.kept import write_kept
 
 
 def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals) -> Summary:
@@ -21,6 +22,8 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
         failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
         with replacing(paths["failures"]) as file:
             write_failures(file, failed, batch.layout)
+    if batch.workspace:
+        write_kept(db, batch, is_stale=is_stale)
     escaped = batch.escaped if sink_for(paths["results"]).escapes_formulas else 0
     if is_stale or escaped is None or not paths["results"].exists():
         escaped = export_to(paths["results"], db, batch)

@@ -22,6 +22,8 @@ LIMITED_ONCE = """#!/bin/sh
 mkdir "$0.limited" 2>/dev/null && echo "Usage limit reached. Try again in 50ms" && exit 1
 echo Hello.
 """
+# It needs a repository, and is run in workspaces/test_workspaces.py.
+RUN_ELSEWHERE = {"docstrings"}
 
 
 def reply(call):
@@ -38,7 +40,7 @@ def reply(call):
     return next((json.dumps(answer) for answer in answers if list(answer)[-1] in asked), "Hello.")
 
 
-@pytest.mark.parametrize("job", sorted(path.stem for path in JOBS.glob("*.yaml")))
+@pytest.mark.parametrize("job", sorted({path.stem for path in JOBS.glob("*.yaml")} - RUN_ELSEWHERE))
 def test_an_example_runs(project, server, backup, monkeypatch, job):
     server.reply = reply
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")

@@ -24,6 +24,7 @@ LAYERS = [
     "engine",
     "feeds",
     "tasks",
+    "workspaces",
     "executors",
     "checkpoint",
     "sources",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import jsontext
+from ..job.settings import WorkspaceKind
 from ..layout import Layout
 from .database import Checkpoint
 
@@ -41,6 +42,7 @@ class StoredBatch:
     replays_from: int
     fields: list[str]
     output_path: str | None
+    workspace: WorkspaceKind | None
     state: str
     stop_reason: str | None
     stop_message: str | None

@@ -8,6 +8,7 @@ from sqlite_utils import Database
 from .. import jsontext
 from .batches import StoredBatch
 from .database import Checkpoint
+from .snapshots import Snapshot, of_outcome
 from .versions import TaskFacts, task_facts
 
 Record = dict[str, Any]
@@ -17,6 +18,7 @@ class History:
     def __init__(self, checkpoint: Checkpoint, batch: StoredBatch) -> None:
         self._db = Database(checkpoint, execute_plugins=False)
         self._batch, self._batch_id = batch, batch.id
+        self._checkpoint = checkpoint
         self._tasks = task_facts(checkpoint)
         self._has_actions = checkpoint.has("SELECT 1 FROM actions")
 
@@ -61,6 +63,10 @@ class History:
             UNION SELECT id FROM identities
             WHERE scope = (SELECT name FROM lineages WHERE id = :lineage) AND {same_row})"""
         return list(self._db["actions"].rows_where(where, item | {"lineage": self._batch.lineage_id}, "+id"))
+
+    def snapshot(self, item: Record) -> Snapshot | None:
+        """Of its workspace, as it ended."""
+        return of_outcome(self._checkpoint, self._batch, item["row"])
 
     def task(self, item: Record) -> TaskFacts | None:
         """The one that gave the item's outcome."""

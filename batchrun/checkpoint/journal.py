@@ -10,6 +10,7 @@ from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
 from .batches import GOOD
 from .calls import DROP_CALL, PUT_CALL, REUSE_CALL, Asker
 from .database import Checkpoint
+from .snapshots import FORGET_SNAPSHOT, PUT_SNAPSHOT, Snapshot, Stage, after_last_step
 from .steps import StepRecord
 
 
@@ -72,6 +73,8 @@ class Journal:
         self._events: list[Event] = []
         # Each with its time, or None if it is to be deleted.
         self._steps: dict[tuple[int, str], tuple[StepRecord, float | None]] = {}
+        # None for one that is to be deleted.
+        self._snapshots: dict[tuple[int, Stage], Snapshot | None] = {}
         self.spending = Spending()
         self._standing: tuple[list[int], Spending] = [], self.spending
 
@@ -126,6 +129,13 @@ class Journal:
         query = f"SELECT {_STEP_FIELDS}, version = ? FROM steps WHERE work_id = ? ORDER BY +id"
         return [(StepRecord(*row[:-1]), row[-1]) for row in self._db.execute(query, (self.version, work_id))]
 
+    def put_snapshot(self, work_id: int, stage: Stage, snapshot: Snapshot | None) -> None:
+        """None deletes it."""
+        self._snapshots[work_id, stage] = snapshot
+
+    def snapshot_after_last_step(self, work_id: int) -> Snapshot | None:
+        return after_last_step(self._db, work_id)
+
     def put_call(self, request: bytes, asker: Asker, text: str | None, turn: str | None) -> None:
         self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn))
 
@@ -147,7 +157,8 @@ class Journal:
     def commit(self, in_flight: Iterable[int] = ()) -> None:
         """Raises WriteError, and then keeps what it had for another try."""
         db, standing = self._db, (list(in_flight), self.spending)
-        if standing == self._standing and not (any(self._writes.values()) or self._events or self._steps):
+        has_news = any(self._writes.values()) or self._events or self._steps or self._snapshots
+        if standing == self._standing and not has_news:
             return
         with db.transaction():
             for statement, rows in self._writes.items():
@@ -160,6 +171,11 @@ class Journal:
                     db.execute(_STEP, (work_id, self.version, at, *step))
                 else:
                     db.execute(_FORGET, (work_id, name))
+            for place, snapshot in self._snapshots.items():
+                if snapshot:
+                    db.execute(PUT_SNAPSHOT, (*place, self.run_id, *snapshot))
+                else:
+                    db.execute(FORGET_SNAPSHOT, place)
             db.execute(_RUN, (jsontext.as_text(standing[0]), *self.spending, self.run_id))
         self._standing = standing
         for rows in self._writes.values():
@@ -169,6 +185,7 @@ class Journal:
             for event in events:
                 self._listener.event(event)
         self._steps.clear()
+        self._snapshots.clear()
         if self._has_intent:
             self._has_intent = False
             db.sync()

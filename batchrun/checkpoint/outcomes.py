@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .. import jsontext
 from ..events import STATUSES
-from ..sinks.results import Columns, Result
+from ..sinks.results import Columns, ExtraFields, Result
 from .batches import StoredBatch
 from .database import Checkpoint
 from .versions import task_facts
@@ -72,7 +72,7 @@ def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     return dict(db.execute(query, (batch.id,)))
 
 
-def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
+def result_columns(db: Checkpoint, batch: StoredBatch, extra: ExtraFields) -> Columns:
     found = db.execute(
         """SELECT DISTINCT field.key FROM results, json_each(output) field
         WHERE batch_id = ? AND output GLOB '{*' LIMIT ?""",
@@ -83,7 +83,7 @@ def result_columns(db: Checkpoint, batch: StoredBatch) -> Columns:
         fields = []
     not_objects = "SELECT 1 FROM results WHERE batch_id = ? AND output NOT GLOB '{*' AND output != 'null'"
     has_whole_outputs = not fields or db.has(not_objects, (batch.id,))
-    return Columns(batch.layout, fields, has_whole_outputs, _mixed_models(db, batch))
+    return Columns(batch.layout, fields, has_whole_outputs, _mixed_models(db, batch), extra)
 
 
 def _mixed_models(db: Checkpoint, batch: StoredBatch) -> dict[str, str | None]:

@@ -32,6 +32,7 @@ _DELETIONS = (
                 AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",
     # The ids of deleted work may be given out again.
     f"UPDATE actions SET work_id = NULL WHERE work_id IN {_UNSEEN} AND work_id NOT IN (SELECT id FROM work)",
+    "DELETE FROM snapshots WHERE work_id NOT IN (SELECT id FROM work)",
     "UPDATE calls SET work_id = NULL WHERE work_id NOT IN (SELECT id FROM work)",
     f"DELETE FROM calls WHERE {_USELESS_CALL}",
     """DELETE FROM identities WHERE id NOT IN (SELECT identity_id FROM actions)

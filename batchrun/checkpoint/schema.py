@@ -43,6 +43,7 @@ CREATE TABLE batches (
     replays_from INTEGER NOT NULL DEFAULT 0,  -- it wants fresher replies than those of runs before this one
     fields TEXT NOT NULL DEFAULT '[]',  -- JSON: the output's declared fields
     output_path TEXT,
+    workspace TEXT,            -- task.workspace in its last run
     state TEXT NOT NULL DEFAULT 'partial'
         CHECK (state IN ('running', 'complete', 'partial', 'stopped', 'interrupted')),
     stop_reason TEXT,
@@ -147,6 +148,17 @@ CREATE TABLE steps (
     fallback TEXT,
     provisional INTEGER NOT NULL,
     UNIQUE (work_id, name)
+);
+
+CREATE TABLE snapshots (
+    -- What a row has done in its workspace.
+    work_id INTEGER NOT NULL REFERENCES work,
+    stage TEXT NOT NULL CHECK (stage = 'step' OR stage = 'outcome'),  -- after its last step, or at its end
+    run_id INTEGER NOT NULL REFERENCES runs,
+    kind TEXT NOT NULL,        -- task.workspace
+    base TEXT,                 -- the last commit that a patch is known to hold for; null once it is merged
+    content BLOB NOT NULL,     -- a patch or a tar archive; empty if nothing was changed
+    PRIMARY KEY (work_id, stage)
 );
 
 CREATE TABLE calls (

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 # The job's own task, a named step, a model turn, a reviewer's turn, a tool call, and a `ctx.step`.
 StepKind = Literal["task", "step", "turn", "review", "tool", "code"]
+# These only ask a model.
+MODEL_KINDS = ("turn", "review")
 
 
 class StepRecord(NamedTuple):

@@ -95,6 +95,9 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         yield from _labelled(usage[0], [usage[1]])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
     yield from _labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
+    for name in ("patches", "files"):
+        if name in files and os.path.exists(files[name]):
+            yield from _labelled(name.capitalize(), [_near(files[name])])
     if counts["failed"] and os.path.exists(files["failures"]):
         yield from _labelled("Failures", [_near(files["failures"])])
     steps = next_steps(summary)

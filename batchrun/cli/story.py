@@ -9,6 +9,8 @@ from ..review.narrative import EventLine, narrate
 from ..review.story import Story
 from ..text import one_line, plural
 
+BRIEF_CHANGES = 40
+
 
 def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
     """A brief one has each value on one line, and leaves out the times, tracebacks, task and advice."""
@@ -19,7 +21,7 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
     def labelled(label: str, text: str) -> str:
         return f"  {label:<7} {clipped(text)}"
 
-    task, lines, usage, outcome = narrate(story)
+    task, lines, usage, outcome, changes = narrate(story)
     source = f", from fallback {story['fallback']}" if story["fallback"] else ""
     attempts = plural(story["attempts"], "attempt")
     yield f"{story['key']}: {story['status']} (row {story['row']:,}, {attempts}{source})"
@@ -38,5 +40,12 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
         yield labelled(*usage)
     if outcome:
         yield labelled(*outcome)
+    if changes:
+        # A patch on one line would say nothing, and it is what `try` is run to see.
+        rows = changes.text.split("\n")
+        if brief and len(rows) > BRIEF_CHANGES:
+            rows[BRIEF_CHANGES:] = [f"... and {plural(len(rows) - BRIEF_CHANGES, 'more line')}"]
+        yield f"  {changes.label:<7} {rows[0]}"
+        yield from (f"{'':10}{row}" for row in rows[1:])
     if story["status"] == "failed" and not brief:
         yield labelled("Next", suggestion(story["error"]["type"]))

@@ -89,6 +89,7 @@ class Caller:
         failure = Failure(cause.type, f"the endpoint is down: {cause.message}", cause.status)
         if not self.way.place.is_required:
             self.item.note(EventKind.FAILURE, self.way.place.label, "pass over", failure)
+        self._undo_files()
         return GaveUp(failure, EndpointIsDown())
 
     async def make(self, call: Call) -> str:
@@ -120,6 +121,7 @@ class Caller:
             and (last := records.get(next(reversed(call.inner_steps))))
         ):
             records.forget(last)
+        self._prepare_retry(failure, rule)
         return FailedCall(call, self.way.place.label, failure, rule, self.item.control.now())
 
     def _hold_for_limit(self, failed: FailedCall, *, was_probe: bool) -> None:
@@ -130,9 +132,26 @@ class Caller:
         seconds = failed.rule.pause_for(failed.failure)
         check.note_failure(failed.failure, seconds, failed.call.started, failed.ended, was_probe=was_probe)
 
+    def _prepare_retry(self, failure: Failure, rule: Rule) -> None:
+        """What the next call is told, and which files it finds."""
+        was_rejected = self._error is not None and self._error.type in REJECTED_TYPES
+        # After a wait for a limit, the call is made again as it was, with the feedback that it had.
+        if was_rejected and not rule.uses_attempts:
+            return
+        # A fallback goes by why it is needed, unless it has work in a workspace to mend.
+        if self.item.workspace or not self.way.place.is_fallback:
+            self._error = failure
+        if failure.type not in REJECTED_TYPES:
+            self._undo_files()
+
+    def _undo_files(self) -> None:
+        if self.item.workspace and self.step_run.can_undo_files:
+            self.item.workspace.undo_step()
+
     def end_with_inner_step(self, outcome: GaveUp) -> GaveUp:
         if not isinstance(outcome.decision, EndpointIsDown):
             self.count_attempt()
+        self._undo_files()
         return outcome
 
     def abandon(self, call: Call) -> None:
@@ -154,6 +173,8 @@ class Caller:
     def rule_for(self, failure: Failure) -> Rule:
         """The failure's text is cleared of keys on the way."""
         is_model = isinstance(self.way, Route) and bool(self.way.settings.model)
+        # In a workspace, a rejected result is tried again with the reason, just as a model's is.
+        is_model = is_model or self.item.workspace is not None
         rule = self.way.place.rules.match(failure, self.item.row(), is_model=is_model)
         if rule.then == "pause":
             failure.resets_in = seconds_to_reset(failure, time.time())
@@ -223,6 +244,7 @@ class Caller:
             case Fail(disables_fallback=True):
                 self.way.disabled_by = failure
         assert not isinstance(decision, Retry | WaitForEndpoint | Reroute | Pause)
+        self._undo_files()
         return GaveUp(failure, decision)
 
     def give_up(self, failure: Failure) -> GaveUp:

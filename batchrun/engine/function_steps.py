@@ -73,6 +73,8 @@ async def _end(call: Call, step: StepAsked, name: str, outcome: str | Failure) -
         # The function may try it again, and then that is still the same step.
         call.inner_steps.pop(name, None)
         return
+    if item.workspace:
+        await item.workspace.take_snapshot()
     await item.record_step(
         StepRecord(name, "code", step.name, "done", input=_brief(step.arguments), output=outcome)
     )
@@ -117,6 +119,9 @@ async def _end_action(call: Call, step: StepAsked, action_id: int, outcome: str 
     if isinstance(outcome, Failure):
         call.inner_steps.pop(item.actions.get(action_id).step_name, None)
     else:
+        if item.workspace:
+            await item.workspace.take_snapshot()
+            item.workspace.record_step()
         await item.control.committed()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from .. import jsontext
 from ..checkpoint.journal import Spent
 from ..checkpoint.queue import QueuedItem
-from ..checkpoint.steps import StepRecord
+from ..checkpoint.steps import MODEL_KINDS, StepRecord
 from ..checkpoint.submissions import BatchReply
 from ..errors import Failure
 from ..events import Event, EventKind
@@ -17,6 +17,7 @@ from ..models.prices import Usage
 from ..tasks.call import Call
 from .records import Records
 from .row_actions import RowActions
+from .row_workspace import RowWorkspace
 from .run import Run
 
 
@@ -35,6 +36,7 @@ class Item(Waiter):
     wants_fresh_answers = False
     # The reply that the feed has brought for it, until that is used.
     batch_reply: BatchReply | None = None
+    workspace: RowWorkspace | None = None
     # In this run.
     cost = last_cost = 0.0
     model_calls = 0
@@ -102,6 +104,8 @@ class Item(Waiter):
 
     async def record_step(self, record: StepRecord) -> None:
         """Returns once it is committed, so that nothing builds on a step that a kill could lose."""
+        if self.workspace:
+            self.workspace.record_step(has_changed_files=record.kind not in MODEL_KINDS)
         self.records.put(record)
         self.record_progress()
         await self.control.committed()

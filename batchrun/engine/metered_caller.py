@@ -41,6 +41,8 @@ class MeteredCaller(RouteCaller):
                 raise
         self._calls.discard_replies()
         await self.item.control.committed()
+        if self.item.workspace:
+            await self.item.workspace.undo_call()
         return await self.make(call)
 
     async def _run_agent(self, call: Call) -> str:

@@ -20,11 +20,13 @@ from ..models.providers import PROVIDERS
 from ..policy.rules import Rules
 from ..policy.secrets import Redactor
 from ..tasks.acceptance import Acceptance
+from ..tasks.command_check import CommandCheck
 from ..tasks.plugin import PluginTask
 from ..tasks.python import Check, PythonTask
 from ..tasks.steps import Place, Route, Step, Workflow
 from ..tasks.task import Role, Setup, Task
 from .endpoint_plan import EndpointPlan
+from .workspace_plan import workspaces_for
 
 if TYPE_CHECKING:
     from ..models.gateway import Gateway
@@ -40,6 +42,7 @@ class Plan:
     def __init__(self, job: Job) -> None:
         self.job, settings = job, job.settings
         self.executors = Executors(job.source.folder, settings.executor)
+        self.workspaces = workspaces_for(job)
         tasks = list(every_task(settings.task, job.fallbacks))
         self._has_servers = any(tool.mcp for task in tasks for tool in task.tools)
         # In the order that a row meets them.
@@ -55,6 +58,11 @@ class Plan:
         # The job's own task.
         self.step = self._step("task", settings.task, Place("task", "task", rules), job.fallbacks, "fallback")
         self._endpoint_plan.hold_to_budget(self.routes)
+        if self.workspaces and self.executors.codes and settings.executor == "ray":
+            raise UsageError(
+                "task.workspace is a folder on this machine, which Ray's nodes cannot reach. "
+                "Use `executor: process`."
+            )
         # It is made after the job's code has been imported, as that may have put keys in the environment.
         names = [provider.key_variable for provider in PROVIDERS.values()] + [t.api_key_env for t in tasks]
         names += [name for task in tasks if isinstance(task, PluginTaskSettings) for name in task.variables]
@@ -114,11 +122,14 @@ class Plan:
     def check_columns(self, columns: Collection[str], hidden: Collection[str]) -> None:
         for route in self.routes:
             route.task.check_columns(columns, hidden)
+            for template in route.check.templates if route.check else ():
+                template.check_columns(columns, hidden)
 
     def notes(self) -> list[str]:
-        """What looks like a mistake in the job's prompts. A reviewer gets the draft, and needs no column."""
+        """What looks like a mistake in the job. A reviewer gets the draft, and needs no column."""
         steps = (step for step in self.steps if step.kind != "review" and not step.main.place.is_fallback)
-        return [note for step in steps if step.prompt for note in step.prompt.notes()]
+        notes = [note for step in steps if step.prompt for note in step.prompt.notes()]
+        return notes + self.workspaces.notes() if self.workspaces else notes
 
     def inner_step(self, kind: StepKind, task: TaskSettings, place: Place) -> Step:
         return self._step(kind, task, place, (), "")
@@ -139,6 +150,7 @@ class Plan:
             self.job.source.folder,
             self.executors,
             lambda text: self.redactor.text(text),
+            self.workspaces,
         )
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -230,9 +242,14 @@ class Plan:
         access.endpoint.takes_slot = False
         return access
 
-    def _check(self, task: TaskSettings, place: Place) -> Check | None:
+    def _check(self, task: TaskSettings, place: Place) -> Check | CommandCheck | None:
         if not task.check:
             return None
+        if isinstance(task.check, tuple):
+            check = CommandCheck(task.check, self.setup(place))
+            for template in check.templates if place.earlier is not None else ():
+                template.allow_steps(place.earlier or ())
+            return check
         return Check(task.check, self.executors, "output, row", f"{place.where}.check")
 
     def _companion(self, settings: TaskSettings, place: Place, key: str) -> Task:

@@ -11,7 +11,7 @@ from .plan import Plan
 
 @contextlib.contextmanager
 def ending_its_processes(folder: JobFolder, plan: Plan) -> Iterator[None]:
-    has_commands = any(route.settings.command for route in plan.routes)
+    has_commands = plan.workspaces or any(route.settings.commands for route in plan.routes)
     with children.of_new_run() as started:
         # A job of prompts alone starts no process.
         if not (has_commands or plan.executors.codes or plan.is_slow_to_open):

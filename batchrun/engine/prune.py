@@ -9,6 +9,8 @@ from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint, open_checkpoint
 from ..checkpoint.folder import BATCH_FILES, JobFolder
 from ..errors import WriteError
+from ..workspaces.folders import ROOT, remove
+from ..workspaces.kept import remove_kept
 
 _OWN_FILES = (*BATCH_FILES, "report.html")
 
@@ -24,12 +26,14 @@ class Pruned(NamedTuple):
 def prune_job(folder: JobFolder, *, keep: int, older_than: float, dry_run: bool) -> Pruned:
     with folder.locked():
         before = _size(folder)
+        if not dry_run:
+            remove(folder.path / ROOT)
         with open_checkpoint(folder.checkpoint, write=True) as db:
             old, in_doubt = _choose(db, keep, time.time() - older_than)
             if not dry_run and (old or pruning.has_useless_calls(db)):
                 # Files first: a batch can write them again, but files without a batch would stay for good.
                 for batch in old:
-                    _remove_files(folder, batch)
+                    _remove_files(folder, db, batch)
                 pruning.delete_batches(db, old)
         return Pruned(folder.name, [batch.name for batch in old], in_doubt, max(before - _size(folder), 0))
 
@@ -55,8 +59,9 @@ def _choose(db: Checkpoint, keep: int, cutoff: float) -> tuple[list[StoredBatch]
     return old, in_doubt
 
 
-def _remove_files(folder: JobFolder, batch: StoredBatch) -> None:
+def _remove_files(folder: JobFolder, db: Checkpoint, batch: StoredBatch) -> None:
     home = folder.path / batch.name
+    remove_kept(db, batch)
     try:
         for name in _OWN_FILES:
             # A run that was killed while writing it has left a temporary file too.

@@ -12,10 +12,12 @@ class Records:
         self._journal, self._work_id = journal, queued.work_id
         self._steps: dict[str, StepRecord] = {}
         self._used: set[str] = set()
+        self.all_hold = True
         for step, is_current in journal.steps(queued.work_id):
             if is_current and _still_holds(step, queued):
                 self._steps[step.name] = step
             else:
+                self.all_hold = False
                 journal.forget_step(self._work_id, step)
 
     def __iter__(self) -> Iterator[StepRecord]:

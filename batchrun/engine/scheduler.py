@@ -17,6 +17,7 @@ from ..policy.stop import Stop, StopReason
 from .fallbacks import run_step
 from .intake import intake_for
 from .item import Item
+from .row_workspace import RowWorkspace
 from .run import Run
 from .step_run import StepRun
 from .tally import Tally
@@ -142,7 +143,12 @@ class Scheduler:
     async def _run_row(self, step_run: StepRun) -> None:
         item = step_run.item
         try:
+            if workspaces := self.run.plan.workspaces:
+                item.workspace = RowWorkspace(workspaces, self.run.journal, item.queued, item.records)
             self._tally.record(item, await run_step(step_run))
+            if item.workspace:
+                self._wake()  # The outcome is committed without waiting for this.
+                await item.workspace.remove()
         except RunStopped:
             self._tally.leave_pending(item)
         except Exception as error:

@@ -26,7 +26,7 @@ from ..limits.control import Control
 from ..limits.pause import JobPause
 from ..policy.stop import Stop, StopReason
 from ..tasks.prompt.replies import StoredReplies
-from . import driver, function_steps
+from . import driver, function_steps, workspace_plan
 from .admission import Candidate, admit
 from .choices import Choices
 from .deadlines import Deadlines
@@ -94,8 +94,13 @@ def run_batch(
     `history` is where `cached` fallbacks look, if not in `db`.
     """
     # A finished batch needs no server and no cluster.
-    is_idle = plan.is_slow_to_open and request.command != "retry" and _is_finished(db, candidate)
-    with ending_its_processes(folder, plan), contextlib.nullcontext() if is_idle else plan.opened():
+    may_reopen_rows = request.command == "retry" or plan.workspaces
+    is_idle = plan.is_slow_to_open and not may_reopen_rows and _is_finished(db, candidate)
+    with (
+        workspace_plan.opened(plan.workspaces, folder),
+        ending_its_processes(folder, plan),
+        contextlib.nullcontext() if is_idle else plan.opened(),
+    ):
         batch, run_id = admit(db, plan, candidate, request.choices, request.command)
         with noting_signals() as signals:
             ending = Ending(batch, run_id, signals, _stays_stopped(batch, plan, request))
@@ -143,6 +148,7 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         job=job.source.to_json(),
         fields=list((job.settings.task.output or {}).get("properties", ())),
         output_path=output and str(output),
+        workspace=job.settings.task.workspace,
         is_exact=job.settings.results.exact,
         escaped=batch.escaped if batch.is_exact == job.settings.results.exact else None,
     )
@@ -163,6 +169,13 @@ def _run(
     journal = Journal(db, ending.run_id, ending.batch.version, listener)
     if request.edits:
         ending.batch = fixes.apply_edits(db, ending.batch, request.edits, journal)
+    if job.settings.task.workspace == "git":
+        from .stale_patches import reopen_stale
+
+        ending.batch, notes = reopen_stale(
+            db, ending.batch, plan, is_new=not candidate.stored, keeps=request.choices.keep
+        )
+        ending.notes += notes
     batch = ending.batch
     queue = _queue(db, batch, plan, request, ending.run_id)
     replays_from = ending.run_id if request.selection.wants_fresh_answers else batch.replays_from

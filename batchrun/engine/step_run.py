@@ -1,16 +1,18 @@
 """One step of one row, while it runs."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 from ..checkpoint.calls import Asker
 from ..checkpoint.keys import step_idempotency_key
+from ..checkpoint.steps import MODEL_KINDS
 from ..limits.pacer import Permit
 from ..models.prices import Usage
 from ..tasks.call import Call
 from ..tasks.prompt.replies import Lookup, Question
 from ..tasks.steps import Route, Step
 from .item import Item
+from .row_workspace import RowWorkspace
 
 # A row that was in flight when this many runs died runs in a child process, whose death is then its own.
 DEATHS_BEFORE_ISOLATION = 2
@@ -60,7 +62,18 @@ class StepRun:
     def cost_is_unknown(self, why: str) -> None:
         self.item.run.meter.cost_is_unknown(f"{why} for row {self.key}")
 
-    def timed(self, call: Call, work: Awaitable[T]) -> Awaitable[T]:
+    @property
+    def workspace(self) -> RowWorkspace | None:
+        return self.item.workspace
+
+    @property
+    def can_undo_files(self) -> bool:
+        """A tool's are not undone: other tools may be at work, and the model is told of its failure."""
+        return self.step.kind in ("task", "step")
+
+    def timed(self, call: Call, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        if (workspace := self.item.workspace) and self.step.kind not in MODEL_KINDS:
+            work = workspace.around(call, work, can_undo=self.can_undo_files)
         return self.item.run.deadlines.within(call, work, self.item, self.within)
 
     def give_back_permit(self) -> None:

@@ -23,6 +23,7 @@ class Tally:
         self._constants = {fallback.name for fallback in job.fallbacks if fallback.kind == "value"}
         for last in job.settings.task.steps[-1:]:
             self._constants |= {f"{last.name}/{each.name}" for each in last.fallbacks if each.kind == "value"}
+        self._without_task = {fallback.name for fallback in job.fallbacks if not fallback.task}
         # Among the rows that the failure rate judges: those that have ended, those that it counts as
         # failing, and those of the latter that ended on a fallback's value.
         self._judged = self._failures = self._on_values = 0
@@ -68,6 +69,8 @@ class Tally:
             success.provisional,
             success.version,
         )
+        if item.workspace:
+            item.workspace.record_result(is_constant=success.fallback in self._without_task)
         if success.fallback:
             self.last_fallback_at = item.control.now()
         return status
@@ -80,6 +83,8 @@ class Tally:
         self._journal.no_result(
             work_id, item.spent(), status, kind, reason, could_pass, failure.step or "task"
         )
+        if item.workspace:
+            item.workspace.record_failure()
         if item.is_unproven:
             self._journal.unproven(work_id)
         return status

@@ -3,13 +3,17 @@
 import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from typing import IO
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 from ..job.storable import OUTPUT_LIMIT
+from . import children
+from .execution import Execution
+from .processes import kill_group
 
 # Far more than is shown, so that a key which is partly in view is known as a whole.
 STDERR_KEPT = 16_000
@@ -21,6 +25,43 @@ UNWATCHED_TIME = 0.005
 _CHUNK = 1 << 16
 # No pipe holds more.
 _CHUNKS_IN_A_PIPE = 16
+
+
+class Finished(NamedTuple):
+    # None if it has printed too much.
+    code: int | None
+    stdout: bytearray
+    # Only its end.
+    stderr: bytes
+
+
+async def run_command(
+    call: Execution, arguments: Sequence[str], env: Mapping[bytes, bytes], given: bytes, **options: Any
+) -> Finished:
+    """Raises OSError if it cannot be started. If it fails or is cut off, all that it has started is ended."""
+    started, pipe = children.current(), subprocess.PIPE
+    mark = started.new_mark()
+    process = started.start(mark, arguments, env, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, **options)
+    running, has_succeeded = CommandProcess(process), False
+    try:
+        if (code := await running.exit_code(given)) == 0:
+            # A command that has exited in time must not time out in the wait for its output.
+            call.allow_at_least(2 * QUIET_TIME)
+            await running.rest_of_stdout()
+            has_succeeded = not running.is_too_long
+    finally:
+        # The row may be tried again, so nothing of this attempt may go on. Stopping the command
+        # rather than killing it keeps its children its own until they have been found.
+        if call.ends_programs or not has_succeeded:
+            if process.returncode is None:
+                kill_group(process.pid, signal.SIGSTOP)
+            call.abandoned = started.end(mark, process.pid)
+            call.abandoned.add_done_callback(lambda _: process.poll())
+        running.close()
+    if call.ends_programs and call.abandoned:
+        await asyncio.wait([call.abandoned])
+        call.abandoned = None
+    return Finished(None if running.is_too_long else code, running.stdout, running.stderr)
 
 
 class CommandProcess:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from .. import jsontext
@@ -107,12 +108,14 @@ class Context:
     # The same across retries, resumes, batches, and edits of a row that has a key.
     # Each step and tool call has its own.
     idempotency_key: str
-    # In a fallback, why the task failed.
+    # Why the last attempt failed. In a fallback, why the task did.
     error: Failure | None
     # The outputs of the named steps before this one.
     steps: dict[str, Any]
     _input: str = field(repr=False)
     _link: Link | None = field(repr=False)
+    # The row's own folder, with `task.workspace`.
+    workspace: Path | None = None
     _gateway: GatewayKey | None = field(default=None, repr=False)
     # In a worker process, the way back to the run.
     worker_link: ClassVar[list[Link]] = []

@@ -16,6 +16,8 @@ class Execution:
     abandoned: "asyncio.Future[None] | None" = None
     # What the programs that it starts inside this process are known by, once it has started one.
     mark: int | None = None
+    # In a workspace, no program may go on writing after its command has ended or its function was cut off.
+    ends_programs = False
 
     def __init__(self, timeout: float, now: float) -> None:
         self.timeout, self.deadline = timeout, now + timeout

@@ -25,19 +25,24 @@ def abandon(call: Execution, children: Children) -> None:
     """Count a call that was cut off as running until its thread, and then its programs, have ended.
 
     They are not killed before the run ends, since one may be a server or a browser that other rows use.
+    In a workspace they are the row's own, and are killed at once.
     """
     thread_ended = call.abandoned
     if not (call.mark or thread_ended):
         return
     over = call.abandoned = asyncio.get_running_loop().create_future()
 
+    ended = children.end if call.ends_programs else children.ended
+
     def await_programs(_: object = None) -> None:
         if call.mark:
-            children.ended(call.mark).add_done_callback(lambda _: over.set_result(None))
+            ended(call.mark).add_done_callback(lambda _: over.set_result(None))
         else:
             over.set_result(None)
 
     if thread_ended:
+        if call.mark and call.ends_programs:  # The thread is most likely waiting for one of them.
+            children.end(call.mark)
         thread_ended.add_done_callback(await_programs)
     else:
         await_programs()

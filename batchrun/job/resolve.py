@@ -107,6 +107,13 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
     if not task.idempotent and (task.steps or task.is_agent):
         part = "step" if task.steps else "tool"
         raise UsageError(f"{where}.idempotent belongs on each {part} that must not be repeated. Move it.")
+    if task.workspace and task.via == "batch":
+        raise UsageError(f"{where}.workspace needs live calls. Remove it, or `via: batch`.")
+    if task.workspace and not task.idempotent:
+        raise UsageError(
+            f"{where}.workspace is made again after a kill, so the work in it must be safe to repeat. "
+            "Use `steps`, and put `idempotent: false` on the one that pushes or sends."
+        )
     if "tools" in given:
         tools = tuple(_tool(entry, f"{where}.tools.{index}") for index, entry in enumerate(task.tools))
         task = dataclasses.replace(task, tools=tools)

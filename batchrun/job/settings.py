@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from .. import jsontext
 from ..errors import ERROR_TYPES, PERSON_TYPES, UsageError
+from . import command_line
 from . import values as v
 from .input_settings import InputSettings
 from .kinds import plugin_keys
@@ -23,6 +24,7 @@ from .values import Amount, Count, Duration, Fraction, Positive, TemplateText, T
 Code = str | Callable[..., Any]
 # What becomes of a row that has changed since it acted.
 OnChange = Literal["ask", "keep", "act"]
+WorkspaceKind = Literal["git", "empty"]
 Via = Literal["live", "batch"]
 Backoff = Literal["exponential", "fixed"]
 # What a rule does with an error once its attempts are used up.
@@ -87,6 +89,15 @@ def _command(value: Any, where: str) -> Any:
         if not isinstance(argument, str | int | float):
             raise v.bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
     return tuple(jsontext.as_text(argument) for argument in value)
+
+
+def _check(value: Any, where: str) -> Code | tuple[str, ...]:
+    """A function, or a command's words. A colon may be in either, as in `npm run test:unit`."""
+    if callable(value) or (isinstance(value, str) and re.fullmatch(r"(.+\.py|[\w.-]+):[\w.]+", value)):
+        return value  # type: ignore[no-any-return]
+    if not isinstance(value, str | list | tuple) or not value:
+        raise v.bad(where, value, "file.py:function, module:function or a command")
+    return command_line.split(_command(value, where), where)
 
 
 def _concurrency(value: Any, where: str) -> Any:
@@ -213,7 +224,8 @@ class TaskSettings:
     confirm: CodeName | None = None
     on_change: OnChange = "ask"
     output: Annotated[dict[str, Any], output_schema] | None = None
-    check: CodeName | None = None
+    check: Annotated[Code | tuple[str, ...], _check] | None = None
+    workspace: WorkspaceKind | None = None
     empty: tuple[Annotated[Any, _json], ...] = (None, "", {})
     # These inherit from the task around them, so `resolve_task` makes them from what is written.
     tools: tuple[Annotated["ToolSettings", _as_written], ...] = ()
@@ -231,6 +243,18 @@ class TaskSettings:
     def is_metered(self) -> bool:
         """Whether it is a function or a command whose model calls go through batchrun."""
         return bool(self.model and (self.python or self.command))
+
+    @property
+    def functions(self) -> dict[str, Code]:
+        """The Python code that shapes its answers, by key."""
+        named = {"python": self.python, "check": self.check}
+        return {key: code for key, code in named.items() if code and not isinstance(code, tuple)}
+
+    @property
+    def commands(self) -> dict[str, str | tuple[str, ...]]:
+        """The same for its commands."""
+        found = {"command": self.command} if self.command else {}
+        return found | {"check": self.check} if isinstance(self.check, tuple) else found
 
     @property
     def is_agent(self) -> bool:

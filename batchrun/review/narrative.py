@@ -1,5 +1,6 @@
 """An item's story in words. The terminal and the report each only lay it out."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..text import usage_line
 from .provenance import task_text
 from .story import Story
 
+_BINARY_DATA = re.compile(r"^GIT binary patch\n(?:(?!diff --git ).*\n)*", re.MULTILINE)
 _STATES = {
     ActionState.INTENDED: "was begun, and not seen to end",
     ActionState.CONFIRMED: "is confirmed to have happened",
@@ -41,6 +43,8 @@ class Narrative(NamedTuple):
     usage: Line | None
     # None while the item is pending.
     outcome: Line | None
+    # What it has done in its workspace.
+    changes: Line | None
 
 
 def narrate(story: Story) -> Narrative:
@@ -52,7 +56,17 @@ def narrate(story: Story) -> Narrative:
         lines=[line for _, line in sorted(timed, key=lambda entry: entry[0])],
         usage=Line(*usage) if usage else None,
         outcome=_outcome(story),
+        changes=_changes(story),
     )
+
+
+def _changes(story: Story) -> Line | None:
+    if "patch" in story:
+        patch = _BINARY_DATA.sub("(binary)\n", story["patch"])
+        return Line("Patch", patch.removesuffix("\n") or "none: nothing was changed")
+    if "files" in story:
+        return Line("Files", "\n".join(story["files"]) or "none")
+    return None
 
 
 def _outcome(story: Story) -> Line | None:

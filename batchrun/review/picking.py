@@ -8,6 +8,7 @@ from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.queue import Selection
 from ..errors import ERROR_TYPES, Failure, UsageError, nearest
+from ..exports import StoredResults
 from ..job.row import Row
 from ..job.templates import Condition
 from .causes import cause_id
@@ -17,7 +18,7 @@ _FACTS = ("key", "row", "status", "attempts", "fallback", "error", "error_type",
 
 
 def rows_where(db: Checkpoint, batch: StoredBatch, expression: str) -> set[int]:
-    condition, columns = Condition(expression, "--where"), outcomes.result_columns(db, batch)
+    condition, columns = Condition(expression, "--where"), StoredResults(db, batch).columns
     condition.check_columns({*columns.names, "output", *_FACTS, *(f"_{name}" for name in _FACTS)})
     chosen, problem = set(), None
     for result, cells in columns.beside(outcomes.results(db, batch)):

@@ -27,7 +27,7 @@ def _rules_of(job: Job) -> Rules:
 
 def _effective_rules(rules: Rules, task: TaskSettings) -> Iterator[tuple[str, Rule]]:
     """What each rule is for, in the order that they are tried."""
-    is_model = any(part.model for part in parts_of(task))
+    is_model = bool(task.workspace) or any(part.model for part in parts_of(task))
     covered = set() if task.is_agent or task.steps else {"Limit"}
     for rule in rules.listed:
         for when in rule.when or [ANY]:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
+from ..checkpoint.snapshots import Snapshot
 from ..text import timestamp
 
 if TYPE_CHECKING:
@@ -39,7 +40,18 @@ def story_of(history: "History", item: dict[str, Any]) -> Story:
         "events": [_public(event) for event in history.events(item)],
         "model": task and task.model,
         "task": task and task.task,
+        **_workspace(history.snapshot(item)),
     }
+
+
+def _workspace(snapshot: Snapshot | None) -> Record:
+    if not snapshot:
+        return {}
+    if snapshot.kind == "git":
+        return {"patch": snapshot.content.decode(errors="replace")}
+    from ..workspaces.empty import listing
+
+    return {"files": listing(snapshot.content)}
 
 
 def _steps(item: Record, steps: list[Record], actions: list[Record]) -> list[Record]:

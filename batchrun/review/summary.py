@@ -11,6 +11,7 @@ from ..checkpoint.journal import spending_of
 from ..checkpoint.outcomes import Totals
 from ..checkpoint.submissions import standing
 from ..events import STATUSES
+from ..workspaces.kept import FORMS
 from .provenance import provenance
 
 Summary = dict[str, Any]
@@ -24,6 +25,7 @@ def batch_files(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
         "results": home / f"results.{batch.layout.format}",
         "failures": home / "failures.csv",
         "summary": home / "summary.json",
+        **({form.folder: home / form.folder} if (form := FORMS.get(batch.workspace or "")) else {}),
         **({"output": Path(batch.output_path)} if batch.output_path else {}),
     }
 

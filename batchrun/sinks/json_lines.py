@@ -21,4 +21,6 @@ class JsonLinesSink(TextSink):
                 "error": error,
                 "version": result.version,
             }
+            for name, value_of in results.extra.items():
+                line[name] = value_of(result)
             yield jsontext.encode(line).decode() + "\n"

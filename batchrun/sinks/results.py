@@ -1,7 +1,8 @@
 """What a sink is given: a batch's results, and the columns of a table of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from .. import jsontext
@@ -33,6 +34,10 @@ class Result(NamedTuple):
         return values | jsontext.loads(self.ignored) if self.ignored else values
 
 
+# What only some jobs' results have, by name. A table has each as a column, with "_" before its name.
+ExtraFields = Mapping[str, Callable[[Result], Any]]
+
+
 def pages(results: Iterable[Result], rows: int = 500, characters: int = 250_000) -> Iterator[list[Result]]:
     """Groups that are large enough to be worked on quickly, and small enough for memory to stay flat."""
     page, size = [], 0
@@ -50,7 +55,12 @@ class Columns:
     """A results table: the input's columns, the output's fields, then the outcome."""
 
     def __init__(
-        self, layout: Layout, fields: Sequence[str], whole_output: bool, models: Mapping[str, str | None]
+        self,
+        layout: Layout,
+        fields: Sequence[str],
+        whole_output: bool,
+        models: Mapping[str, str | None],
+        extra: ExtraFields,
     ) -> None:
         """`models` has the model of each version of the task, and is empty unless the results mix several."""
         self.layout, self._fields, self._whole, self._models = layout, fields, whole_output, models
@@ -58,6 +68,8 @@ class Columns:
         outcome = list(OUTCOME_COLUMNS)
         if models:
             outcome += ["_version", "_model"] if self._names_models else ["_version"]
+        self._extra = extra
+        outcome += [f"_{name}" for name in extra]
         names = renamed_apart(layout.columns, outcome, "input")
         names += renamed_apart(fields, [*names, *outcome], "output")
         if whole_output:
@@ -91,7 +103,7 @@ class Columns:
             columns.append(versions)
             if self._names_models:
                 columns.append([self._models.get(version or "") for version in versions])
-        return columns
+        return columns + [list(map(value_of, page)) for value_of in self._extra.values()]
 
 
 class Results(ABC):
@@ -102,6 +114,7 @@ class Results(ABC):
     is_exact: bool
     # A sink that escapes cells counts them here.
     escaped = 0
+    extra: ExtraFields = MappingProxyType({})
 
     @abstractmethod
     def __iter__(self) -> Iterator[Result]: ...

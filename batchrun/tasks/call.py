@@ -1,6 +1,8 @@
 """One call of a task: what it is given, and what it reports besides its output."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import jsontext
@@ -13,6 +15,15 @@ if TYPE_CHECKING:
     from ..checkpoint.submissions import BatchReply
     from ..models.prices import Usage
     from ..policy.rate_headers import Allowance
+
+
+class Workspace(Protocol):
+    """A row's own folder."""
+
+    folder: Path
+
+    def checking(self, call: "Call") -> AbstractAsyncContextManager[None]:
+        """Surrounds a check, and takes back what that has changed."""
 
 
 class StepInput(Protocol):
@@ -32,6 +43,9 @@ class StepInput(Protocol):
 
     @property
     def idempotency_key(self) -> str: ...
+
+    @property
+    def workspace(self) -> Workspace | None: ...
 
     @property
     def broken_streams(self) -> set[object]:
@@ -91,7 +105,7 @@ class Call(Execution):
     def __init__(
         self, step: StepInput, attempt: int, error: Failure | None, timeout: float, now: float
     ) -> None:
-        """`attempt` counts from 1. In a fallback, `error` is why that is needed."""
+        """`attempt` counts from 1. `error` is the last failure, or in a fallback why that is needed."""
         self.step, self.attempt, self.error = step, attempt, error
         super().__init__(timeout, now)
         self.started = now

@@ -59,14 +59,16 @@ class UserFunction(Function):
             base_url = None if self._executors.chosen.is_remote else metering.base_url
             gateway = GatewayKey(base_url, metering.api_key, metering.model)
         steps = jsontext.loads(jsontext.encode(step.outputs)) if step.outputs else {}
+        folder = step.workspace.folder if step.workspace else None
         return Context(
-            step.key, call.attempt, step.idempotency_key, call.error, steps, step.input, link, gateway
+            step.key, call.attempt, step.idempotency_key, call.error, steps, step.input, link, folder, gateway
         )
 
 
 class Check(UserFunction):
     # Any error from a check rejects the output, and a lost node says nothing about it.
     is_harmless = True
+    templates = ()
     _finish = staticmethod(truth_of)
 
     @functools.cached_property
@@ -115,6 +117,8 @@ class PythonTask(Task):
                 f"{setup.where}.model reaches a function only through `ctx`. Have it take (row, ctx), "
                 "and use ctx.ask, or give your SDK ctx.base_url and ctx.api_key."
             )
+        if setup.workspaces:  # Its files are its result.
+            self.allowed_empty = (None,)
         with contextlib.suppress(ValueError):  # a built-in has no signature
             if inspect.signature(self._function.function).return_annotation in (None, "None"):
                 self.allowed_empty = (None,)

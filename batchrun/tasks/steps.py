@@ -20,6 +20,7 @@ from ..limits.endpoint import Endpoint
 from ..policy.rules import Rules
 from .acceptance import Acceptance
 from .call import Call
+from .command_check import CommandCheck
 from .python import Check
 from .task import Role, Setup, Task, TaskKind
 
@@ -65,7 +66,7 @@ class Route:
     task: Task
     endpoint: Endpoint
     acceptance: Acceptance
-    check: Check | None
+    check: Check | CommandCheck | None
     confirm: Task | None
     # The task, where it is one model call whose reply is stored and replayed.
     prompt: "PromptTask | None"
@@ -101,7 +102,7 @@ class Step:
     fallbacks: list[Route | Workflow | FallbackSettings]
     # These two judge a fallback's `value` and a cached output.
     acceptance: Acceptance
-    check: Check | None
+    check: Check | CommandCheck | None
     # The workflow around it goes on if it fails.
     is_optional: bool = False
     # Where a model has a fallback that can take over.

@@ -11,6 +11,7 @@ from ..executors.executors import Executors
 from ..job.plugin_options import with_credentials
 from ..job.settings import PluginTaskSettings, TaskSettings
 from ..plugin_guard import code_digests
+from ..workspaces.folders import Workspaces
 from .call import Call
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Setup(NamedTuple):
     executors: Executors
     # Takes API keys out of a text.
     redact: Callable[[str], str]
+    workspaces: Workspaces | None = None
 
 
 class TaskKind:

@@ -27,8 +27,7 @@ def _item(history: History, record: dict[str, Any], room: int) -> dict[str, Any]
     given = "\n".join(f"{name}: {jsontext.as_text(value)}" for name, value in story["input"].items())
     narrative = narrate(story)
     lines = [Line("Input", given), *_middle(list(_lines(narrative)))]
-    if narrative.outcome:
-        lines.append(narrative.outcome)
+    lines += filter(None, [narrative.outcome, narrative.changes])
     most = _value_limit([len(line.text) for line in lines], room)
     causes = [event for event in story["events"] if event["kind"] == EventKind.FALLBACK]
     values = [text for value in story["input"].values() if (text := jsontext.as_text(value)) != story["key"]]

@@ -12,7 +12,7 @@ from .. import command_line
 from ..code import label, source_text
 from ..includes import included_files
 from ..kinds import load_kind
-from ..settings import Code, PluginTaskSettings, TaskSettings
+from ..settings import PluginTaskSettings, TaskSettings
 from .format_1 import describe_function
 from .reached import Reach
 from .scripts import named_scripts
@@ -41,7 +41,9 @@ def _is_data(value: Any) -> bool:
 def _included_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     parts = {}
     for where, value in _parts(task, folder, "task"):
-        if value and where.endswith((".prompt", ".system", ".attachments", ".command")):
+        if isinstance(value, str | tuple) and where.endswith(
+            (".prompt", ".system", ".attachments", ".command", ".check")
+        ):
             for source in [value] if isinstance(value, str) else value:
                 for name, text in included_files(source, folder, where).items():
                     parts[f"{where} ({name})"] = digest(text)
@@ -76,12 +78,12 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
         f"{where}.tools",
         [[tool.name, tool.description, tool.mcp and tool.mcp.only] for tool in task.tools] or None,
     )
-    for key in ("python", "check"):
-        code: Code | None = getattr(task, key)
+    yield f"{where}.workspace", task.workspace
+    for key, code in task.functions.items():
         if isinstance(code, str):
             yield f"{where}.{key}", label(code)
             yield f"{where}.{key} ({Path(code.rpartition(':')[0]).name})", source_text(code, folder)
-        elif code:
+        else:
             yield f"{where}.{key}", code
     if isinstance(task, PluginTaskSettings):
         yield f"{where}.{task.plugin}", [task.options]
@@ -89,8 +91,8 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
         with guard_of(kind).watching("fingerprint"):
             fingerprint = digest(kind.fingerprint(task.options, folder))
         yield f"{where}.{task.plugin} (its code)", fingerprint
-    if task.command:
-        yield from _program(command_line.split(task.command, f"{where}.command"), folder, f"{where}.command")
+    for key, command in task.commands.items():
+        yield from _program(command_line.split(command, f"{where}.{key}"), folder, f"{where}.{key}")
     if task.reflect:
         yield from _parts(task.reflect, folder, f"{where}.reflect")
     for part in (*task.steps, *task.tools):

@@ -27,23 +27,23 @@ class Reach:
     @functools.cached_property
     def _state(self) -> OwnState:
         """One function may read what another counts, so the state is that of all of them."""
-        codes = (code for task in every_task(self._task) for code in (task.python, task.check, task.confirm))
+        codes = (code for task in every_task(self._task) for code in (*task.functions.values(), task.confirm))
         return OwnState(load_function(code, self._folder, "task") for code in codes if code)
 
     def parts(self, task: TaskSettings, where: str) -> Iterator[tuple[str, str, Digest]]:
         """The place in the job, the name and the digest of each."""
-        for key in ("python", "check"):
-            if isinstance(code := getattr(task, key), str):
+        for key, code in task.functions.items():
+            if isinstance(code, str):
                 yield from ((f"{where}.{key}", *part) for part in self._reference(code))
-            elif code:
+            else:
                 yield from ((f"{where}.{key}", *p) for p in object_parts(code, self._folder, self._state))
         if isinstance(task.output, ClassSchema):
             # Its validators shape the results, and are no part of its schema.
             model = task.output.model
             yield from ((f"{where}.output", *p) for p in object_parts(model, self._folder, self._state))
-        if task.command:
-            words = command_line.split(task.command, f"{where}.command")
-            yield from ((f"{where}.command", *part) for part in self._command(words))
+        for key, command in task.commands.items():
+            words = command_line.split(command, f"{where}.{key}")
+            yield from ((f"{where}.{key}", *part) for part in self._command(words))
         if task.reflect:
             yield from self.parts(task.reflect, f"{where}.reflect")
         for inner in (*task.steps, *task.tools):

@@ -1,0 +1,83 @@
+"""What rows have done in their workspaces."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ..job.settings import WorkspaceKind
+from .batches import GOOD, StoredBatch
+from .database import Checkpoint
+
+# After a row's last finished step, or at its end.
+Stage = Literal["step", "outcome"]
+
+
+class Snapshot(NamedTuple):
+    """See the table `snapshots`."""
+
+    kind: WorkspaceKind
+    base: str | None
+    content: bytes
+
+
+PUT_SNAPSHOT = """INSERT OR REPLACE INTO snapshots (work_id, stage, run_id, kind, base, content)
+    VALUES (?, ?, ?, ?, ?, ?)"""
+FORGET_SNAPSHOT = "DELETE FROM snapshots WHERE work_id = ? AND stage = ?"
+# A snapshot belongs to the outcome that was recorded with it, and not to a later one from `resolve`.
+_OF_RESULTS = """results r CROSS JOIN snapshots s
+    ON s.work_id = r.work_id AND stage = 'outcome' AND s.run_id = r.run_id
+    WHERE batch_id = :batch AND status != 'pending'"""
+_KEPT = f"{_OF_RESULTS} AND status IN {GOOD} AND kind = :kind AND length(content) > 0"
+
+
+def after_last_step(db: Checkpoint, work_id: int) -> Snapshot | None:
+    query = "SELECT kind, base, content FROM snapshots WHERE work_id = ? AND stage = 'step'"
+    found = db.execute(query, (work_id,)).fetchone()
+    return Snapshot(*found) if found else None
+
+
+def of_outcome(db: Checkpoint, batch: StoredBatch, row: int) -> Snapshot | None:
+    query = f"SELECT kind, base, content FROM {_OF_RESULTS} AND row = :row"
+    found = db.execute(query, {"batch": batch.id, "row": row}).fetchone()
+    return Snapshot(*found) if found else None
+
+
+def is_kept(db: Checkpoint, batch: StoredBatch, row: int) -> bool:
+    """Whether the row has a patch or a folder among the batch's files."""
+    query = f"SELECT 1 FROM {_KEPT} AND row = :row"
+    return db.has(query, {"batch": batch.id, "kind": batch.workspace, "row": row})
+
+
+def kept(db: Checkpoint, batch: StoredBatch) -> Iterator[tuple[int, str, float]]:
+    """The number, the key and the time of each such row."""
+    return db.execute(
+        f"SELECT row, key, finished_at FROM {_KEPT}", {"batch": batch.id, "kind": batch.workspace}
+    )
+
+
+def keys_with_snapshots(db: Checkpoint, batch: StoredBatch) -> Iterator[str]:
+    """Of the rows that may have had a patch or a folder at some time."""
+    query = "SELECT key FROM items WHERE batch_id = ? AND work_id IN (SELECT work_id FROM snapshots)"
+    return (key for (key,) in db.execute(query, (batch.id,)))
+
+
+def from_other_commits(
+    db: Checkpoint, batch: StoredBatch, commit: str
+) -> Iterator[tuple[int, str, str, bytes]]:
+    """The work, the row's JSON, the commit and the patch of each such good result."""
+    query = f"""SELECT r.work_id, input, base, content FROM {_OF_RESULTS}
+        AND status IN {GOOD} AND base != :commit"""
+    return db.execute(query, {"batch": batch.id, "commit": commit})
+
+
+def set_base(db: Checkpoint, work_id: int, commit: str | None) -> None:
+    db.execute("UPDATE snapshots SET base = ? WHERE work_id = ? AND stage = 'outcome'", (commit, work_id))
+
+
+def reopen(db: Checkpoint, batch: StoredBatch, work_id: int) -> None:
+    """Its result no longer counts in this batch, and it starts again from the first attempt."""
+    db.execute("UPDATE work SET attempts = 0 WHERE id = ?", (work_id,))
+    db.execute(
+        """UPDATE items SET outdated_run = (SELECT run_id FROM work WHERE id = work_id)
+        WHERE batch_id = ? AND work_id = ?""",
+        (batch.id, work_id),
+    )

@@ -1,0 +1,75 @@
+"""Each row's patch or folder among its batch's files. They are written from the checkpoint."""
+
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from ..checkpoint import snapshots
+from ..checkpoint.batches import StoredBatch
+from ..checkpoint.database import Checkpoint
+from ..errors import WriteError
+from .folders import name_for, remove
+
+
+class _Form(NamedTuple):
+    # In results and stories.
+    field: str
+    folder: str
+    suffix: str
+
+
+FORMS = {"git": _Form("patch", "patches", ".patch"), "empty": _Form("files", "files", "")}
+_TEMPORARY = ".writing"
+
+
+def kept_path(db: Checkpoint, batch: StoredBatch, key: str) -> Path:
+    return _path(db, batch, key, FORMS[batch.workspace or ""])
+
+
+def _path(db: Checkpoint, batch: StoredBatch, key: str, form: _Form) -> Path:
+    return db.path.parent / batch.name / form.folder / (name_for(key) + form.suffix)
+
+
+def write_kept(db: Checkpoint, batch: StoredBatch, *, is_stale: bool) -> None:
+    """Each has its outcome's date. With `is_stale`, one with another date is written again."""
+    current = set()
+    for row, key, finished_at in snapshots.kept(db, batch):
+        current.add(path := kept_path(db, batch, key))
+        if not path.exists() or (is_stale and abs(path.stat().st_mtime - finished_at) > 0.001):
+            snapshot = snapshots.of_outcome(db, batch, row)
+            assert snapshot
+            _write(path, snapshot, finished_at)
+    remove_kept(db, batch, but=current)
+
+
+def _write(path: Path, snapshot: snapshots.Snapshot, date: float) -> None:
+    from .empty import unpack
+
+    temporary = path.with_name(_TEMPORARY)
+    try:
+        remove(temporary)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if snapshot.kind == "git":
+            with temporary.open("wb") as file:
+                file.write(snapshot.content)
+                file.flush()
+                os.fsync(file.fileno())
+        else:
+            unpack(snapshot.content, temporary)
+        os.utime(temporary, (date, date))
+        remove(path)
+        temporary.rename(path)
+    except OSError as error:
+        raise WriteError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def remove_kept(db: Checkpoint, batch: StoredBatch, but: Collection[Path] = ()) -> None:
+    """A person's own files stay."""
+    for form in FORMS.values():
+        if (folder := db.path.parent / batch.name / form.folder).is_dir():
+            paths = (_path(db, batch, key, form) for key in snapshots.keys_with_snapshots(db, batch))
+            remove(folder / _TEMPORARY, *(path for path in paths if path not in but))
+            with contextlib.suppress(OSError):
+                folder.rmdir()
