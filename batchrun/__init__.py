@@ -14,7 +14,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .api import Batch, Context, load, resolve, resume, retry, run
+    from .api import Batch, Context, approve, deny, load, resolve, resume, retry, run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +28,8 @@ __all__ = [
     "Skip",
     "TransientError",
     "UsageError",
+    "approve",
+    "deny",
     "load",
     "resolve",
     "resume",

@@ -15,7 +15,7 @@ from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
-from .engine import admission, earlier_work, naming
+from .engine import admission, earlier_work, mail, naming
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
 from .engine.notify import is_news, notify
@@ -46,7 +46,7 @@ from .text import inert
 if TYPE_CHECKING:
     from .rehearsal import Rehearsal
 
-__all__ = ["Batch", "Context", "load", "resolve", "resume", "retry", "run"]
+__all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "retry", "run"]
 
 JobLike = PathLike | Mapping[str, Any] | Callable[..., Any] | JobSource
 Input = PathLike | Iterable[Any] | None
@@ -156,9 +156,58 @@ def resolve(
         raise UsageError("Name the rows to resolve: one or more keys, or an error type as in --error Repeat.")
     folder, stored = _locate(batch, state)
     with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
+        mail.take_in(db)
         notes = resolve_items(db, stored, keys, errors, done=done, output=output)
         (stored,) = find_batches(db, id=stored.id)
         summary = publish(folder, db, stored, outcomes.totals(db, stored))
+    return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
+
+
+def approve(
+    key: str | Iterable[str] = (),
+    batch: Batch | PathLike | None = None,
+    *,
+    all: bool = False,
+    state: State = None,
+) -> Batch:
+    """Let the actions go ahead that these rows wait with, or that all do. It works during a run."""
+    return _decide(key, batch, state, all, is_approved=True, reason=None)
+
+
+def deny(
+    key: str | Iterable[str] = (),
+    batch: Batch | PathLike | None = None,
+    *,
+    reason: str | None = None,
+    all: bool = False,
+    state: State = None,
+) -> Batch:
+    """As `approve`, but the actions stay undone. A model that has asked for one is told the reason."""
+    if reason:
+        reason = values.check(values.Text, reason, "--reason").encode(errors="replace").decode()
+    return _decide(key, batch, state, all, is_approved=False, reason=reason)
+
+
+def _decide(
+    key: str | Iterable[str],
+    batch: Batch | PathLike | None,
+    state: State,
+    is_for_all: bool,
+    *,
+    is_approved: bool,
+    reason: str | None,
+) -> Batch:
+    from .decisions import decide
+
+    keys = _one_or_many(key)
+    if bool(keys) == is_for_all:
+        raise UsageError(
+            "Name the rows by key, or give --all for every row that needs approval, but not both."
+        )
+    folder, stored = _locate(batch, state)
+    notes = decide(folder, stored, keys, is_approved=is_approved, reason=reason)
+    with open_checkpoint(folder.checkpoint) as db:
+        summary = summarize(folder, db, find_batches(db, id=stored.id)[0])
     return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
 
 
@@ -194,6 +243,7 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
         "fallbacks": [fallback.name for fallback in plan.job.fallbacks],
         "timeout": plan.job.settings.task.timeout,
         "idempotent": plan.job.settings.task.idempotent,
+        "approve": plan.job.settings.task.approve or False,
         **{section: vars(getattr(plan.job.settings, section)) for section in ("stop", "breaker", "limits")},
         "worst_case": {"calls": calls, "seconds": seconds},
     }
@@ -349,6 +399,7 @@ def _work(
     frame: Any = None,
 ) -> Batch:
     with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
+        mail.take_in(db)
         candidate, request = find(db)
         if request.output or request.log:
             _check_targets(request, earlier_inputs(db))

@@ -12,7 +12,7 @@ UNREPEATABLE_TYPES = frozenset({"Truncated", "TooLong", "Refused", "Limit"})
 SETUP_TYPES = frozenset({"Auth", "Quota", "ModelNotFound", "Fatal"})
 ROW_TYPES = frozenset({"BadRequest", "Permanent", "BadRow", "CommandFailed", "Crash"})
 # The row waits for a person's word. No retry, fallback or model touches it.
-PERSON_TYPES = frozenset({"InDoubt", "Repeat"})
+PERSON_TYPES = frozenset({"InDoubt", "Repeat", "NeedsApproval"})
 ERROR_TYPES = TRANSIENT_TYPES | REJECTED_TYPES | UNREPEATABLE_TYPES | SETUP_TYPES | ROW_TYPES | PERSON_TYPES
 
 

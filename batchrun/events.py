@@ -23,6 +23,7 @@ class EventKind(enum.StrEnum):
     # What a person did.
     EDIT = "edit"
     RESOLVE = "resolve"
+    APPROVAL = "approval"
     # What happened to an endpoint, to the whole job, or to a submission to a provider's batch API.
     BREAKER = "breaker"
     PACE = "pace"

@@ -9,6 +9,8 @@ import pytest
 from project import nonzero
 from protocols import use
 
+import batchrun
+
 JOBS = Path(__file__).parents[1] / "jobs"
 TICKETS = {"succeeded": 11, "skipped": 1}
 EXPECTED = {
@@ -16,6 +18,7 @@ EXPECTED = {
     "barcodes": {"succeeded": 289, "failed": 11},
     # One ticket names an order that does not exist, so its optional step fails.
     "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
+    "refunds": {"succeeded": 10, "failed": 1, "skipped": 1},
     **dict.fromkeys(("triage", "support", "framework", "script_agent", "pool", "overnight"), TICKETS),
 }
 LIMITED_ONCE = """#!/bin/sh
@@ -46,7 +49,7 @@ def test_an_example_runs(project, server, backup, monkeypatch, job):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     model = (
         ("--model", "m", "--base-url", server.url)
-        if job in ("triage", "support", "framework", "script_agent", "replies")
+        if job in ("triage", "support", "framework", "script_agent", "replies", "refunds")
         else ()
     )
     if job == "pool":
@@ -60,3 +63,7 @@ def test_an_example_runs(project, server, backup, monkeypatch, job):
     )
     assert nonzero(summary["counts"]) == EXPECTED[job]
     assert (project.folder / "refunds.csv").exists() == (job == "support")
+    if job == "refunds":
+        approved = batchrun.approve("T-101", state="state")
+        assert nonzero(batchrun.resume(approved).counts) == TICKETS
+        assert "A-1004" in (project.folder / "refunds.csv").read_text()

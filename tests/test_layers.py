@@ -16,6 +16,7 @@ LAYERS = [
     "api",
     "batch",
     "rehearsal",
+    "decisions",
     "finish",
     "publish",
     "web",

@@ -4,8 +4,10 @@ import enum
 import functools
 import itertools
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
+from .. import jsontext
 from .database import Checkpoint
 
 
@@ -22,6 +24,10 @@ class ActionState(enum.StrEnum):
     DECLINED = "declined"
     # A person has said that the earlier action of its name stands for it.
     WAIVED = "waived"
+    # It waits for approval.
+    ASKED = "asked"
+    APPROVED = "approved"
+    DENIED = "denied"
 
 
 MAY_HAVE_HAPPENED = "state IN ('intended', 'done', 'confirmed')"
@@ -65,6 +71,9 @@ class Action(NamedTuple):
     row: str = ""
     row_digest: bytes = b""
     output: str | None = None
+    approval_digest: str | None = None
+    approval_rules: str | None = None
+    reason: str | None = None
 
     @property
     def has_happened(self) -> bool:
@@ -119,6 +128,21 @@ class ActionStore:
     def rows_in_doubt(self) -> set[int]:
         found = self._db.execute(rows_with(ActionState.INTENDED)) if self.knows_rows else ()
         return {row for (row,) in found}
+
+    def link_to(self, batch_id: int, work_ids: Collection[int]) -> None:
+        """For rows that are to run a second time in this run, so that they find what they did the first."""
+        with self._db.transaction():
+            self._db.execute(
+                """INSERT OR IGNORE INTO links (identity_id, row)
+                SELECT identity_id, items.row
+                FROM actions CROSS JOIN items INDEXED BY items_by_work USING (work_id)
+                WHERE batch_id = ? AND work_id IN (SELECT value FROM json_each(?))""",
+                (batch_id, jsontext.dumps(list(work_ids))),
+            )
+        self.knows_rows = self._db.has("SELECT 1 FROM links")
+
+    def has_denials(self) -> bool:
+        return self.knows_rows and self._db.has(rows_with(ActionState.DENIED))
 
     @functools.cached_property
     def _times(self) -> dict[tuple[str, str], tuple[float, float]]:

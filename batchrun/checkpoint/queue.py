@@ -81,7 +81,7 @@ class QueuedItem(NamedTuple):
 
 class Queue:
     def __init__(self, db: Checkpoint, batch: StoredBatch, selection: Selection) -> None:
-        self._db, self._batch_id = db, batch.id
+        self._db, self.batch_id = db, batch.id
         self._page: deque[QueuedItem] = deque()
         self._read_to = 0
         with db.transaction():
@@ -112,7 +112,7 @@ class Queue:
             AND work_id NOT IN (SELECT work_id FROM submitted)
             AND row NOT IN ({rows_with(ActionState.INTENDED)})"""
         values = {
-            "batch": self._batch_id,
+            "batch": self.batch_id,
             "cutoff": read_before,
             "run": run_id,
             "reason": reason,
@@ -144,6 +144,30 @@ class Queue:
         with self._db.transaction():
             self._db.executemany("INSERT INTO queue (queued_row) VALUES (?)", zip(rows))
         self.remaining += len(rows)
+
+    def rows_left_out(self, work_ids: Collection[int]) -> list[int]:
+        """The rows of the batch that have this work, and that are not still to come from the queue."""
+        found = self._db.execute(
+            """SELECT row FROM items WHERE batch_id = ? AND work_id IN (SELECT value FROM json_each(?))
+            AND row NOT IN (SELECT queued_row FROM queue WHERE position > ?) ORDER BY row""",
+            (self.batch_id, jsontext.dumps(list(work_ids)), self._read_to),
+        )
+        in_page = {queued.row for queued in self._page}
+        return [row for (row,) in found if row not in in_page]
+
+    def add_in_front(self, rows: Sequence[int]) -> None:
+        """As many as a page holds go right behind the row that is next. The others go last."""
+        if not self.remaining:
+            self.add(rows)
+            return
+        position = self.peek().position
+        (last,) = self._db.execute("SELECT coalesce(max(position), 0) FROM queue").fetchone()
+        self.add(rows)
+        moved = self._read(f"AND position > {last:d} ORDER BY position", PAGE_ROWS)
+        with self._db.transaction():
+            self._db.executemany("DELETE FROM queue WHERE position = ?", [(each.position,) for each in moved])
+        for queued in reversed(moved):
+            self._page.insert(1, queued._replace(position=position))
 
     def peek(self) -> QueuedItem:
         """The one that `take` would give."""
@@ -182,7 +206,7 @@ class Queue:
                 WHERE deferrals > 0 AND status = 'pending' AND id IN (
                     SELECT work_id FROM queue CROSS JOIN items ON batch_id = ? AND row = queued_row
                     WHERE position > ?)""",
-                (self._batch_id, taken_to),
+                (self.batch_id, taken_to),
             )
 
     def _read(self, order: str, most: int) -> deque[QueuedItem]:
@@ -192,7 +216,7 @@ class Queue:
                 cost_usd, error_type
             FROM queue CROSS JOIN results r ON batch_id = ? AND row = queued_row
             CROSS JOIN contents c ON c.id = content_id WHERE position > ? {order} LIMIT ?""",
-            (self._batch_id, self._read_to, most),
+            (self.batch_id, self._read_to, most),
         )
         page: deque[QueuedItem] = deque()
         size = 0

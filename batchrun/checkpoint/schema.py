@@ -191,7 +191,7 @@ CREATE INDEX identities_by_key ON identities (scope, key);
 CREATE INDEX identities_by_content ON identities (content_id);
 
 CREATE TABLE actions (
-    -- What was done with `idempotent: false`. These outlive every batch.
+    -- What was done with `idempotent: false`, or put to a person with `approve`. These outlive every batch.
     id INTEGER PRIMARY KEY,
     identity_id INTEGER NOT NULL REFERENCES identities,
     work_id INTEGER REFERENCES work,  -- that last had to do with it; null once that is pruned
@@ -204,7 +204,8 @@ CREATE TABLE actions (
     within TEXT,               -- the task, step or tool that it is part of
     code TEXT,                 -- a digest of its function's name or its command, to know it under a new name
     state TEXT NOT NULL CHECK (
-        state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined', 'waived')),
+        state IN ('intended', 'done', 'confirmed', 'not done', 'held', 'declined', 'waived',
+            'asked', 'approved', 'denied')),
     idempotency_key TEXT NOT NULL,
     row_idempotency_key TEXT NOT NULL,
     row TEXT NOT NULL,         -- JSON: the row as it was
@@ -212,7 +213,10 @@ CREATE TABLE actions (
     input TEXT,                -- JSON: its arguments, or the outputs of the steps before it
     output TEXT,               -- JSON
     fallback TEXT,
-    rests_on TEXT NOT NULL     -- the fallbacks that gave the steps before it
+    rests_on TEXT NOT NULL,    -- the fallbacks that gave the steps before it
+    approval_digest TEXT,      -- of what a person was asked to approve
+    approval_rules TEXT,       -- a digest of the job's `approve` settings when they were asked
+    reason TEXT                -- that they gave for denying it
 );
 
 CREATE INDEX actions_by_identity ON actions (identity_id);

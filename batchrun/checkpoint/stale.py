@@ -13,14 +13,17 @@ class Today(NamedTuple):
 
     version: str
     on_change: str
+    approval_rules: str
 
 
 # A condition on work `w` and its row `s`. What a person was asked may have been answered in another batch,
-# or by a new `on_change`. Any other failure or skip is its task's, unless a person or the input gave it;
-# but one that a run has stopped over may be an outage's.
+# or by a new `on_change` or `approve`. Any other failure or skip is its task's, unless a person or the input
+# gave it; but one that a run has stopped over may be an outage's.
 STALE = f"""w.status IN ('failed', 'skipped') AND w.step != 'input' AND CASE w.error_type
     WHEN 'InDoubt' THEN s.row NOT IN ({rows_with(ActionState.INTENDED)})
     WHEN 'Repeat' THEN :on_change != 'ask' OR s.row NOT IN ({rows_with(ActionState.HELD)})
+    WHEN 'NeedsApproval' THEN w.version != :version OR NOT EXISTS (
+        SELECT 1 FROM actions WHERE work_id = w.id AND state = 'asked' AND approval_rules = :approval_rules)
     ELSE (w.version != :version OR w.deferrals > 0)
         AND w.run_id NOT IN (SELECT id FROM runs WHERE command = 'resolve') END"""
 _STALE_ITEMS = f"""SELECT s.row, w.run_id, w.error_type FROM items s CROSS JOIN work w ON w.id = work_id

@@ -33,7 +33,7 @@ def runs_of(db: Checkpoint, batch: StoredBatch) -> list[Run]:
     """One that was killed, or still goes on, ends at its last sign of life."""
     query = """SELECT id, command, started_at, max(started_at, coalesce(ended_at, max(
             (SELECT coalesce(max(finished_at), 0) FROM work WHERE run_id = runs.id),
-            (SELECT coalesce(max(at), 0) FROM events WHERE run_id = runs.id))))
+            (SELECT coalesce(max(at), 0) FROM events WHERE run_id = runs.id AND kind != 'approval'))))
         FROM runs WHERE batch_id = ? ORDER BY id"""
     return [Run(*row) for row in db.execute(query, (batch.id,))]
 

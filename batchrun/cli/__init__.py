@@ -3,7 +3,7 @@
 import click
 
 from .. import __version__
-from . import inspect_commands, run_commands, upkeep_commands
+from . import approval_commands, inspect_commands, run_commands, upkeep_commands
 from .init_command import init
 from .process import Commands
 
@@ -22,5 +22,11 @@ def main() -> None:
     """
 
 
-for command in (*run_commands.COMMANDS, *inspect_commands.COMMANDS, init, *upkeep_commands.COMMANDS):
+for command in (
+    *run_commands.COMMANDS,
+    *approval_commands.COMMANDS,
+    *inspect_commands.COMMANDS,
+    init,
+    *upkeep_commands.COMMANDS,
+):
     main.add_command(command)

@@ -86,6 +86,7 @@ def failures(batch: str | None, state: str | None, as_json: bool) -> None:
     \b
     batchrun failures triage
     """
+    from ..checkpoint.approvals import open_questions
     from ..checkpoint.history import History
     from ..review.causes import group_failures
     from ..review.summary import summarize
@@ -93,7 +94,14 @@ def failures(batch: str | None, state: str | None, as_json: bool) -> None:
 
     with _opened(batch, state) as (folder, db, stored):
         summary, causes = summarize(folder, db, stored), group_failures(History(db, stored).failures())
-    say_json(summary | {"causes": causes}) if as_json else say(render.failure_lines(summary, causes))
+        asked = open_questions(db, stored) if summary["needs_approval"] else []
+    waiting = [
+        {"key": each.key, "step": each.step, "message": each.message} for each in asked if each.message
+    ]
+    if as_json:
+        say_json(summary | {"causes": causes, "approvals": waiting})
+    else:
+        say(render.failure_lines(summary, causes, waiting))
 
 
 @click.command()

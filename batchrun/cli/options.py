@@ -72,6 +72,7 @@ def load_env_file(path: str) -> None:
 # Only so that a shell completes file names: the checks come later, with better messages.
 PATH = click.Path(readable=False)
 batch = batch_argument("batch")
+keys = click.argument("words", nargs=-1, metavar="[KEY]... [BATCH]")
 state = click.option(
     "--state",
     metavar="DIR",
@@ -130,6 +131,17 @@ changed_task = together(
     click.option("--keep", is_flag=True, help="The task has changed: good results stand, and the rest run."),
     click.option("--redo", is_flag=True, help="Run every row again, in a new batch."),
 )
+
+
+def keys_and_batch(
+    words: tuple[str, ...], state: str | None, *, needs_key: bool
+) -> tuple[list[str], str | None]:
+    """A word that stands alone is a key, unless an option picks the rows."""
+    from ..review.locate import is_reference
+
+    if len(words) > (1 if needs_key else 0) and is_reference(words[-1], state):
+        return list(words[:-1]), words[-1]
+    return list(words), None
 
 
 def take_settings(flags: dict[str, Any]) -> dict[str, Any]:

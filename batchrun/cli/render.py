@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ..rehearsal import Rehearsal
 
 CAUSES_LISTED = 20
+APPROVALS_LISTED = 50
 # A plain `retry` would change nothing for these.
 _NOT_RETRIED = {"BadRow", *PERSON_TYPES}
 _EVENT_NAMES = {
@@ -81,6 +82,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     rows = [f"{counts['total']:,}: {count_list(counts)}".removesuffix(": ")]
     notes = [(summary["reused"], "reused from earlier batches"), (summary["fallbacks"], "from a fallback")]
     notes.append((summary["submitted"], "with the provider's batch API"))
+    notes.append((summary["needs_approval"], "waiting for approval"))
     if 0 < summary["new_failures"] < counts["failed"]:
         notes.append((summary["new_failures"], "newly failed"))
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])
@@ -100,9 +102,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
             yield from _labelled(name.capitalize(), [_near(files[name])])
     if counts["failed"] and os.path.exists(files["failures"]):
         yield from _labelled("Failures", [_near(files["failures"])])
-    steps = next_steps(summary)
-    longest = max((len(command) for command, _ in steps), default=0)
-    yield from _labelled("Next", [f"{command:<{longest}}  # {purpose}" for command, purpose in steps])
+    yield from _next_lines(next_steps(summary))
 
 
 def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
@@ -116,11 +116,14 @@ def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
 
 def next_steps(summary: Summary) -> list[tuple[str, str]]:
     """Each command, and what it is for."""
-    if summary["state"] == "running":
-        return []
     counts, steps = summary["counts"], []
+    if summary["needs_approval"]:
+        steps.append((_command(summary, "failures"), "see what would be done"))
+        steps += _verdicts(summary, "KEY")
+    if summary["state"] == "running":
+        return steps
     if counts["failed"]:
-        steps.append((_command(summary, "failures"), "see why"))
+        steps = steps or [(_command(summary, "failures"), "see why")]
         if any(error["type"] not in _NOT_RETRIED for error in summary["errors"]):
             rest = " and go on" if counts["pending"] else ""
             steps.append((_command(summary, "retry"), f"run the failed rows again{rest}"))
@@ -136,13 +139,41 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     return steps
 
 
-def failure_lines(summary: Summary, causes: list[dict[str, Any]]) -> Iterator[str]:
+def _verdicts(summary: Summary, key: str) -> list[tuple[str, str]]:
+    return [
+        (_command(summary, "approve", key), "let it go ahead; takes several keys, or --all"),
+        (_command(summary, "deny", key), "refuse it; add --reason TEXT"),
+    ]
+
+
+def _next_lines(steps: list[tuple[str, str]]) -> Iterator[str]:
+    longest = max((len(command) for command, _ in steps), default=0)
+    return _labelled("Next", [f"{command:<{longest}}  # {purpose}" for command, purpose in steps])
+
+
+def _approval_lines(summary: Summary, waiting: list[dict[str, Any]]) -> Iterator[str]:
+    """A person decides on each row, so each is shown, and in full."""
+    yield f"\n{len(waiting):,} NeedsApproval"
+    for row in waiting[:APPROVALS_LISTED]:
+        yield from _labelled(one_line(row["key"], 80), row["message"].splitlines())
+    if rest := waiting[APPROVALS_LISTED:]:
+        yield f"  ... and {len(rest):,} more, which --json and failures.csv have"
+    yield from _next_lines(_verdicts(summary, waiting[0]["key"]))
+
+
+def failure_lines(
+    summary: Summary, causes: list[dict[str, Any]], waiting: list[dict[str, Any]]
+) -> Iterator[str]:
     counts = summary["counts"]
     yield (
         f"{summary['job']}: {counts['failed']:,} of {plural(counts['total'], 'row')} failed in "
         f"batch {summary['batch']}"
     )
+    if waiting:
+        yield from _approval_lines(summary, waiting)
     for cause in causes[:CAUSES_LISTED]:
+        if waiting and cause["type"] == "NeedsApproval":
+            continue
         yield ""
         yield one_line(f"{cause['count']:,} {cause['type']}: {cause['message']}", 2 * width())
         more = ", ..." if cause["count"] > len(cause["keys"]) else ""
@@ -219,6 +250,7 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
             "    ask `confirm`; with no answer, fail as InDoubt",
         ]
     yield from _labelled("Policy", policy)
+    yield from _labelled("Task", [_approval_text(forecast["approve"])] if forecast["approve"] else [])
     yield from _labelled("Parts", [line for part in forecast["parts"] for line in _part_lines(part)])
     yield from _labelled("Fallback", [", then ".join(forecast["fallbacks"]) or "none"])
     if stop["min_items"]:
@@ -248,10 +280,16 @@ def _call_lines(calls: dict[str, int]) -> list[str]:
     return lines
 
 
+def _approval_text(approve: bool | str) -> str:
+    return "needs approval" if approve is True else f"needs approval if {approve}"
+
+
 def _part_lines(part: dict[str, Any]) -> Iterator[str]:
     facts = ["optional"] if part["optional"] else []
     if not part["idempotent"]:
         facts.append("never repeated")
+    if part["approve"]:
+        facts.append(_approval_text(part["approve"]))
     if part["fallbacks"]:
         facts.append(f"falls back on {', then '.join(part['fallbacks'])}")
     yield ": ".join(filter(None, [part["name"], ", ".join(facts)]))

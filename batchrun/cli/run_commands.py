@@ -149,7 +149,7 @@ def retry(batch: str | None, **flags: Any) -> int:
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[KEY]... [BATCH]")
+@options.keys
 @click.option("--error", multiple=True, metavar="TYPE", help="Every item that failed with this type.")
 @click.option("--done", is_flag=True, help="It did happen, or you have done it by hand.")
 @click.option("--output", metavar="JSON", help="With --done, the result to record.")
@@ -173,7 +173,6 @@ def resolve(
     batchrun resolve --error Repeat --done
     """
     from .. import api, jsontext
-    from ..review.locate import is_reference
     from . import render
 
     if done == skip or (skip and output is not None):
@@ -184,10 +183,7 @@ def resolve(
         raise UsageError(
             f"--output {output} is not JSON. Text needs its own quotes: --output '\"text\"'."
         ) from None
-    keys, batch = list(words), None
-    # A word that stands alone is a key, unless --error picks the rows.
-    if len(keys) > (0 if error else 1) and is_reference(keys[-1], state):
-        batch = keys.pop()
+    keys, batch = options.keys_and_batch(words, state, needs_key=not error)
     resolved = api.resolve(keys, batch, done=done, output=value, error=error, state=state)
     summary = resolved.summary
     say([*resolved.notes, *render.summary_lines(summary)], sys.stderr)

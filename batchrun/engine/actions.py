@@ -30,7 +30,7 @@ def wanted_by(step_run: StepRun, route: Route) -> Action:
     action = Action(
         step.kind, step.name, route.place.label, code=step.code_digest, fallback=route.place.fallback_name
     )
-    given = step_run.outputs
+    action, given = action._replace(approval_digest=step_run.approval_digest), step_run.outputs
     if step.kind == "tool":
         given = step_run.arguments
         action = action._replace(arguments_digest=step_run.name.split(":")[1])

@@ -156,7 +156,9 @@ def admit(
 
 
 def _today(db: Checkpoint, job: Job) -> Today:
-    return Today(versions.known_version(db, job) or job.fingerprint, job.settings.task.on_change)
+    return Today(
+        versions.known_version(db, job) or job.fingerprint, job.settings.task.on_change, job.approval_rules
+    )
 
 
 def _find(db: Checkpoint, lineage: Lineage, digest: str) -> StoredBatch | None:

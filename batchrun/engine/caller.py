@@ -149,7 +149,8 @@ class Caller:
             self.item.workspace.undo_step()
 
     def end_with_inner_step(self, outcome: GaveUp) -> GaveUp:
-        if not isinstance(outcome.decision, EndpointIsDown):
+        # A row that waits for approval has not failed, and goes on with the same attempt.
+        if not isinstance(outcome.decision, EndpointIsDown) and outcome.failure.type != "NeedsApproval":
             self.count_attempt()
         self._undo_files()
         return outcome

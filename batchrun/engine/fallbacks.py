@@ -16,6 +16,7 @@ from ..limits.answer_breaker import AnswerBreaker
 from ..policy.decide import AskPerson, Fail, FallBack, Skip
 from ..tasks.call import Call
 from ..tasks.steps import Route, Workflow
+from .approvals import attempt_if_allowed
 from .attempts import attempt_until_settled
 from .caller import Caller
 from .outcome import EndpointIsDown, GaveUp, Outcome, Success
@@ -43,6 +44,12 @@ def _caller(step_run: StepRun, way: Route | Workflow, error: Failure | None = No
 
 
 def _attempts(caller: Caller) -> Awaitable[Outcome]:
+    if caller.way.approval or caller.item.run.action_rules.has_denials:
+        return attempt_if_allowed(caller, _allowed_attempts)
+    return _allowed_attempts(caller)
+
+
+def _allowed_attempts(caller: Caller) -> Awaitable[Outcome]:
     if isinstance(caller, PromptCaller) and caller.may_replay:
         return replay_or_attempt(caller)
     return attempt_until_settled(caller)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..checkpoint.steps import StepKind
 from ..errors import Failure, UsageError
 from ..executors.executors import Executors
+from ..job.approve import ApproveIf
 from ..job.kinds import load_kind
 from ..job.load import Job
 from ..job.predicates import load_predicates
@@ -20,6 +21,7 @@ from ..models.providers import PROVIDERS
 from ..policy.rules import Rules
 from ..policy.secrets import Redactor
 from ..tasks.acceptance import Acceptance
+from ..tasks.approval import Approval
 from ..tasks.command_check import CommandCheck
 from ..tasks.plugin import PluginTask
 from ..tasks.python import Check, PythonTask
@@ -52,6 +54,9 @@ class Plan:
         # For the functions and commands that name a model, by their place in the job file.
         self.model_access: dict[str, ModelAccess] = {}
         self.gateway: Gateway | None = None
+        self._conditions: list[ApproveIf] = []
+        # The input's, and those of them that are hidden.
+        self._columns: tuple[Collection[str], Collection[str]] | None = None
         self._shared: dict[Hashable, Any] = {}
         self._to_open: list[Callable[[], AbstractContextManager[Any]]] = []
         rules = Rules(settings.retry, settings.errors, load_predicates(settings.errors, job.source.folder))
@@ -67,6 +72,7 @@ class Plan:
         names = [provider.key_variable for provider in PROVIDERS.values()] + [t.api_key_env for t in tasks]
         names += [name for task in tasks if isinstance(task, PluginTaskSettings) for name in task.variables]
         names += [member.api_key_env for task in tasks for member in task.endpoints]
+        names += [name for task in tasks for tool in task.tools if tool.mcp for name in tool.mcp.variables]
         self.redactor = Redactor(os.environ, set(filter(None, names)))
         for route in self.routes:
             if route.endpoint.is_model:
@@ -94,7 +100,7 @@ class Plan:
     @property
     def declares_actions(self) -> bool:
         """An MCP server's tools are not known until it is opened, so one counts as acting."""
-        return self._has_servers or any(step.acts for step in self.steps)
+        return self._has_servers or any(step.acts or step.main.approval for step in self.steps)
 
     @property
     def can_act(self) -> bool:
@@ -107,6 +113,7 @@ class Plan:
         with contextlib.ExitStack() as stack:
             for opened in self._to_open:
                 stack.enter_context(opened())
+            self._check_conditions()
             stack.enter_context(self.executors.opened())
             self._endpoint_plan.fit_to_executor()
             yield
@@ -124,6 +131,14 @@ class Plan:
             route.task.check_columns(columns, hidden)
             for template in route.check.templates if route.check else ():
                 template.check_columns(columns, hidden)
+        self._columns = columns, hidden
+        self._check_conditions()
+
+    def _check_conditions(self) -> None:
+        """Those of an MCP server's tools are known only once it has been opened."""
+        if self._columns:
+            for condition in self._conditions:
+                condition.check_columns(*self._columns)
 
     def notes(self) -> list[str]:
         """What looks like a mistake in the job. A reviewer gets the draft, and needs no column."""
@@ -181,7 +196,16 @@ class Plan:
             if fallback.kind == "value":
                 _check_value(fallback.value, step.acceptance, own.where, place.where)
             step.fallbacks.append(self._route_or_workflow(fallback.task, own) if fallback.task else fallback)
-        if task.prompt and task.idempotent and any(fallback.task for fallback in fallbacks):
+        for route in step.routes:
+            if route.settings.approve:
+                route.approval = self._approval(route, fallbacks if route is main else ())
+        # The breaker would send rows to a fallback before anyone was asked.
+        if (
+            task.prompt
+            and task.idempotent
+            and not task.approve
+            and any(fallback.task for fallback in fallbacks)
+        ):
             endpoint = self.routes[first_route].endpoint
             step.answer_breaker = AnswerBreaker(self.job.settings.breaker, endpoint)
         self.steps.append(step)
@@ -241,6 +265,19 @@ class Plan:
         # The code has a slot already. If its model calls needed one too, they could wait for it for ever.
         access.endpoint.takes_slot = False
         return access
+
+    def _approval(self, route: Route, fallbacks: Sequence[FallbackSettings]) -> Approval:
+        place, spares = route.place, {each.name: each.task for each in fallbacks if each.task}
+        approval = Approval(
+            route.task, route.settings, place.where, place.tool, spares, self.job.source.folder
+        )
+        if condition := approval.condition:
+            if place.tool:
+                condition.allow_arguments(place.tool.known_arguments, place.tool.owner)
+            if place.earlier is not None:
+                condition.allow_steps(place.earlier)
+            self._conditions.append(condition)
+        return approval
 
     def _check(self, task: TaskSettings, place: Place) -> Check | CommandCheck | None:
         if not task.check:

@@ -42,11 +42,7 @@ def resolve_items(
                 _mark_done(db, journal, item, actions, given)
             else:
                 _mark_skipped(journal, item, actions)
-            if (
-                done
-                and given is None
-                and any(a.state is ActionState.INTENDED and a.kind != "task" for a in actions)
-            ):
+            if done and given is None and any(_is_open(item, a) and a.kind != "task" for a in actions):
                 unfinished.append(item["key"])
             action = f"marked {'done' if done else 'skipped'} by hand"
             journal.event(Event(EventKind.RESOLVE, "task", action, time.time(), item["work_id"], item["key"]))
@@ -61,6 +57,15 @@ def resolve_items(
             f"Steps after the action have not run. To run them, but not the action: batchrun retry {choices}"
         )
     return notes
+
+
+def _is_asked(item: Record, action: Action) -> bool:
+    is_this_rows = action.work_id == item["work_id"] and item["error_type"] == "NeedsApproval"
+    return action.state is ActionState.ASKED and is_this_rows
+
+
+def _is_open(item: Record, action: Action) -> bool:
+    return action.state is ActionState.INTENDED or _is_asked(item, action)
 
 
 def _chosen(
@@ -121,6 +126,8 @@ def _now_done(item: Record, actions: Sequence[Action]) -> Iterator[Action]:
                 yield action._replace(row=item["input"], row_digest=item["digest"])
             case ActionState.HELD if item["error_type"] == "Repeat":
                 yield action
+            case ActionState.ASKED if _is_asked(item, action):
+                yield action
             case ActionState.NOT_DONE if is_this_rows and action.name not in finished:
                 yield action
             case ActionState.DONE if is_this_rows and action.kind == "task":  # its output was rejected
@@ -132,6 +139,8 @@ def _mark_skipped(journal: Journal, item: Record, actions: Sequence[Action]) -> 
     for action in actions:
         if action.state is ActionState.HELD and item["error_type"] == "Repeat":
             journal.put_action(action._replace(state=ActionState.DECLINED))
+        elif _is_asked(item, action):
+            journal.put_action(action._replace(state=ActionState.DENIED))
     reason = f"resolved by hand after {item['error_type']}"
     journal.no_result(
         item["work_id"], (item["attempts"], 0, 0, 0, None, None), "skipped", "Skip", reason, False

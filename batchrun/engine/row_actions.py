@@ -41,6 +41,9 @@ class ActionRules:
     # Each task, step and tool that acts in the job as it is today: its code's digest, by its kind and name.
     codes: Mapping[tuple[str, str], str | None]
     has_attachments: bool
+    approval_rules: str
+    # Whether a person had denied any row's action when the run began.
+    has_denials: bool
 
     def new_idempotency_key(self, queued: QueuedItem) -> str:
         """For a row that nothing is known of."""
@@ -186,13 +189,62 @@ class RowActions:
         self.repeat = Failure("Repeat", message, step=wanted.label)
         return self.repeat
 
+    def _about(self, wanted: Action, *states: ActionState) -> list[Action]:
+        """The records of this very action, for the row as it is now."""
+        return [
+            action
+            for action in self._with(*states)
+            if (action.kind, action.step_name) == (wanted.kind, wanted.step_name)
+            and not self.changes_since(action)
+        ]
+
+    def denial_of(self, wanted: Action) -> Action | None:
+        """Naming a row that has ended in `retry` asks the question again."""
+        if "NeedsApproval" in self._rules.overruled and self._queued.work_status != "pending":
+            return None
+        return next(iter(self._about(wanted, ActionState.DENIED)), None)
+
+    def use_approval(self, wanted: Action) -> bool:
+        """Whether a person has approved just this. Their word holds until it has happened."""
+        for action in self._about(wanted, ActionState.APPROVED, ActionState.NOT_DONE):
+            if action.approval_digest == wanted.approval_digest:
+                # They were asked only once any `Repeat` had been settled.
+                if action.state is ActionState.APPROVED:
+                    self._allowed.add(action.name)
+                return True
+        return False
+
+    def ask(self, wanted: Action) -> None:
+        """Put it to a person. A row has one question at a time, and the same one keeps its record."""
+        wanted = wanted._replace(approval_rules=self._rules.approval_rules)
+        for asked in self._about(wanted, ActionState.ASKED):
+            if asked.approval_digest == wanted.approval_digest:
+                self.put(asked._replace(approval_rules=wanted.approval_rules))
+                return
+        # Approvals of other arguments stay, for a tool that is safe to repeat and so may be run again.
+        earlier = self._with(ActionState.ASKED, ActionState.HELD) + [
+            action for action in self._questions_about(wanted) if action.step_name == wanted.step_name
+        ]
+        # A denial that is asked about again is gone, though another question's record may be the one to use.
+        for denial in self._about(wanted, ActionState.DENIED):
+            self.put(denial._replace(state=ActionState.NOT_DONE, approval_digest=None))
+        self._add(wanted, ActionState.ASKED, next(iter(earlier), None))
+
+    def _questions_about(self, wanted: Action) -> list[Action]:
+        """Those that its own record takes the place of, the most fitting first."""
+        unused = self._with(ActionState.HELD, ActionState.APPROVED, ActionState.ASKED)
+        found = [action for action in unused if action.name == wanted.name]
+        found += self._about(wanted, ActionState.DENIED)
+        return sorted(found, key=lambda action: action.step_name != wanted.step_name)
+
     def begin(self, wanted: Action) -> Action:
         """Record the intent. Another try at an action that did not happen keeps its idempotency key."""
         tries = [a for a in self._with(ActionState.NOT_DONE) if a.step_name == wanted.step_name]
         if tries:
             wanted = wanted._replace(idempotency_key=tries[-1].idempotency_key)
-        held = [action for action in self._with(ActionState.HELD) if action.name == wanted.name]
-        action = self._add(wanted, ActionState.INTENDED, next(iter(held + tries), None))
+        action = self._add(
+            wanted, ActionState.INTENDED, next(iter(self._questions_about(wanted) + tries), None)
+        )
         self.ended.discard(action.id)
         return action
 
@@ -237,7 +289,14 @@ class RowActions:
         self._rules.journal.put_action(action)
         if action.has_happened:  # a person's word is good for one action
             self._allowed.discard(action.name)
+            self._void_approvals(action)
         return action
+
+    def _void_approvals(self, done: Action) -> None:
+        """Whoever gave one that is still unused did not know that this would be done."""
+        for action in self._with(ActionState.APPROVED, ActionState.NOT_DONE):
+            if action.approval_digest and action.name == done.name:
+                self.put(action._replace(state=ActionState.NOT_DONE, approval_digest=None))
 
 
 def _has_code(action: Action, wanted: Action) -> bool:

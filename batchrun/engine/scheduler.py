@@ -17,6 +17,7 @@ from ..policy.stop import Stop, StopReason
 from .fallbacks import run_step
 from .intake import intake_for
 from .item import Item
+from .mail import Mail
 from .row_workspace import RowWorkspace
 from .run import Run
 from .step_run import StepRun
@@ -26,8 +27,8 @@ WATCH_INTERVAL = 0.05
 
 
 class Scheduler:
-    def __init__(self, run: Run, tally: Tally) -> None:
-        self.run, self._tally = run, tally
+    def __init__(self, run: Run, tally: Tally, mail: Mail | None = None) -> None:
+        self.run, self._tally, self._mail = run, tally, mail
         self._control, self._feed, plan = run.control, run.feed, run.plan
         self._endpoints = Endpoints(
             plan.endpoints,
@@ -174,6 +175,9 @@ class Scheduler:
         """What goes by the clock, and not by a row's start or end."""
         self.run.deadlines.enforce(now)
         self.run.pause.watch(now)
+        if self._mail and not self._over.done() and self._mail.has_come:
+            self._commit()
+            self._mail.take_in(self._running)
         self._waiting = self._waiting_for(now)
         if not self._control.stop and (stop := self._reason_to_stop(now)):
             self._control.halt(stop)

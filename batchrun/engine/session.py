@@ -31,6 +31,7 @@ from .admission import Candidate, admit
 from .choices import Choices
 from .deadlines import Deadlines
 from .forecast import repeat_notes
+from .mail import Mail
 from .meter import Meter
 from .plan import Plan
 from .processes import ending_its_processes
@@ -182,8 +183,9 @@ def _run(
     replies = StoredReplies(calls.CallStore(db, replays_from), scope, dedupe=job.settings.task.dedupe)
     if plan.step.prompt and not replays_from and submissions.left_behind(db, batch.name):
         take_over_requests(db, batch, plan.step.prompt, scope, batch.version)
+    store = ActionStore(db)
     action_rules = ActionRules(
-        ActionStore(db),
+        store,
         journal,
         job.name,
         scope,
@@ -192,6 +194,8 @@ def _run(
         request.selection.overruled,
         {(step.kind, step.name): step.code_digest for step in plan.steps if step.acts},
         has_attachments=any(part.attachments for part in parts_of(job.settings.task)),
+        approval_rules=job.approval_rules,
+        has_denials=store.has_denials(),
     )
     tally = Tally(job, journal, outcomes.totals(db, batch).counts)
     with driver.new_loop() as loop:
@@ -222,8 +226,10 @@ def _run(
             is_rehearsal=request.command == "try",
         )
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
+        takes_any_row = not (request.selection.is_picked or request.selection.limit or feed.brings_replies)
+        mail = Mail(db, run, queue, tally, adds_rows=takes_any_row)
         try:
-            driver.drive(loop, Scheduler(run, tally), ending.signals, db.sync, listener)
+            driver.drive(loop, Scheduler(run, tally, mail), ending.signals, db.sync, listener)
             journal.commit()
             ending.stop = tally.final(control.stop)
             ending.is_unfinished = tally.finished < feed.size and bool(control.stop or ending.signals)

@@ -33,6 +33,8 @@ class StepRun:
     has_tried_fallbacks_in_outage = False
     # The idempotency key of the action that it has begun, or is asked to confirm.
     action_key: str | None = None
+    # Of what a person has to approve, or has approved, for it.
+    approval_digest: str | None = None
     # What the scheduler hands to a row that it starts: a permit for the first call, or a stored reply.
     permit: Permit | None = None
     lookup: Lookup | None = None

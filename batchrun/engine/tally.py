@@ -140,9 +140,11 @@ class Tally:
 
 
 def _is_worse_than_a_result(outcome: Outcome) -> bool:
-    """A doubt is not: an earlier good result must not hide it."""
-    return outcome.provisional if isinstance(outcome, Success) else outcome.failure.type != "InDoubt"
+    """A doubt is not, nor a wait for approval: an earlier good result must not hide them."""
+    if isinstance(outcome, Success):
+        return outcome.provisional
+    return outcome.failure.type not in ("InDoubt", "NeedsApproval")
 
 
 def _is_no_fault(outcome: GaveUp) -> bool:
-    return isinstance(outcome.decision, Skip) or outcome.failure.type == "Repeat"
+    return isinstance(outcome.decision, Skip) or outcome.failure.type in ("Repeat", "NeedsApproval")

@@ -1,5 +1,7 @@
 """A feed says which rows run next. This one gives them in the input's order; others build on it."""
 
+from collections.abc import Sequence
+
 from ..checkpoint.queue import Queue, QueuedItem
 from ..checkpoint.submissions import BatchReply
 from ..events import Wait
@@ -26,6 +28,12 @@ class Feed:
 
     def take(self) -> QueuedItem:
         return self._queue.take()
+
+    def add(self, rows: Sequence[int]) -> None:
+        """Rows that a person has just let go on. They have waited already, so they come first."""
+        self._queue.add_in_front(rows)
+        self.size += len(rows)
+        self._control.wake()
 
     @property
     def has_probe(self) -> bool:

@@ -139,6 +139,11 @@ class Job:
         return task.kind
 
     @cached_property
+    def approval_rules(self) -> str:
+        """A digest of its `approve` settings, which are no part of the task."""
+        return jsontext.digest([task.approve for task in every_task(self.settings.task, self.fallbacks)])
+
+    @cached_property
     def signature(self) -> str:
         """Changes with any setting at all."""
         return jsontext.digest([self.fingerprint, re.sub(r" at 0x\w+", "", ascii(self.settings))])

@@ -1,5 +1,6 @@
-"""`task.headers`, as written. Its variables are read only when a run starts."""
+"""`headers`, as written. Their variables are read only when a run starts."""
 
+import os
 import re
 from typing import Annotated, Any
 
@@ -39,3 +40,16 @@ def _header(name: str, value: Any, where: str) -> str:
 
 
 Headers = Annotated[dict[str, str], _headers]
+
+
+def read_variable(variable: str, needed_by: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not value:
+        raise UsageError(f"{variable} is not set, and {needed_by} needs it. Export it under that name.")
+    if not (value.isascii() and value.isprintable()):
+        raise UsageError(f"{variable} holds characters that no API key or header has. Copy it again.")
+    return value
+
+
+def filled_in(written: str, needed_by: str) -> str:
+    return VARIABLE.sub(lambda found: read_variable(found[1], needed_by), written)

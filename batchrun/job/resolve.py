@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from ..errors import UsageError
 from . import command_line, settings
 from .code import label
 from .kinds import plugin_keys
-from .request_headers import CREDENTIAL
+from .request_headers import CREDENTIAL, VARIABLE, Headers
 from .settings import FallbackSettings, McpSettings, StepSettings, TaskSettings, ToolSettings
 from .values import Duration, Text, check, check_keys, mapping
 
@@ -37,6 +38,7 @@ _STEP_KEYS = (
     *_CHECKS,
     *_CODE,
     *_POLICY,
+    "approve",
 )
 _FALLBACK_KEYS = ("name", "cost", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
 RESERVED_KEYS = {*settings.TASK_KEYS, *_STEP_KEYS, *_FALLBACK_KEYS}
@@ -100,6 +102,8 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         )
     if "idle_timeout" in given and not (task.stream or task.is_metered):
         raise UsageError(f"{where}.idle_timeout watches a stream. Add `stream: true`, or use `timeout`.")
+    if task.approve:
+        task = _needing_approval(task, given, where)
     if task.confirm and task.idempotent:
         raise UsageError(
             f"{where}.confirm is only asked with `idempotent: false`. Add that, or remove confirm."
@@ -120,6 +124,32 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
     if "reflect" in given:
         task = dataclasses.replace(task, reflect=_reviewer(given["reflect"], task, f"{where}.reflect"))
     return _with_steps(task, given, where) if task.steps else task
+
+
+def _needing_approval(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
+    if task.steps or task.is_agent:
+        part = "step" if task.steps else "tool"
+        raise UsageError(f"{where}.approve belongs on each {part} that needs a person's word. Move it.")
+    if task.via == "batch":
+        raise UsageError(f"{where}.approve needs live calls, so it cannot go with `via: batch`. Remove one.")
+    # What is approved once must be done once, unless the job says that it is safe to repeat.
+    return task if task.prompt or "idempotent" in given else dataclasses.replace(task, idempotent=False)
+
+
+def _with_no_way_round(fallback: TaskSettings, task: TaskSettings) -> TaskSettings:
+    """Where a task needs approval, so do those actions of its fallback that its own question leaves out."""
+    if not any(part.approve for part in every_task(task)):
+        return fallback
+
+    def asking(part: TaskSettings) -> TaskSettings:
+        return (
+            dataclasses.replace(part, approve=True) if part.approve is None and not part.idempotent else part
+        )
+
+    if fallback.tools and fallback.tools != task.tools:
+        tools = tuple(dataclasses.replace(tool, task=asking(tool.task)) for tool in fallback.tools)
+        return dataclasses.replace(fallback, tools=tools)
+    return fallback if task.approve else asking(fallback)
 
 
 def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], where: str) -> TaskSettings:
@@ -215,36 +245,62 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     return dataclasses.replace(task, steps=tuple(steps), timeout=timeout, **checks)
 
 
+def _server(raw: dict[str, Any], idempotent: bool | None, where: str) -> McpSettings:
+    written = _take(raw, "mcp", settings.Command, where)
+    only = _take(raw, "only", tuple[Text, ...], where, ())
+    if not (isinstance(written, str) and re.match(r"\w+://|\$\{", written)):
+        if "headers" in raw:
+            raise UsageError(
+                f"{where}.headers is only for a server at a URL. Name a command's variables in `env`."
+            )
+        variables = _take(raw, "env", tuple[settings.Variable, ...], where, ())
+        return McpSettings(only, idempotent, command_line.split(written, f"{where}.mcp"), variables)
+    if "env" in raw:
+        raise UsageError(
+            f"{where}.env is only for a server that is a command. Use `headers`, with ${{NAME}}."
+        )
+    if not VARIABLE.search(written):
+        check_address(written, f"{where}.mcp")
+    return McpSettings(only, idempotent, url=written, headers=_take(raw, "headers", Headers, where, {}))
+
+
+def check_address(url: str, where: str, written: str | None = None) -> None:
+    """Of an MCP server. An error shows it as `written`, since its variables may hold a key."""
+    try:
+        settings.web_address(url, where)
+    except UsageError:
+        shown = re.sub(r"//[^/]*@", "//...@", written or url)
+        raise UsageError(
+            f"{where} is {shown!r}; it must be a URL such as https://host/mcp, with passwords in `headers`."
+        ) from None
+
+
 def _tool(written: Any, where: str) -> ToolSettings:
     raw = dict(written) if isinstance(written, Mapping) else {"python": written}
-    own_keys = ("mcp", "env", "only") if "mcp" in raw else ("python", "name", "description")
-    raw = mapping(raw, where, (*own_keys, *_CODE, *_POLICY))
+    own_keys = ("mcp", "env", "headers", "only") if "mcp" in raw else ("python", "name", "description")
+    raw = mapping(raw, where, (*own_keys, *_CODE, *_POLICY, "approve"))
     retry, errors, fallbacks = _take_policy(raw, where)
     extra = {key: raw.pop(key) for key in own_keys if key in raw and key != "python"}
     task = check(TaskSettings, {"timeout": TOOL_TIMEOUT, "empty": [], **raw}, where)
     for index, fallback in enumerate(fallbacks):
         mapping(fallback, f"{where}.fallback.{index}", _TOOL_FALLBACK_KEYS)
     if "mcp" in extra:
-        server = McpSettings(
-            command_line.split(_take(extra, "mcp", settings.Command, where), f"{where}.mcp"),
-            _take(extra, "env", tuple[settings.Variable, ...], where, ()),
-            _take(extra, "only", tuple[Text, ...], where, ()),
-            task.idempotent if "idempotent" in raw else None,
-        )
+        server = _server(extra, task.idempotent if "idempotent" in raw else None, where)
         task = dataclasses.replace(task, idempotent=bool(server.idempotent))
         spares = resolve_fallbacks(fallbacks, task, f"{where}.fallback")
         return ToolSettings("", task, where, retry, errors, spares, mcp=server)
     if not task.python:
-        raise UsageError(f"{where} needs `python: file.py:function` or `mcp: [command, argument]`.")
+        raise UsageError(f"{where} needs `python: file.py:function` or `mcp:` with a command or a URL.")
     name = _take(extra, "name", Text, where, label(task.python))
-    if "idempotent" not in raw:
+    if "idempotent" not in raw and not task.approve:
         raise UsageError(
             f"{where} ({name}) must say whether it is safe to repeat. Add `idempotent: true` if it only "
             "looks things up, or `idempotent: false` if it pays, sends or changes something."
         )
     check(_ToolName, name, f"{where}.name")
     description = _take(extra, "description", Text, where)
-    spares = resolve_fallbacks(fallbacks, resolve_task(task, raw, where), f"{where}.fallback")
+    task = resolve_task(task, raw, where)
+    spares = resolve_fallbacks(fallbacks, task, f"{where}.fallback")
     return ToolSettings(name, task, where, retry, errors, spares, description=description)
 
 
@@ -286,6 +342,6 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
     if own.reflect and "reflect" not in raw and own.reflect.model == task.model:
         # Or its reviewer would be the very model that has just failed.
         own = dataclasses.replace(own, reflect=_reviewer(own.reflect.prompt or True, own, where))
-    own = resolve_task(own, raw, where)
+    own = _with_no_way_round(resolve_task(own, raw, where), task)
     usual = label(own.python) if "python" in raw and own.python else own.model or own.kind
     return FallbackSettings(name or usual, own)

@@ -18,7 +18,7 @@ from .input_settings import InputSettings
 from .kinds import plugin_keys
 from .output import output_schema
 from .plugin_options import credential_variables
-from .request_headers import Headers
+from .request_headers import VARIABLE, Headers
 from .values import Amount, Count, Duration, Fraction, Positive, TemplateText, Text, TimeLimit, Whole
 
 Code = str | Callable[..., Any]
@@ -134,6 +134,12 @@ def _pattern(value: Any, where: str) -> str:
     return pattern
 
 
+def _approve(value: Any, where: str) -> bool | str:
+    if isinstance(value, bool) or (isinstance(value, str) and value.strip()):
+        return value
+    raise v.bad(where, value, 'true, false or an expression such as "amount > 100"')
+
+
 def _as_written(value: Any, where: str) -> Any:
     return value
 
@@ -223,6 +229,7 @@ class TaskSettings:
     idempotent: bool = True
     confirm: CodeName | None = None
     on_change: OnChange = "ask"
+    approve: Annotated[bool | str, _approve] | None = None
     output: Annotated[dict[str, Any], output_schema] | None = None
     check: Annotated[Code | tuple[str, ...], _check] | None = None
     workspace: WorkspaceKind | None = None
@@ -377,11 +384,20 @@ class StepSettings:
 
 @dataclass(frozen=True)
 class McpSettings:
-    command: tuple[str, ...]
-    env: tuple[str, ...]
+    """It has a `command` with its `env`, or a `url` with its `headers`."""
+
     only: tuple[str, ...]
     # None leaves it to each tool's annotations.
     idempotent: bool | None
+    command: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    url: str | None = None
+    headers: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that its requests hold."""
+        return [name for text in (self.url or "", *self.headers.values()) for name in VARIABLE.findall(text)]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .reads import Read, names_set_in, reads_in, sources_with_alternative, sourc
 from .row import Row, find_column
 
 
-class _RowCode:
+class RowCode:
     """Knows which columns a piece of Jinja reads."""
 
     def __init__(self, source: str, where: str, files: Mapping[str, str]) -> None:
@@ -67,7 +67,7 @@ class _RowCode:
         return variables
 
 
-class Template(_RowCode):
+class Template(RowCode):
     def __init__(self, source: str, where: str, folder: Path, jinja: jinja2.Environment = JINJA) -> None:
         files = included_files(source, folder, where)
         super().__init__(source, where, files)
@@ -113,7 +113,7 @@ def _has_content(value: Any) -> bool:
     return value is not None
 
 
-class Condition(_RowCode):
+class Condition(RowCode):
     """An expression such as `not text`. A field that a JSON row lacks is false."""
 
     def __init__(self, source: str, where: str) -> None:

@@ -11,7 +11,7 @@ from subprocess import DEVNULL, PIPE
 
 from ..errors import Failure, UsageError
 from ..job import command_line
-from ..job.request_headers import VARIABLE
+from ..job.request_headers import VARIABLE, filled_in, read_variable
 from ..job.settings import TaskSettings
 from .wire import Wire
 
@@ -33,7 +33,7 @@ class Credentials:
         self.headers: dict[str, str] | None = None
         if not self._command:
             variable = wire.deployment.key_variable
-            key = _read(variable, wire.deployment.model) if variable else None
+            key = read_variable(variable, wire.deployment.model) if variable else None
             self.headers = self._with_key(key)
             self.secrets += filter(None, [key])
 
@@ -69,12 +69,9 @@ class Credentials:
         return {name: value for name, value in usual.items() if name.lower() not in replaced} | self._own
 
     def _filled(self, name: str, written: str) -> str:
-        values = {
-            variable: _read(variable, f"{self._where}.headers.{name}")
-            for variable in VARIABLE.findall(written)
-        }
-        self.secrets += values.values()
-        return VARIABLE.sub(lambda found: values[found[1]], written)
+        where = f"{self._where}.headers.{name}"
+        self.secrets += [read_variable(variable, where) for variable in VARIABLE.findall(written)]
+        return filled_in(written, where)
 
     def _find_command(self, written: str | tuple[str, ...]) -> tuple[str, ...]:
         where = f"{self._where}.api_key_command"
@@ -117,12 +114,3 @@ class Credentials:
 
     def _no_key(self, problem: str) -> Failure:
         return Failure("Auth", f"{self._where}.api_key_command {problem}", unsent=True)
-
-
-def _read(variable: str, needed_by: str) -> str:
-    value = os.environ.get(variable, "").strip()
-    if not value:
-        raise UsageError(f"{variable} is not set, and {needed_by} needs it. Export it under that name.")
-    if not (value.isascii() and value.isprintable()):
-        raise UsageError(f"{variable} holds characters that no API key or header has. Copy it again.")
-    return value

@@ -31,6 +31,10 @@ _SUGGESTIONS = {
         "It has acted before. To leave it at that: `batchrun resolve KEY --done`. To act again: "
         "`batchrun retry --key KEY`. To decide for all such rows, set task.on_change."
     ),
+    "NeedsApproval": (
+        "To let it go ahead: `batchrun approve KEY`. To refuse: `batchrun deny KEY --reason TEXT`. "
+        "The next `run` or `resume` goes on from there."
+    ),
     "Crash": "This row kills the process that runs it. Fix the row or the task, then run `batchrun retry`.",
     "Auth": "Check the API key and what it may use.",
     "Quota": "Add credit or raise the account's limit. To wait, add the rule {when: Quota, then: pause}.",

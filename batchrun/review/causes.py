@@ -15,6 +15,8 @@ KEYS_LISTED = 3
 
 
 def cause_id(error_type: str, message: str) -> str:
+    if error_type == "NeedsApproval":
+        return _short_digest(error_type)
     return _short_digest(error_type, re.sub(_PARTICULARS, "*", message[:300]))
 
 

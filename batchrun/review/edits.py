@@ -39,9 +39,10 @@ def read_edits(
         if item.status not in ("failed", "pending"):
             settled += 1
         elif item.error_type in PERSON_TYPES:
-            edits.notes.append(
-                f"{item.key}: left out, as it is {item.error_type}. Use `resolve` or `retry --key`."
+            ways = (
+                "`approve` or `deny`" if item.error_type == "NeedsApproval" else "`resolve` or `retry --key`"
             )
+            edits.notes.append(f"{item.key}: left out, as it is {item.error_type}. Use {ways}.")
         else:
             _compare(item, cells, batch, edits, as_typed)
     if settled:

@@ -17,6 +17,7 @@ _STATES = {
     ActionState.INTENDED: "was begun, and not seen to end",
     ActionState.CONFIRMED: "is confirmed to have happened",
     ActionState.HELD: "was not done again without a person's word",
+    ActionState.ASKED: "waits for approval",
     ActionState.WAIVED: "was not done again, by a person's word",
     ActionState.DECLINED: "is left undone, by a person's word",
 }
@@ -99,6 +100,8 @@ def _sentence(event: dict[str, Any]) -> str:
         return f"fallback {step}: {action}"
     if not event["error_type"]:
         return f"{step}: {action}"
+    if event["error_type"] == "NeedsApproval":
+        return f"{step}: asks for approval: {event['message']}"
     attempt = f", attempt {event['attempt']}" if event["attempt"] else ""
     took = f" after {show_duration(event['seconds'])}" if event["seconds"] is not None else ""
     rule = f" [rule {event['rule']}]" if event["rule"] not in (None, "default") else ""

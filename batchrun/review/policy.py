@@ -60,6 +60,7 @@ def parts_table(job: Job) -> list[dict[str, Any]]:
         {
             "name": part.name or part.where,
             "idempotent": part.task.idempotent,
+            "approve": part.task.approve or False,
             "optional": part.optional,
             "fallbacks": [fallback.name for fallback in part.fallbacks],
             "policy": [rule for rule in policy_table(job, part) if rule not in usual],

@@ -75,6 +75,10 @@ def _adds_to(item: Record, action: Record, told: set[str]) -> bool:
             return False
         case ActionState.HELD:
             return bool(item["error_type"] == "Repeat")
+        case ActionState.ASKED:
+            return bool(item["error_type"] == "NeedsApproval" and action["kind"] == "tool")
+        case ActionState.APPROVED | ActionState.DENIED:  # an event tells of it
+            return False
         case ActionState.INTENDED | ActionState.DECLINED | ActionState.WAIVED:
             return True
     if action["kind"] == "task":

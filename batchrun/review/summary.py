@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import outcomes
+from ..checkpoint.approvals import count_waiting
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
@@ -61,6 +62,7 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"]),
         "escaped": batch.escaped or 0,
         "input_notes": batch.layout.notes,
+        "needs_approval": count_waiting(db, batch) if totals.counts["failed"] else 0,
     }
 
 
@@ -82,4 +84,5 @@ def no_batch_summary(error: BaseException) -> Summary:
         "versions": [],
         "escaped": 0,
         "input_notes": [],
+        "needs_approval": 0,
     }

@@ -19,6 +19,7 @@ from ..limits.answer_breaker import AnswerBreaker
 from ..limits.endpoint import Endpoint
 from ..policy.rules import Rules
 from .acceptance import Acceptance
+from .approval import Approval
 from .call import Call
 from .command_check import CommandCheck
 from .python import Check
@@ -72,6 +73,7 @@ class Route:
     prompt: "PromptTask | None"
     # Why a fallback is of no use for the rest of the run.
     disabled_by: Failure | None = None
+    approval: Approval | None = None
 
     @property
     def allowed_empty(self) -> tuple[Any, ...]:
@@ -84,6 +86,8 @@ class Workflow(TaskKind):
     # The step that every row begins with, if `--dry-run` can count on one.
     first_step: "Step | None" = None
     disabled_by: Failure | None = None
+    # Only its steps can need any.
+    approval = None
     # For a fallback, the endpoints that it needs just as the main way does.
     shared_endpoints: Sequence[Endpoint] = ()
 

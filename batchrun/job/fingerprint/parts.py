@@ -17,12 +17,19 @@ from .format_1 import describe_function
 from .reached import Reach
 from .scripts import named_scripts
 
+_INCOMPARABLE = "which cannot be compared"
+
 
 def task_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     """A digest for each part of the task, under the name that a person knows it by."""
     named = {name: digest(value) for name, value in _parts(task, folder, "task") if _is_data(value)}
     named |= _included_parts(task, folder)
     return named | _reached_parts(task, folder, named)
+
+
+def comparable_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
+    """Without those that are different in every run."""
+    return {name: part for name, part in task_parts(task, folder).items() if _INCOMPARABLE not in name}
 
 
 def format_1_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
@@ -59,7 +66,7 @@ def _reached_parts(task: TaskSettings, folder: Path, taken: Collection[str]) -> 
     for (where, name), digests in found.items():
         if None in digests:
             # No earlier run has this digest, so the user is asked before any result is reused.
-            parts[f"{where} ({name}, which cannot be compared)"] = os.urandom(8).hex()
+            parts[f"{where} ({name}, {_INCOMPARABLE})"] = os.urandom(8).hex()
         elif f"{where} ({name})" in taken:
             parts[f"{where} (another {name})"] = digest(digests)
         else:
@@ -98,7 +105,9 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
     for part in (*task.steps, *task.tools):
         yield from _parts(part.task, folder, part.where)
     for tool in task.tools:
-        yield from _program(tool.mcp.command, folder, f"{tool.where}.mcp") if tool.mcp else ()
+        # A server's address is no part of the task, just as a model's is not.
+        if tool.mcp and tool.mcp.command:
+            yield from _program(tool.mcp.command, folder, f"{tool.where}.mcp")
 
 
 def _program(words: tuple[str, ...], folder: Path, where: str) -> Iterator[tuple[str, Any]]:

@@ -49,7 +49,7 @@ class Reach:
         for inner in (*task.steps, *task.tools):
             yield from self.parts(inner.task, inner.where)
         for tool in task.tools:
-            if tool.mcp:
+            if tool.mcp and tool.mcp.command:
                 yield from ((f"{tool.where}.mcp", *part) for part in self._command(tool.mcp.command))
 
     def _command(self, words: tuple[str, ...]) -> list[tuple[str, str]]:

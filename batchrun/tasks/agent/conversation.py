@@ -100,11 +100,11 @@ class Conversation:
         return briefings[0]
 
     async def _use_tools(self, calls: list[ToolCall]) -> list[Json]:
-        """Neighbours that are safe to repeat run together. An action runs alone, in its place."""
+        """Neighbours that are safe to repeat run together. Any other call runs alone, in its place."""
         results = []
         attachments: list[Attachment] = []
-        for acts, group in itertools.groupby(calls, self._acts):
-            for batch in ([made] for made in group) if acts else [list(group)]:
+        for is_alone, group in itertools.groupby(calls, self._runs_alone):
+            for batch in ([made] for made in group) if is_alone else [list(group)]:
                 outcomes = await self._steps.together(list(map(self._start, batch)))
                 results += list(map(self._result, batch, outcomes))
                 attachments += (file for result in outcomes for file in text_and_attachments(result.value)[1])
@@ -114,8 +114,11 @@ class Conversation:
             messages.append(self._wire.user("The tool results came with these, in order.", attachments))
         return messages
 
-    def _acts(self, made: ToolCall) -> bool:
-        return made.name in self._agent.tools and not self._agent.tools[made.name][0].idempotent
+    def _runs_alone(self, made: ToolCall) -> bool:
+        if made.name not in self._agent.tools:
+            return False
+        tool, step = self._agent.tools[made.name]
+        return not tool.idempotent or bool(step.main.approval)
 
     def _start(self, made: ToolCall) -> Coroutine[Any, Any, StepResult]:
         try:
@@ -153,7 +156,7 @@ class Conversation:
 
     def _result(self, made: ToolCall, result: StepResult) -> ToolResult:
         self.is_new = self.is_new or result.is_new
-        if result.failed:
+        if result.failed and result.value["error_type"] != "Denied":
             self._errors += 1
         if self._errors > self._agent.settings.max_tool_errors:
             last = "{error_type}: {error}".format(**result.value)

@@ -170,7 +170,10 @@ class PromptTask(Task):
         return without_thoughts(text, is_wanted)
 
     def describe(self, call: Call) -> str:
-        return f"send {jsontext.dumps(self.question(call.row(), call.step.outputs)[1])}"
+        row, steps = call.row(), call.step.outputs
+        files = [str(place) for place in self._attachments.places(row, steps)]
+        text = f"send {jsontext.dumps(self.request(row, steps)[1])}"
+        return f"{text} with {', '.join(files)}" if files else text
 
     async def close(self) -> None:
         await self.model.close()

@@ -1,14 +1,12 @@
-"""The tools of an MCP server, over stdio."""
+"""The tools of an MCP server. mcp_stdio.py and mcp_http.py are the two ways to reach one."""
 
 import asyncio
 import contextlib
-import os
 import re
 import shlex
-import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import anyio.from_thread
@@ -18,42 +16,47 @@ from referencing import Registry
 
 from ... import jsontext
 from ...errors import Failure, UsageError, nearest
-from ...executors import children
 from ...executors.threads import needing_a_thread
 from ...job.settings import McpSettings
 from ...models.wire import Attachment, ToolSpec
-from ...policy.exceptions import classify_exception
 from ..call import Call
 from .tool import Tool, with_attachments
 
 START_TIMEOUT = 120.0
+CLOSE_TIMEOUT = 10.0
 _ATTACHABLE = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
-class _Ended(Exception):
-    """The server is gone. Its one argument is the mark that the server had."""
-
-
-class McpServer:
+class McpServer(ABC):
     """Lives on a loop of its own, since it is asked for its tools before the run has one."""
 
-    def __init__(self, settings: McpSettings, folder: Path, where: str) -> None:
+    # What to check if it does not give its tools.
+    _advice: str
+
+    def __init__(self, settings: McpSettings, where: str) -> None:
         self._settings, self._where = settings, where
-        for name in settings.env:
-            if name not in os.environ:
-                raise UsageError(f"{where}.env names {name}, which is not set. Export it.")
-        self._folder, self._environment = folder, {name: os.environ[name] for name in settings.env}
-        self._started = children.current()
-        # Each start of the server has its own.
-        self._mark = 0
+        self.label = settings.url or shlex.join(settings.command)
+        # Of all the tools that the job uses.
+        self.arguments: list[str] = []
         self._client: asyncio.Future[mcp.Client] | None = None
         self._keepers: list[asyncio.Task[None]] = []
 
+    @abstractmethod
+    def _transport(self) -> AbstractAsyncContextManager[Any]:
+        """A new connection, as the SDK's client takes it."""
+
+    @abstractmethod
+    def _not_connected(self, error: Exception) -> Failure: ...
+
+    @abstractmethod
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """On the server's own loop. Raises Failure."""
+
     @contextlib.contextmanager
-    def opened(self) -> Iterator[list["McpTool"]]:
+    def opened(self, redact: Callable[[str], str]) -> Iterator[list["McpTool"]]:
         with needing_a_thread(), anyio.from_thread.start_blocking_portal() as self._portal:
             try:
-                yield self._chosen(self._portal.call(self._list))
+                yield self._chosen(self._portal.call(self._list, redact))
             finally:
                 self._portal.call(self._close)
 
@@ -63,41 +66,32 @@ class McpServer:
             raise UsageError(
                 f"{self._where}.only names {name!r}, which the server lacks. {nearest(name, names)}"
             )
-        return [
-            McpTool(self, tool, self._settings.idempotent) for tool in listed if not only or tool.name in only
-        ]
+        chosen = [tool for tool in listed if not only or tool.name in only]
+        self.arguments = sorted({name for tool in chosen for name in tool.input_schema.get("properties", ())})
+        return [McpTool(self, tool, self._settings.idempotent) for tool in chosen]
 
     async def _keep(self, ready: "asyncio.Future[mcp.Client]") -> None:
         """The SDK wants one task to open and close a connection."""
-        program, *arguments = self._settings.command
-        environment = self._environment | self._started.variable(self._mark)
-        parameters = mcp.StdioServerParameters(
-            command=program, args=arguments, env=environment, cwd=self._folder
-        )
         try:
             async with (
                 asyncio.timeout(START_TIMEOUT) as starting,
-                mcp.Client(mcp.stdio_client(parameters, sys.__stderr__ or sys.stderr)) as client,
+                mcp.Client(self._transport()) as client,
             ):
                 starting.reschedule(None)
                 ready.set_result(client)
                 await asyncio.Future()
         except Exception as error:
             if not ready.done():
-                reason = classify_exception(error, time.time()).message
                 self._client = None
-                ready.set_exception(
-                    Failure("Connection", f"the MCP server did not start: {reason}", unsent=True)
-                )
+                ready.set_exception(self._not_connected(error))
 
     async def _connected(self) -> mcp.Client:
         if not self._client:
-            self._mark = self._started.new_mark()
             self._client = asyncio.get_running_loop().create_future()
             self._keepers.append(asyncio.create_task(self._keep(self._client)))
         return await asyncio.shield(self._client)
 
-    async def _list(self) -> list[Any]:
+    async def _list(self, redact: Callable[[str], str]) -> list[Any]:
         try:
             client = await self._connected()
             async with asyncio.timeout(START_TIMEOUT):
@@ -107,43 +101,25 @@ class McpServer:
                     page = await client.list_tools(cursor=page.next_cursor)
                     tools += page.tools
         except Exception as error:
-            raise UsageError(
-                f"{self._where}.mcp: {classify_exception(error, time.time()).message}. Check that "
-                f"`{shlex.join(self._settings.command)}` runs, and name the variables that it needs in `env`."
-            ) from None
+            failure = error if isinstance(error, Failure) else self._not_connected(error)
+            reason = redact(failure.message).rstrip(".")
+            raise UsageError(f"{self._where}.mcp: {reason}. {self._advice}") from None
         return tools
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
-        client = await self._connected()
-        connection, keeper, mark = self._client, self._keepers[-1], self._mark
-        try:
-            return await client.call_tool(name, arguments)
-        except mcp.ConnectionClosedError:
-            if self._client is connection:  # the next call starts it again
-                self._client = None
-                keeper.cancel()
-            raise _Ended(mark) from None
-        except Exception as error:
-            raise classify_exception(error, time.time()) from None
-
     async def call(self, call: Call, name: str, arguments: dict[str, Any]) -> Any:
-        try:
-            return await asyncio.wrap_future(self._portal.start_task_soon(self._call, name, arguments))
-        except _Ended as ended:
-            # A program that the server started may still be doing what was asked.
-            call.abandoned = self._started.end(*ended.args)
-            raise Failure("Connection", "the MCP server has ended", uncertain=True) from None
+        return await asyncio.wrap_future(self._portal.start_task_soon(self._call, name, arguments))
 
     async def _close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        # A server may never answer the SDK's farewell, and a second cancellation ends the wait for that.
+        while keepers := [keeper for keeper in self._keepers if keeper.cancel()]:
+            await asyncio.wait(keepers, timeout=CLOSE_TIMEOUT)
 
 
 class McpTool(Tool):
     def __init__(self, server: McpServer, listed: Any, idempotent: bool | None) -> None:
         self._server, self._name = server, listed.name
-        hints = listed.annotations
+        self.server, hints = server.label, listed.annotations
+        self.only_reads = bool(hints and hints.read_only_hint) and idempotent is not False
         claimed = bool(hints and (hints.read_only_hint or hints.idempotent_hint))
         self.idempotent = claimed if idempotent is None else idempotent
         # Models take fewer characters in a name than MCP allows.
@@ -153,6 +129,14 @@ class McpTool(Tool):
         self._validator = jsonschema.validators.validator_for(listed.input_schema)(
             listed.input_schema, registry=Registry()
         )
+
+    @property
+    def owner(self) -> str:
+        return "this server's tools"
+
+    @property
+    def known_arguments(self) -> list[str]:
+        return self._server.arguments
 
     def validated(self, arguments: dict[str, Any]) -> Any:
         try:

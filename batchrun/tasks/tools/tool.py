@@ -1,5 +1,6 @@
 """What every tool has, and what a model is told when one fails."""
 
+from collections.abc import Collection
 from typing import Any
 
 from ... import jsontext
@@ -14,12 +15,25 @@ _FILES = "_attachments"
 _SUGGESTIONS = {
     "UnknownTool": "Call one of the tools that you were given.",
     "BadArguments": "Call it again with arguments that match its schema.",
+    "Denied": "It was not done. Do not ask for it again; heed the reason, and say that it was not done.",
 }
 
 
 class Tool(Task):
     spec: ToolSpec
     idempotent: bool
+    # The command or the address of the MCP server that it is from.
+    server: str | None = None
+
+    @property
+    def owner(self) -> str:
+        """What its entry in the job stands for, in a message."""
+        return self.spec.name
+
+    @property
+    def known_arguments(self) -> Collection[str]:
+        """Those that its entry's `approve` may name."""
+        return list(self.spec.parameters.get("properties", ()))
 
     def read_arguments(self, text: str) -> tuple[dict[str, Any], str]:
         """The arguments, and a digest that is the same for any spelling of them. Raises Failure."""
@@ -34,6 +48,14 @@ class Tool(Task):
     def validated(self, arguments: dict[str, Any]) -> Any:
         """As the tool will get them, in JSON's types. Raises Failure."""
         raise NotImplementedError
+
+    def with_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """As `validated`, and with what the tool takes for the arguments that are left out."""
+        properties = self.spec.parameters.get("properties", {}).items()
+        defaults = {
+            name: it["default"] for name, it in properties if isinstance(it, dict) and "default" in it
+        }
+        return {**defaults, **self.validated(arguments)}
 
     def describe(self, call: Call) -> str:
         return f"call {self.spec.name}({jsontext.dumps(call.step.arguments)})"
@@ -63,4 +85,6 @@ def observation(error: dict[str, Any]) -> str:
         else "The same call will fail again. Change the arguments, or find another way."
     )
     suggestion = _SUGGESTIONS.get(error["error_type"], usual)
-    return jsontext.dumps({**error, "error": message[:ERROR_SHOWN], "suggestion": suggestion})
+    # A person's reason is for the model to read in full.
+    shown = error["error"] if error["error_type"] == "Denied" else message[:ERROR_SHOWN]
+    return jsontext.dumps({**error, "error": shown, "suggestion": suggestion})

@@ -28,19 +28,28 @@ class Toolset:
     def _server_started(self) -> Iterator[None]:
         written = self._written
         try:
-            from .mcp import McpServer
+            from .mcp_http import HttpServer
+            from .mcp_stdio import StdioServer
         except ImportError:
             raise UsageError(
                 f"{written.where} needs the MCP SDK. Install batchrun with its `mcp` extra."
             ) from None
         assert written.mcp
-        with McpServer(written.mcp, self._setup.folder, written.where).opened() as tools:
+        server = (
+            HttpServer(written.mcp, written.where)
+            if written.mcp.url
+            else StdioServer(written.mcp, self._setup.folder, written.where)
+        )
+        with server.opened(self._setup.redact) as tools:
+            # `approve` is for a server's actions, unless the job has picked none of those.
+            has_actions = not all(tool.only_reads for tool in tools)
             for tool in tools:
-                self._add(tool)
+                self._add(tool, is_exempt=tool.only_reads and has_actions)
             yield
 
-    def _add(self, tool: Tool) -> None:
-        task = dataclasses.replace(self._written.task, idempotent=tool.idempotent)
+    def _add(self, tool: Tool, *, is_exempt: bool = False) -> None:
+        approve = None if is_exempt else self._written.task.approve
+        task = dataclasses.replace(self._written.task, idempotent=tool.idempotent, approve=approve)
         written = dataclasses.replace(self._written, task=task)
         place = self._place._replace(label=tool.spec.name, tool=tool)
         self.tools.append((tool, self._planner.written_step("tool", written, place, optional=True)))
