@@ -39,6 +39,8 @@ class Scheduler:
             run.pause,
         )
         self._has_paid_calls = any(endpoint.is_paid for endpoint in plan.endpoints)
+        for endpoint in plan.endpoints:
+            endpoint.expect(lambda: run.feed.ready)
         # The rows that have started and not ended.
         self._running: dict[Item, asyncio.Task[None]] = {}
         self._intake = intake_for(run, self._endpoints, tally, self._running, self._start)

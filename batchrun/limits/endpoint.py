@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import Failure
@@ -50,6 +50,9 @@ class Endpoint:
     def outage(self) -> Failure | None:
         """The latest error, while the endpoint is down."""
         return self.pacer.breaker.cause
+
+    def expect(self, rows_left: Callable[[], int]) -> None:
+        """`rows_left` counts the rows that have not started."""
 
     def troubles(self) -> list[str]:
         """What a person should know of it as the run ends."""

@@ -4,7 +4,7 @@ Each member has a pacer of its own. A call goes to a member that has room, so a 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import Failure
 from ..events import EventKind, Wait
@@ -49,6 +49,8 @@ class PoolPacer(Pacing):
         """`concurrency` is for all members together."""
         super().__init__(breaker, one_address=True)
         self.members, self._most = members, concurrency or MAX_CONCURRENCY
+        # How many calls are known to be yet to come.
+        self.backlog: Callable[[], float] = lambda: math.inf
         self._out: set[Member] = set()
         # The members that are in. If none is, those that are the best hope.
         self.serving = list(members)
@@ -60,7 +62,22 @@ class PoolPacer(Pacing):
     def opens_at(self, failed_at: Mapping[int, float] = NO_FAILURES) -> float:
         if self.busy >= min(self._most, self.ceiling):
             return math.inf
-        return min(opens for opens, _ in self._openings(failed_at))
+        too_slow, quiet_since = self._near_the_end()
+        # A slow member is held back only while the fastest keeps answering.
+        return min(
+            opens if member.latency < too_slow else max(opens, quiet_since + member.latency)
+            for opens, member in self._openings(failed_at)
+        )
+
+    def _near_the_end(self) -> tuple[float, float]:
+        """The reply time at which a member would finish after the rest, and when the fastest last replied."""
+        working = [member for member in self.serving if member.pacer.busy and member.latency]
+        if not working:
+            return math.inf, -math.inf
+        calls_per_second = sum(member.pacer.busy / member.latency for member in working)
+        fastest = min(working, key=lambda member: member.latency)
+        time_left = (self.backlog() + self.busy) / calls_per_second
+        return time_left + fastest.latency, fastest.succeeded_at + fastest.latency
 
     def _openings(self, failed_at: Mapping[int, float]) -> Iterator[tuple[float, Member]]:
         """When each member could take the call of a row that has failed at some of them."""
@@ -83,7 +100,9 @@ class PoolPacer(Pacing):
         return waits[0] if all(waits) else None
 
     def enter(self, now: float, counted: bool = True, failed_at: Mapping[int, float] = NO_FAILURES) -> Permit:
-        member = min((each for opens, each in self._openings(failed_at) if opens <= now), key=Member.load)
+        too_slow, _ = self._near_the_end()
+        ready = (member for opens, member in self._openings(failed_at) if opens <= now)
+        member = min(ready, key=lambda each: (each.latency >= too_slow, each.load()))
         self.busy += 1
         permit = member.pacer.enter(now, counted)
         permit.member = member.number
@@ -153,6 +172,9 @@ class PoolPacer(Pacing):
 
 class Pool(Endpoint):
     pacer: PoolPacer
+
+    def expect(self, rows_left: Callable[[], int]) -> None:
+        self.pacer.backlog = lambda: rows_left() + len(self.requests)
 
     def troubles(self) -> list[str]:
         out = (member for member in self.pacer.members if member.trouble)

@@ -97,6 +97,22 @@ def test_four_unlike_endpoints_finish_near_their_joint_capacity(run, death, opti
     assert sum("is out of the pool" in note for note in batch.notes) == 2
 
 
+def test_the_last_rows_do_not_queue_at_a_slow_member(run):
+    fast, slow = Server(1, 8), Server(10, 1)
+    run([fast, slow], 600, members=[{"concurrency": 8}, {"concurrency": 4}])
+    assert len(slow.answers) > 3 and max(slow.answers) < max(fast.answers) + 15
+
+
+def test_a_slow_member_gets_the_last_rows_after_all_if_the_fast_one_hangs(run):
+    def hang(row, now):
+        fast.seconds = 10_000 if now > 3 else 0.1
+
+    fast, slow = Server(0.1, 8, hang), Server(2, 8)
+    batch = run([fast, slow], 300, members=[{"concurrency": 8}] * 2, **{"task.timeout": 60})
+    assert nonzero(batch.counts) == {"succeeded": 300}
+    assert sum(now > 60 for now in slow.answers) <= 8
+
+
 @pytest.mark.parametrize("count", [1, 5])
 def test_a_small_batch_uses_no_attempt_on_members_that_are_out(run, count):
     broken = [failing(how) for how in (UNAVAILABLE, DEAD_KEY, REFUSED, Response(500, {}, b"oops"))]
