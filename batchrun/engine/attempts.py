@@ -89,8 +89,8 @@ async def recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
             # In an outage the next attempt waits for a permit, or ends with `EndpointIsDown` for a fallback.
             await caller.wait_for_endpoint()
             return Retry(0)
-        case Pause():
-            await caller.wait_out_limit()
+        case Pause(wait):
+            await caller.wait_out_limit(failed.failure, wait)
             return Retry(0)
         case Reroute():
             return Retry(0)

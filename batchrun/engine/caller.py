@@ -7,6 +7,7 @@ import time
 
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
+from ..job.values import show_duration
 from ..limits.control import RunStopped
 from ..limits.endpoint import EndpointDown
 from ..limits.endpoints import STUCK_GRACE
@@ -25,13 +26,16 @@ from ..policy.decide import (
 )
 from ..policy.reset_times import seconds_to_reset
 from ..policy.rules import Rule
-from ..policy.stop import Stop
+from ..policy.stop import Stop, StopReason
 from ..tasks.call import Call
 from ..tasks.steps import Route, Workflow
 from . import actions
 from .failed_call import FailedCall, describe
 from .outcome import EndpointIsDown, GaveUp, Outcome, Success
 from .step_run import StepRun
+
+# `try` shows no progress, and a person waits for it.
+LONGEST_REHEARSED_PAUSE = 10.0
 
 
 class Caller:
@@ -222,8 +226,11 @@ class Caller:
     async def wait_for_endpoint(self) -> None:
         pass
 
-    async def wait_out_limit(self) -> None:
+    async def wait_out_limit(self, failure: Failure, seconds: float) -> None:
         assert self._limit_check
+        if self.item.run.is_rehearsal and seconds > LONGEST_REHEARSED_PAUSE:
+            message = f"{failure}\nA run would pause here for {show_duration(seconds)}."
+            self.item.control.halt(Stop(StopReason.FATAL, message))
         began = self.item.control.now()
         await self._limit_check.wait(self.item)
         self._leave_out_of_deadline(began)

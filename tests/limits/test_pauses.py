@@ -175,6 +175,9 @@ def test_a_command_says_why_it_waits_and_a_signal_leaves_its_rows_pending(projec
     assert policy[0]["action"].startswith("pause the job") and policy[0]["action"].endswith("every 20s")
     assert any("CommandFailed" in rule["when"] for rule in policy if rule["action"] == "fail")
 
+    tried = project.cli("try", "job.yaml", code=3)
+    assert "A run would pause here for" in tried.stdout + tried.stderr
+
     process = project.start("run", "job.yaml", "--log", "log")
     log = project.folder / "log"
     wait_until(lambda: log.exists() and "paused until" in log.read_text())
