@@ -83,6 +83,8 @@ class Status(NamedTuple):
     finished: int
     waiting: Wait | None
     cost_usd: float | None
+    # The rows that this run is to do in all. A person's verdict can add to them.
+    to_do: int
 
 
 class Listener:

@@ -81,7 +81,13 @@ class Scheduler:
 
     def status(self) -> Status:
         """Any thread may ask."""
-        return Status(self._tally.counts, self._tally.finished, self._waiting, self.run.meter.batch_cost)
+        return Status(
+            self._tally.counts,
+            self._tally.finished,
+            self._waiting,
+            self.run.meter.batch_cost,
+            self._feed.size,
+        )
 
     def _wake(self) -> None:
         if not (self._round_is_due or self._over.done()):

@@ -24,8 +24,8 @@ class Progress(Listener):
 
     def started(self, job: str, batch: str, total: int, to_do: int) -> None:
         if to_do:
-            display = Bar if self._stream.isatty() or "ipykernel" in sys.modules else Lines
-            self._display = display(self._stream, to_do)
+            can_draw = self._stream.isatty() or "ipykernel" in sys.modules
+            self._display = Bar(self._stream, to_do) if can_draw else Lines(self._stream)
             self.say(f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do")
 
     def event(self, event: Event) -> None:
@@ -52,8 +52,8 @@ class Progress(Listener):
 class Lines(Listener):
     """Each gap is twice the last, so that a night's log stays short."""
 
-    def __init__(self, stream: TextIO, to_do: int) -> None:
-        self._stream, self._to_do = stream, to_do
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
         self._began = time.monotonic()
         self._gap = FIRST_LINE_AFTER
         self._due = self._began + self._gap
@@ -70,7 +70,7 @@ class Lines(Listener):
             self._due, rate = now + self._gap, status.finished / (now - self._began)
             pace = f"{rate:,.1f} rows/s"
             if rate:
-                pace += f", {show_duration((self._to_do - status.finished) / rate)} left"
+                pace += f", {show_duration((status.to_do - status.finished) / rate)} left"
             self.say(_joined(count_list(status.counts), _cost(status), pace, _waiting(status)))
 
     def say(self, text: str) -> None:
@@ -96,6 +96,7 @@ class Bar(Listener):
     def status(self, status: Status) -> None:
         shown = count_list({**status.counts, "pending": 0})
         with contextlib.suppress(OSError):
+            self._bar.total = status.to_do
             if status.finished > self._bar.n:
                 self._bar.update(status.finished - self._bar.n)
             self._counts.set_description_str(_joined(_waiting(status), shown, _cost(status)))

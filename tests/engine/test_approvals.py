@@ -1,5 +1,6 @@
 """Actions that wait for a person's approval."""
 
+import io
 import json
 
 import pytest
@@ -10,8 +11,10 @@ from protocols import use
 import batchrun
 from batchrun import UsageError
 from batchrun.checkpoint.folder import JobFolder
+from batchrun.events import STATUSES, Status
 from batchrun.job.approve import ApproveIf
 from batchrun.job.row import Row
+from batchrun.review.progress import Bar
 
 CODE = """
 def pay(row):
@@ -288,6 +291,12 @@ def test_a_run_takes_verdicts_in_and_goes_on_with_their_rows_first(project):
     summary = json.loads(running.communicate()[0])
     assert nonzero(summary["counts"]) == {"succeeded": 22, "skipped": 2} and summary["state"] == "complete"
     assert list(project.ran()).index("pay:a:200") <= 2 and set(project.ran().values()) == {1}
+
+
+def test_the_progress_bar_makes_room_for_rows_that_a_verdict_adds():
+    screen = io.StringIO()
+    Bar(screen, 5).status(Status(dict.fromkeys(STATUSES, 0), 6, None, None, to_do=7))
+    assert "6/7" in screen.getvalue()
 
 
 def test_a_verdict_that_nobody_has_taken_in_is_kept_for_the_next_run(project, monkeypatch):
