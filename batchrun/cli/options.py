@@ -87,7 +87,9 @@ job_and_input = together(
     click.argument("paths", nargs=-1, type=PATH, metavar="[JOB] [INPUT]"),
     click.option("--prompt", metavar="TEXT", help="A prompt, with {{ column }} for values."),
     click.option("--system", metavar="TEXT", help="The system prompt."),
-    click.option("--model", metavar="PROVIDER/NAME", help="The model for the prompt."),
+    click.option(
+        "--model", metavar="PROVIDER/NAME", help="The model that the prompt, function or command calls."
+    ),
     click.option("--base-url", metavar="URL", help="The address of any Chat Completions server."),
     click.option("--api-key-env", metavar="NAME", help="The variable that holds that server's key."),
     click.option("--python", metavar="FILE.py:FN", help="A function to call with each row."),

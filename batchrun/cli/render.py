@@ -274,6 +274,8 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
 
 
 def _call_lines(calls: dict[str, int]) -> list[str]:
+    if calls["open_rows"] and not (calls["paid"] or calls["replayed"]):
+        return [f"only running can tell how many {plural(calls['open_rows'], 'row')} will make"]
     lines = [f"{calls['paid']:,} to pay for, {calls['replayed']:,} to replay at no cost"]
     if calls["open_rows"]:
         lines.append(f"{plural(calls['open_rows'], 'row')} may make more, which only running can tell")

@@ -98,6 +98,9 @@ async def act(step_run: StepRun, route: Route, call: Call) -> Any:
             raise
         # Told that it had failed, the model would ask for it again.
         output = jsontext.dumps("It was done, but its result cannot be shown.")
+    if call.metering:
+        # If this raises, the agent has done only part of its work, and the action is left in doubt.
+        await call.metering.finish()
     conclude(step_run.item, action.id, output)
     return jsontext.loads(output)
 

@@ -19,6 +19,8 @@ class Meter:
         # The model calls that a stored reply has made needless.
         self.replayed = 0
         self.has_charges = False
+        # Of the functions and commands that name a model: one has given a result; one has made a model call.
+        self.has_agent_finished = self.has_heard_from_agent = False
         # For the end of the run.
         self._why_cost_is_unknown: str | None = None
 
@@ -49,16 +51,22 @@ class Meter:
         self._control.wake()
 
     def cost_is_unknown(self, why: str) -> None:
+        self._why_cost_is_unknown = self._why_cost_is_unknown or why
         if self.budget.limit < math.inf:
             message = f"{why}, so limits.max_cost cannot be kept. Fix that, or remove the limit."
             self._control.halt(Stop(StopReason.MAX_COST, message))
-        else:
-            self._why_cost_is_unknown = self._why_cost_is_unknown or why
 
     def notes(self, *, relies_on_charges: bool) -> list[str]:
         """`relies_on_charges` is for a run that has made calls, in a job with no model."""
         if self._why_cost_is_unknown:
-            return [f"{self._why_cost_is_unknown}, so the cost leaves such rows out."]
+            # With a budget the run has stopped, and says why.
+            has_budget = self.budget.limit < math.inf
+            return [] if has_budget else [f"{self._why_cost_is_unknown}, so the cost leaves such rows out."]
+        if self.has_agent_finished and not self.has_heard_from_agent:
+            return [
+                "The task names a model, but made no call through batchrun, so nothing was counted. "
+                "Have it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or in a function, ctx.base_url."
+            ]
         if relies_on_charges and self.budget.limit < math.inf and not self.has_charges:
             return [
                 "limits.max_cost had no effect, as no cost was reported. Call ctx.charge, or name a `model`."

@@ -17,11 +17,16 @@ _NOT_THE_REPLIES_FAULT = TRANSIENT_TYPES | PERSON_TYPES | {"Skip", "Fatal", "Cra
 
 
 class MeteredCaller(RouteCaller):
+    # The call under way, and the model calls that its agent makes.
+    _call: Call
+    _calls: ModelCalls
+
     def __init__(self, step_run: StepRun, route: Route, error: Failure | None, run_step: RunStep) -> None:
         super().__init__(step_run, route, error)
         self._access, self._run_step = step_run.item.run.plan.model_access[route.place.where], run_step
 
     async def make(self, call: Call) -> str:
+        """Run the agent. If it fails, decide whether its stored replies are of use to another attempt."""
         self._call = call
         try:
             return await self._run_agent(call)
@@ -46,10 +51,12 @@ class MeteredCaller(RouteCaller):
         return await self.make(call)
 
     async def _run_agent(self, call: Call) -> str:
-        address, limit = await self._access.gateway.start(), asyncio.timeout(None)
-        calls = self._calls = ModelCalls(call, self._access, self._run_step, lambda: limit.reschedule(0))
+        address = await self._access.gateway.start()
+        # This has no time of its own. A model call that ends the attempt makes it expire at once.
+        cut_off = asyncio.timeout(None)
+        calls = self._calls = ModelCalls(call, self._access, self._run_step, lambda: cut_off.reschedule(0))
         try:
-            async with limit:
+            async with cut_off:
                 with self._access.gateway.token(calls.take) as token:
                     call.metering = Metering(
                         self._access.model.deployment.model,
@@ -57,6 +64,7 @@ class MeteredCaller(RouteCaller):
                         token,
                         self._access.environment(address, token),
                         calls.ask,
+                        calls.finish,
                     )
                     output = await super().make(call)
                 await calls.finish()
@@ -66,6 +74,7 @@ class MeteredCaller(RouteCaller):
         finally:
             await calls.close()
         if not calls.ending:
+            self.item.run.meter.has_agent_finished = True
             return output
         if call.abandoned:
             # A thread cannot be killed. It has just had an error, and is given time to end on that.

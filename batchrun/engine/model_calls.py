@@ -1,6 +1,7 @@
 """The model calls of one attempt at a function or a command, made with `ctx.ask` or through the gateway.
 
-Each is a step of that attempt, so it is paced, retried, priced and stored as a prompt is.
+Each is a step of that attempt, so it is paced, retried, priced and stored as a prompt is. A call that
+fails either goes back to the agent as an error, or sets `ending`, which cuts the attempt off.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from ..models.exchange import Exchange, WholeReply, error_reply
 from ..policy.decide import Fail, FallBack
 from ..tasks.call import Call
 from ..tasks.metered.access import ModelAccess
+from ..tasks.metered.relay import read_unchanged
 from ..tasks.metered.transcript import turn_record
 from ..tasks.prompt.replies import Question, request_digest, request_of
 from ..tasks.prompt.task import Dialogue
@@ -38,11 +40,15 @@ class ModelCalls:
         self._call, self._access, self._run_step, self._cut_off = call, access, run_step, cut_off
         self._item = step_of(call).item
         self._running: set[asyncio.Task[None]] = set()
+        # Done once the attempt is closed.
         self._over: asyncio.Future[None] = self._item.control.loop.create_future()
+        # How often `ctx.ask` has been given each prompt.
         self._asked = Counter[str]()
         # By name, the gateway's requests that are under way, and those whose reply has reached the agent.
         self._open: dict[str, tuple[Exchange, asyncio.Task[None]]] = {}
         self._delivered: set[str] = set()
+        # The request that the agent sent last, unless it has used `ctx.ask` since.
+        self._last_sent: Exchange | None = None
         # Why the attempt must end, whatever the agent would make of it.
         self.ending: Exception | None = None
         # How the latest call failed, where the agent was told.
@@ -54,6 +60,7 @@ class ModelCalls:
     async def ask(self, asked: Ask) -> str | Failure:
         """The output as JSON."""
         answer: asyncio.Future[str | Failure] = self._item.control.loop.create_future()
+        self._last_sent = None
         self._start(self._ask(asked, answer))
         either: list[asyncio.Future[Any]] = [answer, self._over]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -79,6 +86,7 @@ class ModelCalls:
 
     def take(self, exchange: Exchange) -> None:
         """A request has come through the gateway."""
+        self._last_sent = exchange
         request = request_digest(
             self._item.run.replies.scope, self._access.prompt, {exchange.protocol: exchange.identity}
         )
@@ -98,6 +106,7 @@ class ModelCalls:
     async def _relay(
         self, exchange: Exchange, name: str, request: bytes, earlier: "asyncio.Task[None] | None"
     ) -> None:
+        """`earlier` relays the same request, which the agent hung up on. Its reply will be stored by then."""
         if earlier:
             await asyncio.wait([earlier])
         try:
@@ -105,7 +114,7 @@ class ModelCalls:
         except StepGaveUp as error:
             if exchange.is_broken:
                 raise
-            failure = self._for_the_agent(error.outcome)
+            failure = exchange.failure = self._for_the_agent(error.outcome)
             status, body = exchange.error or error_reply(400, failure.message)
             # A server may quote the key that it was sent.
             body = self._item.run.plan.redactor.text(body.decode(errors="replace")).encode()
@@ -138,18 +147,24 @@ class ModelCalls:
             if exchange.can_be_stored:
                 run.journal.put_call(request, step_run.asker, None, jsontext.as_text(reply))
         self._used[name], self.last_error = request, None
-        turn = turn_record(self._access.relay.model_for(exchange), exchange.request, reply)
+        model = self._access.relay.model_for(exchange)
+        read = read_unchanged(model, reply, {})
+        if read.failure and not (read.failure.type == "Truncated" and exchange.asks_for_a_label):
+            exchange.failure = read.failure
+        turn = turn_record(model.wire, exchange.request, read)
         await item.record_step(StepRecord(name, "turn", step.name, "done", output=jsontext.as_text(turn)))
         return reply
 
     def _for_the_agent(self, outcome: GaveUp) -> Failure:
-        """Raises StepGaveUp for an error that is not."""
+        """The error to tell the agent of. Raises StepGaveUp for one that ends the attempt instead."""
         if outcome.failure.type not in _FOR_THE_AGENT or not isinstance(outcome.decision, Fail | FallBack):
             raise StepGaveUp(outcome)
         self.last_error = outcome
         return outcome.failure
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None] | None":
+        """Returns None if the attempt is ending, and makes no more calls."""
+        self._item.run.meter.has_heard_from_agent = True
         if self.ending or self._over.done():
             work.close()
             return None
@@ -170,10 +185,13 @@ class ModelCalls:
             self._cut_off()
 
     async def finish(self) -> None:
-        """An agent may exit once it has a stream's text, a moment before the call ends and has its price."""
+        """The agent has given a result. Raises Failure if that can only be an apology or half an answer."""
+        # An agent may exit once it has a stream's text, a moment before the call ends and has its price.
         if self._running:
             with self._call.deadline_paused():
                 await asyncio.wait(self._running, timeout=STUCK_GRACE)
+        if self._last_sent and self._last_sent.failure:
+            raise self._last_sent.failure
 
     async def close(self) -> None:
         """Only now does the agent hear that a call was ended, when it can no longer make a result of that."""

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import jsontext
+from ..errors import Failure
 from .reply_events import events_of
 from .wire import Json, Stream
 
@@ -13,10 +14,14 @@ _NO_PART_OF_IDENTITY = {
     "stream",
     "stream_options",
     "metadata",
+    "client_metadata",
     "user",
     "safety_identifier",
     "prompt_cache_key",
 }
+_TOKEN_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# The lowest cap that Responses takes. Whoever sets one so low wants a label, and means it to be reached.
+_TOKENS_OF_A_LABEL = 16
 
 
 class WholeReply(NamedTuple):
@@ -44,18 +49,30 @@ class Exchange:
         # The provider's latest reply, if it was a good one or an error.
         self.reply: Json | None = None
         self.error: WholeReply | None = None
+        # What was wrong with the answer that the agent got: an error, or a reply that was cut off or refused.
+        self.failure: Failure | None = None
         # The agent has hung up.
         self.is_dropped = False
         # The agent has had events of a stream that then failed, so no other reply can be sent to it.
         self.is_broken = False
         self._has_begun = False
+        # The events that have come and have not been sent on.
         self._held: list[Json] = []
         options = request.get("stream_options")
         self._wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
 
     @property
     def identity(self) -> Json:
-        return {name: value for name, value in self.request.items() if name not in _NO_PART_OF_IDENTITY}
+        """What two requests must share for one's reply to do for the other."""
+        identity = {name: value for name, value in self.request.items() if name not in _NO_PART_OF_IDENTITY}
+        if isinstance(items := identity.get("input"), list):
+            identity["input"] = list(map(_without_own_id, items))
+        return identity
+
+    @property
+    def asks_for_a_label(self) -> bool:
+        caps = map(self.request.get, _TOKEN_CAPS)
+        return any(isinstance(cap, int) and 0 < cap <= _TOKENS_OF_A_LABEL for cap in caps)
 
     @property
     def can_be_stored(self) -> bool:
@@ -83,7 +100,7 @@ class Exchange:
         self.is_broken, self._held = self._has_begun, []
 
     def send_reply(self, reply: Json) -> None:
-        """Or the rest of it."""
+        """Where its stream has begun, only the events that were held back are left to send."""
         if not self.is_streamed:
             self.parts.put_nowait(WholeReply(200, jsontext.encode(reply)))
             return
@@ -105,6 +122,13 @@ class Exchange:
             event for event in events if self._wants_usage or event.get("choices") or not event.get("usage")
         )
         return b"".join(b"data: %s\n\n" % jsontext.encode(event) for event in wanted)
+
+
+def _without_own_id(item: Any) -> Any:
+    """Some agents give each message a random id. Only an item with no content is known by its id."""
+    if isinstance(item, dict) and (item.get("content") or item.get("output")):
+        return {name: value for name, value in item.items() if name != "id"}
+    return item
 
 
 class PassedOn(Stream):

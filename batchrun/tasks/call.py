@@ -70,6 +70,8 @@ class Metering(NamedTuple):
     # For a command. None takes a variable away.
     environment: Mapping[str, str | None]
     ask: Callable[[Ask], Awaitable[str | Failure]]
+    # For when it has given a result. Raises Failure if its model calls show that to be none.
+    finish: Callable[[], Awaitable[None]]
 
 
 class StoredReply(NamedTuple):

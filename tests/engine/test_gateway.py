@@ -14,7 +14,7 @@ import pydantic
 import pydantic_ai
 import pytest
 from aiohttp import web
-from model_server import error
+from model_server import completion, error
 from project import QUICK, nonzero, read_json_lines, rows
 from protocols import PROTOCOLS, Say, framed, use
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -175,6 +175,7 @@ def test_a_command_that_is_killed_in_its_third_turn_pays_only_for_that_again(pro
     task = {"model": "openai/m", "base_url": server.url, "api_key_env": "MY_KEY", "price": PRICE}
     project.job({"command": [sys.executable, "-S", "agent.py"], **task})
     project.kill_when(lambda: len(server.calls) == 3)
+    assert "only running can tell how many 1 row will make" in project.cli("run", "--dry-run").stdout
     summary = project.run()
     assert (nonzero(summary["counts"]), summary["replayed"]) == ({"succeeded": 1}, 2)
     assert [len(call.results) for call in server.calls] == [0, 1, 2, 2]
@@ -190,18 +191,17 @@ def test_a_command_that_is_killed_in_its_third_turn_pays_only_for_that_again(pro
 def test_the_gateway_takes_only_model_calls_of_a_live_attempt_and_shows_no_key(server, monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     server.reply = lambda call: error(400, f"bad {call.headers['Authorization']}", code="its_own_code")
-    tokens = []
+    tokens, seen = [], []
 
     def agent(row, ctx):
         tokens.append(ctx.api_key)
         assert ctx.base_url.startswith("http://127.0.0.1:")
         refused = [post(ctx, "hi", key=key) for key in (KEY, *tokens[:-1])]
         refused += [post(ctx, "hi", path) for path in ("/files", "/messages/batches", "/responses/1/cancel")]
-        return [[status for status, _ in refused], post(ctx, "hi", background=True)[0], post(ctx, "hi")]
+        seen[:] = [status for status, _ in refused], post(ctx, "hi", background=True)[0], post(ctx, "hi")
 
-    statuses, background, (status, body) = outputs(
-        run(server, agent, 2, {"api_key_env": "MY_KEY"}, concurrency=1)
-    )[1]
+    run(server, agent, 2, {"api_key_env": "MY_KEY"}, concurrency=1)
+    statuses, background, (status, body) = seen
     assert (statuses, background, status, len(server.calls)) == ([401, 401, 404, 404, 404], 400, 400, 2)
     assert json.loads(body)["error"] == {"message": "bad Bearer [redacted]", "code": "its_own_code"}
 
@@ -250,6 +250,60 @@ def test_a_bound_or_spent_retries_fail_the_row_whatever_the_agent_makes_of_them(
     assert errors(run(server, hides_errors, task={"max_item_cost": 1.5 * CALL})) == {"Limit": 1}
     server.reply = lambda call: error(500)
     assert errors(run(server, hides_errors, batch="other")) == {"Server": 1} and len(server.calls) == 1 + 3
+
+
+def test_a_result_made_of_an_error_or_half_a_reply_is_none(server):
+    replies = {
+        "row 0": lambda: error(400, "prompt is too long"),
+        "row 1": lambda: Say("ha", is_cut=True),
+        "row 2": lambda: completion("", "content_filter"),
+    }
+    server.reply = lambda call: replies.get(call.prompt, lambda: "ok")()
+
+    def gives_up(row, ctx):
+        return post(ctx, row["text"])[1]
+
+    def goes_on(row, ctx):
+        return gives_up(row, ctx) and say(ctx, "shorter")
+
+    failed = {"TooLong": 1, "Truncated": 1, "Refused": 1}
+    assert errors(run(server, gives_up, 3)) == failed
+    edited = run(server, lambda row, ctx: gives_up(row, ctx).upper(), 3, redo=True)
+    assert (errors(edited), edited.summary["replayed"]) == (failed, 2)
+    assert outputs(run(server, goes_on, 3, batch="other")) == ["ok"] * 3
+    assert outputs(run(server, lambda row, ctx: post(ctx, "row 1", max_tokens=1)[0], batch="label")) == [200]
+
+    batch = run(server, gives_up, 3, {"idempotent": False}, batch="acts", fallback=[{"value": "none"}])
+    assert errors(batch) == errors(batchrun.retry(batch)) == {"InDoubt": 3}
+
+
+def test_an_agent_that_goes_round_the_gateway_is_told_of(server):
+    assert "made no call through batchrun" in run(server, lambda row, ctx: "ok", 2).notes[-1]
+    assert not run(server, lambda row, ctx: row["text"] == "row 0" or say(ctx, "hi"), 2, batch="other").notes
+
+
+def test_a_broken_tool_call_reaches_the_agent_as_the_model_wrote_it(server):
+    server.script(Say(calls=[("delete", '{"only": ')]))
+
+    def agent(row, ctx):
+        return json.loads(post(ctx, "hi")[1])["choices"][0]["message"]["tool_calls"][0]["function"]
+
+    assert outputs(run(server, agent)) == [{"name": "delete", "arguments": '{"only": '}]
+
+
+def test_ids_that_an_agent_makes_up_do_not_stop_a_replay_and_references_do(server):
+    def ask_about(ctx, reference):
+        session = ctx.api_key
+        items = [
+            {"id": session, "role": "user", "content": "hi"},
+            {"type": "item_reference", "id": reference},
+        ]
+        return post(ctx, "", "/responses", input=items, client_metadata={"session": session})[0]
+
+    run(server, lambda row, ctx: ask_about(ctx, "a"))
+    batch = run(server, lambda row, ctx: [ask_about(ctx, "b"), ask_about(ctx, "a")], redo=True)
+    assert (outputs(batch), batch.summary["replayed"]) == ([[200, 200]], 1)
+    assert [call.body["input"][1]["id"] for call in server.calls] == ["a", "b"]
 
 
 def test_an_error_that_the_agent_dies_of_is_the_rows_and_may_fall_back_on_another_model(server, backup):

@@ -65,6 +65,7 @@ def test_a_cost_that_is_not_there_stops_a_run_with_a_budget_and_is_told_of_other
     batch = run(task, 20, limits={"max_cost": 5})
     assert nonzero(batch.counts) == {"succeeded": 1, "pending": 19}
     assert "task.cost (output.dollars) gives no amount for row 0" in batch.summary["stop_message"]
+    assert not batch.notes
     batch = run(task, 20)
     assert batch.counts["succeeded"] == 20 and "leaves such rows out" in batch.notes[-1]
 

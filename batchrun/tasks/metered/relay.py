@@ -1,16 +1,24 @@
 """A request from an agent, passed on to the job's provider as it is."""
 
+import copy
 import functools
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from ... import jsontext
 from ...errors import SETUP_TYPES, TRANSIENT_TYPES, Failure
 from ...models.exchange import Exchange, PassedOn, WholeReply
 from ...models.model import Model
+from ...models.wire import Reply
 from ...policy.classify import classify_reply
 from ..call import Call
 from ..task import Task
+
+
+def read_unchanged(model: Model, body: Any, headers: Mapping[str, str]) -> Reply:
+    """Reading mends a broken tool call in place, and the agent must get what the model wrote."""
+    return model.read(copy.deepcopy(body), headers)
 
 
 class RelayTask(Task):
@@ -48,7 +56,7 @@ class RelayTask(Task):
             exchange.as_sent(), stream, self._idle_timeout, transport.url_for(wire.path), exchange.headers
         )
         if status == 200:
-            reply = model.read(body, headers)
+            reply = read_unchanged(model, body, headers)
             call.usage, call.allowances = reply.usage, reply.allowances
             failure = reply.failure
             # What to make of a reply that was cut short or refused is for the agent to say.

@@ -4,22 +4,20 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ...models.model import Model
-from ...models.wire import Json
+from ...models.wire import Json, Reply, Wire
 
 # An agent's requests hold whole files, and the reply is stored whole elsewhere.
 KEPT_CHARACTERS = 10_000
 
 
-def turn_record(model: Model, request: Json, reply: Json) -> Json:
+def turn_record(wire: Wire, request: Json, reply: Reply) -> Json:
     """In the form that batchrun's own agents record."""
-    read = model.read(reply, {})
-    sent = "\n".join(_texts(_new_messages(request.get(model.wire.conversation))))
+    sent = "\n".join(_texts(_new_messages(request.get(wire.conversation))))
     return {
         "prompt": _clipped(sent),
         "briefing": "",
-        "text": _clipped(read.text or (f"({read.failure.message})" if read.failure else "")),
-        "calls": [(call.id, call.name, _clipped(str(call.arguments))) for call in read.calls],
+        "text": _clipped(reply.text or (f"({reply.failure.message})" if reply.failure else "")),
+        "calls": [(call.id, call.name, _clipped(str(call.arguments))) for call in reply.calls],
     }
 
 
