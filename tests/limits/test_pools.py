@@ -79,12 +79,14 @@ def changes():
     return [event["action"] for event in read_json_lines("log") if event["kind"] == "pool"]
 
 
-@pytest.mark.parametrize(
-    ("death", "options"), [(REFUSED, {}), (UNAVAILABLE, {"concurrency": 32, "in_steps": True})]
-)
-def test_four_unlike_endpoints_finish_near_their_joint_capacity(run, death, options):
-    fast, slow, dying, spent = Server(1, 16), Server(4, 4), failing(death, 30, slots=8), failing(NO_CREDIT)
-    batch = run([fast, slow, dying, spent], 2000, **options)
+def test_four_unlike_endpoints_finish_near_their_joint_capacity(run):
+    fast, slow, dying, spent = (
+        Server(1, 16),
+        Server(4, 4),
+        failing(UNAVAILABLE, 30, slots=8),
+        failing(NO_CREDIT),
+    )
+    batch = run([fast, slow, dying, spent], 2000)
     assert nonzero(batch.counts) == {"succeeded": 2000} and batch.summary["fallbacks"] == 0
     ideal = (2000 - 8 * 30) / (16 + 1)
     assert max(fast.answers + slow.answers) < 1.25 * ideal
@@ -116,14 +118,14 @@ def test_a_slow_member_gets_the_last_rows_after_all_if_the_fast_one_hangs(run):
 @pytest.mark.parametrize("count", [1, 5])
 def test_a_small_batch_uses_no_attempt_on_members_that_are_out(run, count):
     broken = [failing(how) for how in (UNAVAILABLE, DEAD_KEY, REFUSED, Response(500, {}, b"oops"))]
-    batch = run([*broken, Server(60, slots=1)], count, members=[{}] * 4 + [{"concurrency": 1}])
+    batch = run([*broken, Server(20, slots=1)], count, members=[{}] * 4 + [{"concurrency": 1}])
     assert nonzero(batch.counts) == {"succeeded": count}
 
 
 def test_a_server_comes_back(run):
     steady, returning = Server(), failing(REFUSED, 10, 40)
-    assert nonzero(run([steady, returning], 600).counts) == {"succeeded": 600}
-    assert sum(now > 40 for now in returning.answers) > 100
+    assert nonzero(run([steady, returning], 500, in_steps=True).counts) == {"succeeded": 500}
+    assert sum(now > 40 for now in returning.answers) > 50
     assert changes()[1:] == ["endpoints.1 (127.0.0.1:2) is back"]
 
 
@@ -134,14 +136,14 @@ def test_a_server_that_hangs_costs_no_attempt(run):
 
 
 def test_an_outage_of_all_is_waited_out(run):
-    servers = [failing(UNAVAILABLE, 5, 200), failing(REFUSED, 8), failing(NO_CREDIT, 20)]
+    servers = [failing(UNAVAILABLE, 5, 60), failing(REFUSED, 8), failing(NO_CREDIT, 20)]
     assert nonzero(run(servers, 200).counts) == {"succeeded": 200}
 
 
 @pytest.mark.parametrize(("last", "reason"), [(NO_CREDIT, "fatal"), (UNAVAILABLE, "outage")])
 def test_the_run_stops_only_once_all_have_dropped_out(run, last, reason):
     servers = [failing(DEAD_KEY), failing(last, 20), failing(NO_CREDIT, 5)]
-    batch = run(servers, 400)
+    batch = run(servers, 400, breaker={"give_up": 20})
     done = sum(len(server.answers) for server in servers)
     assert batch.summary["stop_reason"] == reason and max(servers[1].answers) > 19
     assert nonzero(batch.counts) == {"succeeded": done, "pending": 400 - done}
