@@ -47,13 +47,13 @@ class Rehearsal:
 
 
 class _StandIn(Task):
-    """Stands in for a route's task: it injects errors, holds back actions, and measures the rest."""
+    """Stands in for a route's task: it injects errors, holds back actions, and counts the rest."""
 
     def __init__(self, route: Route, inject: Mapping[str, float]) -> None:
         self._real, self._acts, self._inject = route.task, not route.settings.idempotent, inject
         self.templates = self._real.templates
         self.is_required = route.place.is_required
-        self.seconds: list[float] = []
+        self.calls = 0
 
     async def run(self, call: Call) -> Any:
         draw = random.random()
@@ -62,11 +62,8 @@ class _StandIn(Task):
                 raise _injected(name)
         if self._acts:
             raise Failure("Skip", f"not idempotent, so not run; it would {self._real.describe(call)}")
-        began = time.monotonic()
-        try:
-            return await self._real.run(call)
-        finally:
-            self.seconds.append(time.monotonic() - began)
+        self.calls += 1
+        return await self._real.run(call)
 
     async def close(self) -> None:
         await self._real.close()
@@ -113,24 +110,37 @@ def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mappin
         with run_batch(folder, db, plan, candidate, request, Listener(), earlier) as ending:
             summary = finish(folder, db, ending)
         history = History(db, find_batches(db)[0])
-        stories = [story_of(history, item) for item in history.touched_items()]
+        items = history.touched_items()
+        stories = [story_of(history, item) for item in items]
     if ending.signals:
         raise Interrupted(ending.signals[0])
     finished = sum(story["status"] != "pending" for story in stories)
     rows = finished + summary["counts"]["pending"]
-    return _project(plan, stand_ins, summary | {"job": real.name}, stories, rows, rows / max(finished, 1))
+    # A row's time includes its check and its workspace. That of an action which was held back says nothing.
+    has_run = any(task.calls for task in stand_ins)
+    busy = sum(item["seconds"] or 0 for item in items) if has_run else 0
+    return _project(
+        plan, stand_ins, summary | {"job": real.name}, stories, rows, rows / max(finished, 1), busy
+    )
 
 
 def _project(
-    plan: Plan, stand_ins: list[_StandIn], summary: Summary, stories: list[Story], rows: int, scale: float
+    plan: Plan,
+    stand_ins: list[_StandIn],
+    summary: Summary,
+    stories: list[Story],
+    rows: int,
+    scale: float,
+    busy: float,
 ) -> Rehearsal:
+    """`busy` is the seconds that the tried rows' calls took in all."""
     limits = plan.job.settings.limits
     first = plan.routes[0].endpoint
     concurrency = limits.concurrency or (PYTHON_CONCURRENCY if first.is_model else first.pacer.concurrency)
     tokens = scale * (summary["tokens"]["input"] + summary["tokens"]["output"])
     seconds = max(
-        scale * sum(sum(task.seconds) for task in stand_ins) / max(min(concurrency, rows), 1),
-        scale * max(len(task.seconds) for task in stand_ins if task.is_required) * 60 / limits.rpm
+        scale * busy / max(min(concurrency, rows), 1),
+        scale * max(task.calls for task in stand_ins if task.is_required) * 60 / limits.rpm
         if limits.rpm
         else 0,
         tokens * 60 / limits.tpm if limits.tpm else 0,
