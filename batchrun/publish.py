@@ -23,7 +23,7 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
         with replacing(paths["failures"]) as file:
             write_failures(file, failed, batch.layout)
     if batch.workspace:
-        write_kept(db, batch, is_stale=is_stale)
+        write_kept(db, batch)
     escaped = batch.escaped if sink_for(paths["results"]).escapes_formulas else 0
     if is_stale or escaped is None or not paths["results"].exists():
         escaped = export_to(paths["results"], db, batch)

@@ -32,12 +32,12 @@ def _path(db: Checkpoint, batch: StoredBatch, key: str, form: _Form) -> Path:
     return db.path.parent / batch.name / form.folder / (name_for(key) + form.suffix)
 
 
-def write_kept(db: Checkpoint, batch: StoredBatch, *, is_stale: bool) -> None:
-    """Each has its outcome's date. With `is_stale`, one with another date is written again."""
+def write_kept(db: Checkpoint, batch: StoredBatch) -> None:
+    """Each gets its outcome's date. So a person's changes to one stay until the row has a newer outcome."""
     current = set()
     for row, key, finished_at in snapshots.kept(db, batch):
         current.add(path := kept_path(db, batch, key))
-        if not path.exists() or (is_stale and abs(path.stat().st_mtime - finished_at) > 0.001):
+        if not path.exists() or path.stat().st_mtime < finished_at - 0.001:
             snapshot = snapshots.of_outcome(db, batch, row)
             assert snapshot
             _write(path, snapshot, finished_at)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from project import QUICK, is_alive, nonzero, read_csv, read_json_lines, rows
+from protocols import use
 
 import batchrun
 from batchrun.errors import UsageError
@@ -226,6 +227,17 @@ def test_steps_share_a_workspace_and_a_later_run_goes_on_from_the_last_of_them(r
     assert (repo.parent / "calls").read_text() == "\n"
 
 
+def test_an_approved_step_finds_the_files_of_the_steps_before_it(project, repo):
+    steps = [
+        {"name": "edit", "command": sh('echo new >> a.txt; echo edit >> "$OUT/calls"')},
+        {"name": "send", "command": sh('cat a.txt >> "$OUT/calls"'), "idempotent": False, "approve": True},
+    ]
+    assert run({"steps": steps}, rows(1)).counts["failed"] == 1
+    project.cli("approve", "0")
+    assert changes(run({"steps": steps}, rows(1))) == {"0": ["new"]}
+    assert (repo.parent / "calls").read_text().split() == ["edit", "a", "new"]
+
+
 def test_a_metered_agent_that_is_cut_off_starts_clean_and_replays_its_calls(repo, server):
     def agent(row, ctx):
         line = ctx.ask(f"Work in {ctx.workspace}, after {ctx.error}")
@@ -241,6 +253,21 @@ def test_a_metered_agent_that_is_cut_off_starts_clean_and_replays_its_calls(repo
     assert changes(run(task, rows(1), keep=True)) == {"0": ["typed", "mended"]}
     # The first answer was rejected, and so is asked for again.
     assert asked[2:] == asked[:1]
+
+
+def test_an_agents_tools_work_in_the_workspace_and_its_model_hears_of_a_failed_check(repo, server):
+    def write(line: str, ctx):
+        append(ctx.workspace / "a.txt", line)
+
+    def reply(call):
+        wanted = 2 if "not mended" in json.dumps(call.body) else 1
+        return use("write", line=["typed", "mended"][wanted - 1]) if len(call.results) < wanted else "Done."
+
+    server.reply = reply
+    task = {"prompt": "{{ text }}", "model": "m", "base_url": server.url}
+    task["tools"] = [{"python": write, "idempotent": True}]
+    task["check"] = sh("echo x > b.txt; grep mended a.txt || { echo not mended; exit 1; }")
+    assert changes(run(task, rows(1))) == {"0": ["typed", "mended"]}
 
 
 def test_a_failed_row_has_no_patch_and_a_fallback_starts_clean(project, repo):
@@ -305,6 +332,10 @@ def test_an_empty_workspace_keeps_what_is_written_and_finds_the_jobs_script_and_
     for row in results:
         folder = Path(row["_files"])
         assert os.listdir(folder) == ["out"] and (folder / "out/copy").read_text() == row["text"]
+    (folder / "mine").touch()
+    (Path(results[0]["_files"]) / "mine").touch()
+    batchrun.retry("job", key="a.txt")
+    assert [path.parent for path in folder.parent.glob("*/mine")] == [folder]
     assert all_of(repo) == before
 
 
