@@ -46,13 +46,14 @@ async def _check(caller: Caller, route: Route, approval: Approval) -> None:
     except Exception as error:
         remark = f" (asked because `approve` cannot be worked out: {error})"
     description = approval.describe(call)
-    step_run.approval_digest = approval.digest(call, description)
+    files = await item.workspace.digest() if item.workspace else None
+    step_run.approval_digest = approval.digest(call, description, files)
     wanted = actions.wanted_by(step_run, route)
+    # An approved action that was cut off has its approval back once it is known not to have happened.
+    await actions.settle_all(item, None)
     if item.actions.use_approval(wanted):
         return
-    if route.settings.idempotent:
-        await actions.settle_all(item, None)
-    elif await actions.find_earlier(item, wanted, step_run.within, None):
+    if not route.settings.idempotent and await actions.find_earlier(item, wanted, step_run.within, None):
         # It has been done, so its record will be replayed.
         return
     if item.run.is_rehearsal:

@@ -6,6 +6,7 @@ away, the workspace is made again from that snapshot before the next call.
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -99,6 +100,11 @@ class RowWorkspace:
             except OSError as error:
                 raise Failure("Fatal", f"the workspace {self._top} cannot be made: {error}") from None
             self._is_ready = True
+
+    async def digest(self) -> str:
+        """Of the files as the last recorded step has left them."""
+        await self._make_ready()
+        return hashlib.sha256(self._recorded).hexdigest()
 
     async def _restore(self) -> None:
         """Steps from an earlier run are replayed only if their files can be put back too."""

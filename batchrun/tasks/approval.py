@@ -50,12 +50,15 @@ class Approval:
             text += f", or if that fails, use the fallback {' or '.join(self._fallbacks)}"
         return text
 
-    def digest(self, call: Call, description: str) -> str:
+    def digest(self, call: Call, description: str, files: str | None) -> str:
         """It changes with what would be done, but for two things that actions compare in their own way.
 
         Those are a tool's arguments, however they are spelt, and the row, whatever columns it gains.
+        `files` is a digest of the row's workspace.
         """
-        return jsontext.digest([self._code, "" if self._tool else description.replace(call.step.input, "")])
+        return jsontext.digest(
+            [self._code, files, "" if self._tool else description.replace(call.step.input, "")]
+        )
 
 
 def _code_digest(tasks: Sequence[TaskSettings], tool: "Tool | None", folder: Path) -> str:

@@ -35,6 +35,15 @@ def draft(row):
     ran("draft")
     return {"total": row["amount"]}
 
+def is_paid(row):
+    return os.path.exists("ran.log")
+
+def stuck_once(row):
+    if not os.path.exists("stuck"):
+        open("stuck", "w").close()
+        hold()
+    return pay(row)
+
 def slow(row):
     if row["id"] == "slow":
         hold()
@@ -174,6 +183,31 @@ def test_an_approval_holds_until_the_action_has_happened_and_no_longer(project):
     assert project.ran() == {"pay:a:200": 1, "pay:a:300": 1}
 
 
+def test_an_approval_outlasts_a_kill_that_came_before_the_action(project):
+    project.input(amounts(200))
+    project.job(PAY | {"python": "tasks.py:stuck_once", "confirm": "tasks.py:is_paid"})
+    batchrun.approve("a", batchrun.run("job.yaml"))
+    project.kill_when((project.folder / "stuck").exists)
+    assert batchrun.run("job.yaml").counts["failed"] == 0 and project.ran() == {"pay:a:200": 1}
+
+
+def test_an_approval_does_not_cover_other_files_in_the_workspace(project):
+    def script(text):
+        return ["sh", "-c", text]
+
+    steps = [
+        {"name": "write", "command": script(f"cp {project.folder}/draft letter")},
+        {"name": "send", "command": script(f"cat letter >> {project.folder}/ran.log"), "approve": True},
+    ]
+    project.write("draft", "first")
+    batchrun.approve("a", run({"steps": steps, "workspace": "empty"}, amounts(1)))
+    project.write("draft", "second")
+    batch = run({"steps": steps, "workspace": "empty"}, amounts(1, note="new"), keep=True)
+    assert questions(batch) and not project.ran()
+    batchrun.resume(batchrun.approve("a", batch))
+    assert project.ran() == {"second": 1}
+
+
 def test_an_unused_approval_is_void_once_another_version_of_the_row_has_acted(project):
     batchrun.approve("a", run(PAY, amounts(200)))
     run(PAY, amounts(50))
@@ -270,6 +304,15 @@ def test_a_step_is_asked_about_with_the_steps_before_it(project, server, optiona
     batch = batchrun.resume(batchrun.approve("b", batch))
     assert [result["status"] for result in results(batch).values()] == ["succeeded", "succeeded", denied]
     assert project.ran() == {"draft": 3, "pay:a:5": 1, "pay:b:200": 1}
+
+
+def test_a_function_that_names_a_model_is_asked_about_once(project, server):
+    def ask(row, ctx):
+        return ctx.ask("one") + ctx.ask("two")
+
+    batch = run({"python": ask, "model": "m", "base_url": server.url, "approve": True}, amounts(1))
+    assert questions(batch) and not server.calls
+    assert results(batchrun.resume(batchrun.approve("a", batch)))["a"]["output"] == "re: onere: two"
 
 
 def test_a_long_action_is_shown_in_full(project):
