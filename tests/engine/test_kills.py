@@ -8,6 +8,7 @@ from soak import KINDS, soak
 SABOTAGE = """
 from batchrun.checkpoint.journal import Journal
 from batchrun.cli import main
+from batchrun.engine.row_actions import RowActions
 commit, put_action = Journal.commit, Journal.put_action
 {}
 main()
@@ -30,8 +31,9 @@ def test_random_kills_lose_nothing(kind):
             "Journal.put_action = lambda self, act: act.state == 'intended' or put_action(self, act)",
             "happened twice",
         ),
+        ("approval", "RowActions.use_approval = lambda self, wanted: True", "done unapproved"),
     ],
 )
-def test_the_harness_notices_a_broken_commit_order(kind, change, complaint):
+def test_the_harness_notices_a_broken_promise(kind, change, complaint):
     with pytest.raises(AssertionError, match=complaint):
         soak(60, seed=1, kinds=[kind], program=[sys.executable, "-c", SABOTAGE.format(change)])

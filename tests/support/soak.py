@@ -1,11 +1,13 @@
 """Kill real runs at random moments, and check the promises after each kill.
 
 The server misbehaves, and between runs rows are edited, columns come and go, and settings change.
+Where actions need approval, verdicts are given during runs and between them.
 
 Usage: soak.py KILLS [SEED]
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import random
 import sqlite3
@@ -20,8 +22,11 @@ from model_server import ModelServer, error
 from project import BATCHRUN, Project, read_csv
 from protocols import use
 
+import batchrun
+from batchrun.checkpoint.folder import JobFolder
+
 ROWS, CONCURRENCY = 150, 6
-KINDS = ("prompt", "agent", "steps", "own steps", "command")
+KINDS = ("prompt", "agent", "steps", "own steps", "command", "approval")
 CODE = """
 def look(n: int):
     return n * 7
@@ -30,6 +35,11 @@ def pay(n: int):
     ran(f"pay{n}")
     time.sleep(0.01)
     return "paid"
+
+def pay_if_approved(n: int, ctx):
+    with open("approved.log", "a") as log:
+        log.write(f"{n}:{ctx.row['version']}\\n")
+    return pay(n)
 
 def was_paid(n):
     return os.path.exists("ran.log") and f"pay{n}" in open("ran.log").read().split()
@@ -63,6 +73,8 @@ def tasks(server):
     return {
         "prompt": ask,
         "agent": ask | {"tools": [look, pay], "stream": True},
+        "approval": ask
+        | {"tools": [look, pay | {"name": "pay", "python": "tasks.py:pay_if_approved", "approve": "n % 3"}]},
         "steps": {
             "steps": [{"name": "ask", **ask}, pay_row, {"name": "end", **ask, "prompt": "{{ id }} again"}]
         },
@@ -86,6 +98,52 @@ def answer(number):
     return f"{number} and {int(number) * 7}"
 
 
+class Person:
+    """Approves some of the rows that wait, and always denies every tenth."""
+
+    def __init__(self, project, chance):
+        self.project, self.chance, self.job = project, chance, JobFolder(project.folder / "batches/job")
+        self.approved, self.denied = set(), {str(n) for n in range(ROWS) if n % 3 and not n % 10}
+
+    def decide(self, share):
+        """Returns whether any row was waiting."""
+        if not (self.job.path / "latest").exists():
+            return False
+        batch = batchrun.load(state=self.job.path.parent)
+        with contextlib.closing(sqlite3.connect(f"{self.job.checkpoint.as_uri()}?mode=ro", uri=True)) as db:
+            query = """SELECT key, input ->> 'version' FROM results JOIN batches ON id = batch_id
+                WHERE name = ? AND error_type = 'NeedsApproval'"""
+            waiting = db.execute(query, (batch.id,)).fetchall()
+        chosen = {key: version for key, version in waiting if self.chance.random() < share}
+        self.approved |= {f"{key}:{chosen[key]}" for key in chosen.keys() - self.denied}
+        # A run may have asked about a row again in the meantime.
+        with contextlib.suppress(batchrun.UsageError):
+            if keys := chosen.keys() - self.denied:
+                batchrun.approve(keys, batch)
+            if keys := chosen.keys() & self.denied:
+                batchrun.deny(keys, batch, reason="no")
+        return bool(waiting)
+
+    @contextlib.contextmanager
+    def watching(self, process):
+        def watch():
+            while process.poll() is None:
+                if self.job.is_locked():
+                    self.decide(0.3)
+                time.sleep(0.05)
+
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            watched = pool.submit(watch)
+            yield
+            watched.result()
+
+    def check(self):
+        log = self.project.folder / "approved.log"
+        done = log.read_text().split() if log.exists() else []
+        unapproved = [entry for entry in done if int(entry.split(":")[0]) % 3 and entry not in self.approved]
+        assert not unapproved, f"an action was done unapproved: {unapproved}"
+
+
 class Round:
     """One batch, killed again and again until it is done."""
 
@@ -101,6 +159,10 @@ class Round:
         self.ever_good = set()
         # Enough bytes that copying and exporting take a moment.
         self.rows = [{"id": str(number), "text": "x" * 20_000} for number in range(ROWS)]
+        self.person = Person(self.project, random.Random(chance.random())) if kind == "approval" else None
+        if self.person:
+            # Unlike the text, this column is never ignored, so an edit to it always asks again.
+            self.rows = [row | {"version": "0"} for row in self.rows]
         self.edited, self.changes, self.ignored, self.latest = set(), 0, [], None
         self.executor = chance.choice(["thread", "thread", "process"])
         self.project.code(CODE)
@@ -124,6 +186,8 @@ class Round:
             case "rows":
                 for row in self.chance.sample(self.rows, 5):
                     row["text"] = f"edit {self.changes}"
+                    if self.person:
+                        row["version"] = str(self.changes)
                     self.edited.add(row["id"])
             case "column":
                 self.rows = [row | {f"added {self.changes}": "new"} for row in self.rows]
@@ -168,11 +232,14 @@ class Round:
         return self.answered.total() + self.project.ran().total()
 
     def run_once(self, kills):
-        """Returns whether the run was killed."""
+        """Returns whether another run is needed."""
         command = [*self.program, "run", "job.yaml", "--quiet"]
-        with subprocess.Popen(
-            command, cwd=self.project.folder, stderr=subprocess.PIPE, text=True
-        ) as self.process:
+        with (
+            subprocess.Popen(
+                command, cwd=self.project.folder, stderr=subprocess.PIPE, text=True
+            ) as self.process,
+            self.person.watching(self.process) if self.person else contextlib.nullcontext(),
+        ):
             has_come, delay = self.moment()
             while kills and self.process.poll() is None and not has_come():
                 time.sleep(0.001)
@@ -182,7 +249,11 @@ class Round:
             said = self.process.communicate(timeout=120)[1]
         assert self.process.returncode in (0, 1, -9) and "Traceback" not in said, said
         self.check()
-        return self.process.returncode == -9
+        is_killed = self.process.returncode == -9
+        if self.person and (self.person.decide(0.3 if is_killed else 1) or is_killed):
+            return True
+        # A verdict may have come just as the run ended.
+        return is_killed or (len(self.good) < ROWS and bool(self.person))
 
     def check(self):
         path, found, latest = self.project.folder / "batches/job/checkpoint.db", [], None
@@ -201,7 +272,10 @@ class Round:
         repeats = self.answered.total() - len(self.answered)
         assert repeats <= CONCURRENCY * self.phases.total(), "more was repeated than was in flight"
         errors = {kind for key, *_, kind in found if kind and (kind, key in self.edited) != ("Repeat", True)}
-        assert errors <= ({"InDoubt"} if self.kind == "own steps" else set()), f"a row is blamed: {errors}"
+        expected = {"own steps": {"InDoubt"}, "approval": {"NeedsApproval"}}.get(self.kind, set())
+        assert errors <= expected, f"a row is blamed: {errors}"
+        if self.person:
+            self.person.check()
         assert not self.asked_again, "a row was asked for after it had a result"
         if self.process.returncode == -9:
             is_done = all(status != "pending" for _, status, *_ in found)
@@ -223,7 +297,8 @@ class Round:
         assert all(row["output"] == answer(row["id"]) for row in results if row["_status"] != "failed")
         in_doubt = [row for row in results if row["_error"].startswith("InDoubt")]
         assert len(in_doubt) <= CONCURRENCY * self.phases.total()
-        assert len(self.project.ran()) >= (self.kind != "prompt") * (ROWS - len(in_doubt)), (
+        denied = len(self.person.denied) if self.person else 0
+        assert len(self.project.ran()) >= (self.kind != "prompt") * (ROWS - len(in_doubt) - denied), (
             "an action was lost"
         )
         assert not list(self.project.folder.glob("batches/job/latest/.*.tmp")), "a half-written file is left"
