@@ -32,7 +32,7 @@ _FILTERED = re.compile("filter|safety|recitation|blocklist|prohibited|spii|sensi
 _JSON_MODE = {"type": "json_object"}
 _KEPT_FROM_EVENTS = ("id", "created", "model", "usage", "error", "service_tier", "system_fingerprint")
 # A stream sends these in pieces, and repeats or replaces anything else.
-_JOINED = {"content", "refusal", "reasoning", "reasoning_content", "arguments", "text", "summary"}
+_JOINED = {"content", "refusal", "reasoning", "reasoning_content", "arguments", "input", "text", "summary"}
 
 
 class _Pieces(list[str]):
@@ -270,6 +270,9 @@ def _billed(usage: Json) -> float | None:
 
 def _call(call: Json, number: int) -> ToolCall:
     """Mends only what a server would refuse to be sent back."""
+    if call.get("type") == "custom":
+        # Only an agent behind the gateway offers such a tool, which takes free text.
+        return ToolCall(call["id"], call["custom"]["name"], call["custom"]["input"])
     function = call["function"]
     call["id"] = call.get("id") or f"call_{jsontext.digest([function, number])}"
     arguments = jsontext.as_text(function.get("arguments"))

@@ -291,6 +291,18 @@ def test_a_broken_tool_call_reaches_the_agent_as_the_model_wrote_it(server):
     assert outputs(run(server, agent)) == [{"name": "delete", "arguments": '{"only": '}]
 
 
+def test_a_streamed_call_of_a_custom_tool_is_a_good_reply_and_is_stored_whole(server):
+    def piece(ending=None, **call):
+        delta = {"tool_calls": [{"index": 0, **call}]}
+        return {"choices": [{"index": 0, "delta": delta, "finish_reason": ending}]}
+
+    first = piece(id="1", type="custom", custom={"name": "shell", "input": "ls "})
+    server.reply = lambda call: call.stream([first, piece("tool_calls", custom={"input": "-l"}), "[DONE]"])
+    batch = run(server, lambda row, ctx: post(ctx, "hi", stream=True)[0], breaker={"give_up": 0.2})
+    assert (outputs(batch), len(server.calls)) == ([200], 1)
+    assert '"input":"ls -l"' in outputs(run(server, lambda row, ctx: post(ctx, "hi")[1], redo=True))[0]
+
+
 def test_ids_that_an_agent_makes_up_do_not_stop_a_replay_and_references_do(server):
     def ask_about(ctx, reference):
         session = ctx.api_key
