@@ -12,7 +12,7 @@ _SUGGESTIONS = {
         "task.empty."
     ),
     "Invalid": "Fix the task, its `output` or its `check`, then run `batchrun retry`.",
-    "Truncated": "Raise max_tokens (in task.params or your agent) or ask for less, then run `batchrun retry`.",
+    "Truncated": "Raise max_tokens (task.params, or your agent) or ask for less, then run `batchrun retry`.",
     "TooLong": "Shorten this row, or add a fallback model with a larger context.",
     "Limit": (
         "`batchrun show KEY` has the conversation. Raise the bound or fix the task, then run `batchrun "
