@@ -12,7 +12,7 @@ from .versions import task_facts
 
 # Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
 FIELD_LIMIT = 200
-_RESULTS = (
+RESULTS = (
     f"SELECT {', '.join(Result._fields).replace('retryable', 'provisional')} FROM results WHERE batch_id = ?1"
 )
 
@@ -45,12 +45,12 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
 
 
 def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:
-    query = f"{_RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
+    query = f"{RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
     return map(Result._make, db.execute(query, (batch.id, status)))
 
 
 def result_at(db: Checkpoint, batch: StoredBatch, row: int) -> Result | None:
-    return next(map(Result._make, db.execute(f"{_RESULTS} AND row = ?2", (batch.id, row)).fetchall()), None)
+    return next(map(Result._make, db.execute(f"{RESULTS} AND row = ?2", (batch.id, row)).fetchall()), None)
 
 
 def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str, str]:

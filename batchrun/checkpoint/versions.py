@@ -44,10 +44,15 @@ def has_other_versions(db: Checkpoint, version: str) -> bool:
     return db.has("SELECT 1 FROM tasks WHERE version != ?", (version,))
 
 
+def stored_parts(db: Checkpoint, version: str) -> dict[str, str]:
+    """A digest of each part of that version."""
+    (parts,) = db.execute("SELECT parts FROM tasks WHERE version = ?", (version,)).fetchone()
+    return dict(jsontext.loads(parts))
+
+
 def changed_parts(db: Checkpoint, version: str, job: Job) -> list[str]:
     """The names of the parts in which today's task differs from that version."""
-    (parts,) = db.execute("SELECT parts FROM tasks WHERE version = ?", (version,)).fetchone()
-    before = jsontext.loads(parts)
+    before = stored_parts(db, version)
     now = job.format_1_parts if is_from_format_1(db, version) else job.parts
     return sorted(part for part in before | now if before.get(part) != now.get(part))
 

@@ -6,6 +6,7 @@ from .. import __version__
 from . import approval_commands, inspect_commands, run_commands, upkeep_commands
 from .init_command import init
 from .process import Commands
+from .view_command import view
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -26,6 +27,7 @@ for command in (
     *run_commands.COMMANDS,
     *approval_commands.COMMANDS,
     *inspect_commands.COMMANDS,
+    view,
     init,
     *upkeep_commands.COMMANDS,
 ):

@@ -18,7 +18,7 @@ from .provenance import provenance, task_lines
 
 LISTED = 50
 Change = Literal["status", "output", "added", "removed"]
-_CHANGE_WORDS: dict[Change, str] = {
+CHANGE_WORDS: dict[Change, str] = {
     "status": "changed status",
     "output": "changed output",
     "added": "added",
@@ -35,9 +35,9 @@ class Diff:
         if second:
             self._other_folder, self._before = locate(first, state)
         else:
-            self._other_folder, self._before = self._folder, _batch_before(self._folder, self._after)
+            self._other_folder, self._before = self._folder, batch_before(self._folder, self._after)
 
-    def _rows(self, counts: dict[Change, int]) -> Iterator[dict[str, Any]]:
+    def rows(self, counts: dict[Change, int]) -> Iterator[dict[str, Any]]:
         """Each is counted in `counts` as it goes by."""
         with open_checkpoint(self._folder.checkpoint) as db:
             for key, *outcomes in differences(db, self._after, self._other_folder.checkpoint, self._before):
@@ -54,32 +54,32 @@ class Diff:
 
     def json_pieces(self) -> Iterator[str]:
         """One JSON object, in pieces of whole lines."""
-        counts = dict.fromkeys(_CHANGE_WORDS, 0)
+        counts = dict.fromkeys(CHANGE_WORDS, 0)
         names = {"before": self._before.name, "after": self._after.name}
         piece = json.dumps(names, indent=2).removesuffix("\n}") + ',\n  "rows": ['
         separator = ""
-        for row in self._rows(counts):
+        for row in self.rows(counts):
             yield piece + separator
             piece, separator = textwrap.indent(json.dumps(row, indent=2), "    "), ","
         yield piece
         yield "  ]," + json.dumps({"counts": counts, "made_by": self._made_by()}, indent=2).removeprefix("{")
 
     def lines(self, width: int) -> Iterator[str]:
-        counts, listed = dict.fromkeys(_CHANGE_WORDS, 0), list[str]()
-        for row in self._rows(counts):
+        counts, listed = dict.fromkeys(CHANGE_WORDS, 0), list[str]()
+        for row in self.rows(counts):
             if len(listed) < LISTED:
                 changes = _changes(row["before"], row["after"], width // 2 - 10)
                 listed.append(f"{one_line(row['key'], 40)}: {'; '.join(changes)}")
         yield f"{self._before.name} -> {self._after.name}"
         for side, made_by in self._made_by().items():
             yield from (f"  {side.capitalize():<7}{line}" for line in task_lines(made_by))
-        yield "  " + ", ".join(f"{count:,} {_CHANGE_WORDS[change]}" for change, count in counts.items())
+        yield "  " + ", ".join(f"{count:,} {CHANGE_WORDS[change]}" for change, count in counts.items())
         yield from listed
         if rest := sum(counts.values()) - len(listed):
             yield f"... and {rest:,} more; --json lists them all."
 
 
-def _batch_before(folder: JobFolder, after: StoredBatch) -> StoredBatch:
+def batch_before(folder: JobFolder, after: StoredBatch) -> StoredBatch:
     earlier = [batch for batch in batches_of(folder) if batch.used_at < after.used_at]
     if not earlier:
         raise UsageError(f"No batch of {folder.name} comes before {after.name}. Name two, as in `diff A B`.")

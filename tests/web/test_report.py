@@ -3,14 +3,12 @@
 import contextlib
 import html
 import json
-import os
 import re
-import shutil
 import sqlite3
 import subprocess
 from pathlib import Path
 
-import pytest
+from browser import FLAGS, needs_chromium
 from model_server import completion, error
 from project import QUICK, rows, wait_until
 
@@ -213,14 +211,12 @@ DRIVER = """<iframe src="report.html"></iframe><script>onload = () => {
 }</script>"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@needs_chromium
 def test_search_filters_and_links_in_a_browser(project):
     mixed_job(project, 20)
     project.run(code=1)
     Page(project, "-o", "report.html")
-    off = ("gpu", "quic", "background-networking", "component-update", "sync")
-    flags = [f"--disable-{feature}" for feature in off] + ["--no-sandbox"] * (os.geteuid() == 0)
-    flags += ["--headless", "--no-first-run", "--allow-file-access-from-files", "--user-data-dir=profile"]
+    flags = [*FLAGS, "--allow-file-access-from-files", "--user-data-dir=profile"]
     command = ["chromium", *flags, "--dump-dom", project.write("driver.html", DRIVER).as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=100, check=True).stdout
     seen = json.loads(re.search("<body>(.*)</body>", shown)[1])

@@ -1,0 +1,196 @@
+"""The screens about rows: those that match a filter, one row's story, and a file of them."""
+
+import bisect
+import tempfile
+import time
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from ... import jsontext
+from ...checkpoint.batches import StoredBatch
+from ...checkpoint.database import Checkpoint
+from ...checkpoint.history import History, Record
+from ...checkpoint.search import RowFilter, matching_rows, results_at, sample_values
+from ...errors import UsageError
+from ...events import STATUSES
+from ...exports import StoredResults
+from ...policy.suggestions import suggestion
+from ...review.causes import cause_id
+from ...review.prompts import prompt_lines
+from ...sinks.registry import SINKS, sink_for
+from ...sinks.results import Result
+from ...text import one_line
+from ..items import IN_FULL, brief_input, item_of
+from ..sample import kind_counts
+from ..templating import visible
+from ..wording import clip
+from .scans import Scan
+from .visit import PATIENCE, ROWS_SHOWN, BatchVisit
+
+FIELDS_SHOWN = 4
+SEARCH_PATIENCE = 1.7
+# A field with no more values than this, among so many outputs, is taken for a label and offered as a filter.
+MOST_LABELS = 12
+OUTPUTS_SAMPLED = 500
+# A longer cell is not offered for editing.
+LONGEST_CELL = 200_000
+
+
+def rows(at: BatchVisit) -> web.Response:
+    start = at.visit.number("start", 0)
+    labelling, finding = _start_labels(at), _start_finding(at)
+    summary = at.summary(patience=0.1)
+    found, is_complete = _found(at, finding, PATIENCE)
+    # It is worth waiting a little longer for a search's first screen of rows.
+    while at.wanted.text and not is_complete and len(found) < start + ROWS_SHOWN:
+        if (waited := time.monotonic() - at.visit.began) > SEARCH_PATIENCE:
+            break
+        found, is_complete = _found(at, finding, waited + 0.02)
+    listed = list(map(_listed, results_at(at.db, at.batch, found[start : start + ROWS_SHOWN])))
+    fields = list(dict.fromkeys([*at.batch.fields, *(name for row in listed for name in row["cells"])]))
+    labels = at.ready(labelling).value or {}
+    return at.page(
+        "rows.html",
+        summary=summary,
+        kinds=summary and kind_counts(summary),
+        rows=listed,
+        fields=fields[:FIELDS_SHOWN] or [""],
+        all_fields=list(dict.fromkeys([*fields, *labels]))[:200],
+        labels={field: values for field, values in labels.items() if values},
+        start=start,
+        count=len(found),
+        is_complete=is_complete,
+    )
+
+
+def _start_finding(at: BatchVisit) -> Scan[Sequence[int]] | None:
+    wanted = _checked(at.wanted)
+
+    def read(db: Checkpoint) -> Iterator[Sequence[int]]:
+        found = array("i")
+        for stretch in matching_rows(db, at.batch, wanted, cause_id):
+            found.extend(stretch)
+            yield found
+
+    return at.start(wanted, read) if any(wanted) else None
+
+
+def _found(at: BatchVisit, scan: Scan[Sequence[int]] | None, patience: float) -> tuple[Sequence[int], bool]:
+    """The rows so far, and whether that is all."""
+    if not scan:
+        return range(1, at.batch.layout.rows + 1), True
+    shown = at.ready(scan, patience)
+    is_complete = shown.is_complete
+    return shown.value or (), is_complete
+
+
+def rows_now(at: BatchVisit) -> list[int]:
+    """All that match, however long it takes."""
+    return [row for found in matching_rows(at.db, at.batch, _checked(at.wanted), cause_id) for row in found]
+
+
+def _checked(wanted: RowFilter) -> RowFilter:
+    if wanted.status not in ("", "fallback", *STATUSES):
+        raise UsageError(f"{wanted.status!r} is no status. Choose from: fallback, {', '.join(STATUSES)}.")
+    return wanted._replace(text=wanted.text.strip(), field=wanted.field if wanted.value else "")
+
+
+def _start_labels(at: BatchVisit) -> Scan[dict[str, list[str]]]:
+    def read(db: Checkpoint) -> Iterator[dict[str, list[str]]]:
+        yield {field: _labels(all) for field, all in sample_values(db, at.batch, OUTPUTS_SAMPLED).items()}
+
+    return at.start("labels", read)
+
+
+def _labels(values: list[Any]) -> list[str]:
+    counts = Counter(filter(None, map(jsontext.as_text, values)))
+    if len(counts) > min(MOST_LABELS, len(values) - 1) or any(len(text) > 40 for text in counts):
+        return []
+    return sorted(counts)
+
+
+def _listed(result: Result) -> dict[str, Any]:
+    return {
+        "row": result.row,
+        "key": one_line(result.key, 200),
+        "kind": "fallback" if result.fallback else result.status,
+        "input": brief_input(result.input_values(), result.key),
+        "cells": {name: one_line(text, 200) for name, text in output_cells(result.output).items()},
+        "error": result.error_type and one_line(f"{result.error_type}: {result.error}", 200),
+    }
+
+
+def output_cells(output: str | None) -> dict[str, str]:
+    """An output that is no object has the one field ''."""
+    if output is None:
+        return {}
+    value = jsontext.loads(output)
+    fields = value if isinstance(value, dict) else {"": value}
+    return {name: jsontext.as_text(cell) for name, cell in fields.items()}
+
+
+def input_cells(batch: StoredBatch, given: str) -> dict[str, str]:
+    """Those that the task sees, as a form shows them."""
+    values = jsontext.loads(given)
+    names = [name for name in batch.layout.columns if name.casefold() in batch.layout.visible_columns]
+    return {name: visible(jsontext.as_text(values.get(name))) for name in names}
+
+
+def record_at(at: BatchVisit, history: History) -> Record:
+    row = at.visit.number("row", 0)
+    if not (found := history.row(row)):
+        raise web.HTTPNotFound(text=f"Batch {at.batch.name} has no row {row:,}.")
+    return found[0]
+
+
+def story(at: BatchVisit) -> web.Response:
+    labelling, finding = _start_labels(at), _start_finding(at)
+    history = History(at.db, at.batch)
+    with at.db.transaction():
+        record = record_at(at, history)
+        item = item_of(history, record, IN_FULL)
+    if not any(line.label == "Prompt" for line in item["lines"]):
+        prompts = prompt_lines(at.db, at.batch, record)
+        item["lines"][1:1] = [line._replace(text=clip(line.text, IN_FULL.longest)) for line in prompts]
+    found, _ = _found(at, finding, 0.1)
+    place, after = bisect.bisect_left(found, item["row"]), bisect.bisect_right(found, item["row"])
+    cells = input_cells(at.batch, record["input"])
+    return at.page(
+        "story.html",
+        item=item,
+        record=record,
+        advice=suggestion(record["error_type"]) if record["status"] == "failed" else "",
+        cells=[(n, name, text) for n, (name, text) in enumerate(cells.items()) if len(text) <= LONGEST_CELL],
+        labels=at.ready(labelling, 0.1).value or {},
+        start=place - place % ROWS_SHOWN,
+        previous=found[place - 1] if place else None,
+        next=found[after] if after < len(found) else None,
+    )
+
+
+class _ChosenResults(StoredResults):
+    def __init__(self, at: BatchVisit) -> None:
+        super().__init__(at.db, at.batch)
+        self._rows = rows_now(at)
+
+    def __iter__(self) -> Iterator[Result]:
+        return results_at(self._db, self._batch, self._rows)
+
+    def count(self) -> int:
+        return len(self._rows)
+
+
+def download(at: BatchVisit) -> web.Response:
+    """Every row that matches, as `export` would write it."""
+    if (format := at.visit.path["format"]) not in SINKS:
+        raise UsageError(f"Rows cannot be downloaded as {format!r}. {SINKS.hint(format)}")
+    with tempfile.TemporaryDirectory() as folder, at.db.transaction():
+        path = Path(folder, f"results.{format}")
+        sink_for(path).save(path, _ChosenResults(at))
+        # The response reads it after the folder is gone, and then closes it.
+        return web.Response(body=path.open("rb"), headers={"Content-Disposition": "attachment"})

@@ -1,0 +1,143 @@
+"""One request, with what every screen needs to answer it."""
+
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from aiohttp import web
+
+from ...checkpoint.batches import StoredBatch
+from ...checkpoint.database import Checkpoint
+from ...checkpoint.folder import JobFolder
+from ...checkpoint.search import RowFilter
+from ...errors import UsageError
+from ...review.causes import cause_id
+from ...review.summary import Summary, summarize
+from ..templating import assets, render
+from .commands import Commands
+from .scans import Reader, Scan, Scans, stamp_of
+
+T = TypeVar("T")
+ASSETS = assets(["style.css", "live/style.css"], "live/script.js")
+# The seconds that a screen waits for its scans, before it shows what there is.
+PATIENCE = 0.3
+ROWS_SHOWN = 50
+
+
+@dataclass
+class Site:
+    state: Path
+    scans: Scans = field(default_factory=Scans)
+    commands: Commands = field(default_factory=Commands)
+
+    def stamp(self, folders: list[JobFolder]) -> str:
+        """While it stays the same, so does a screen of these jobs. It is blank while one is changing."""
+        stamps = [stamp_of(folder) for folder in folders]
+        if None in stamps:
+            return ""
+        return f"{stamps} {[(command.number, command.code) for command in self.commands.shown]}"
+
+
+@dataclass
+class Visit:
+    site: Site
+    # The parts of the address's path, and its query or the form that was sent.
+    path: Mapping[str, str]
+    given: Mapping[str, str]
+    stamp: str = ""
+    # An open page is asking whether anything has changed.
+    is_refresh: bool = False
+    began: float = field(default_factory=time.monotonic)
+    # Some scan has not caught up yet.
+    is_behind: bool = False
+
+    def start(self, folder: JobFolder, key: Hashable, read: Reader[T]) -> Scan[T]:
+        return self.site.scans.get(folder, key, read, may_rest=self.is_refresh)
+
+    def ready(self, folder: JobFolder, scan: Scan[T], patience: float = PATIENCE) -> Scan[T]:
+        shown = scan.wait(self.began + patience)
+        if not shown.is_complete or shown.stamp != stamp_of(folder):
+            self.is_behind = True
+        return shown
+
+    def number(self, name: str, default: int) -> int:
+        text = self.path.get(name) or self.given.get(name) or str(default)
+        if not (text.isascii() and text.isdecimal() and len(text) < 12):
+            raise UsageError(f"In this address, {name} is {text!r}, and has to be a whole number.")
+        return int(text)
+
+    def page(self, template: str, status: int = 200, /, **values: Any) -> web.Response:
+        shared = {
+            "assets": ASSETS,
+            "link_to": link_to,
+            "commands": self.site.commands.shown,
+            "stamp": "" if self.is_behind else self.stamp,
+            "batch": None,
+            "page_size": ROWS_SHOWN,
+        }
+        text = render(f"live/{template}", **shared | values)
+        return web.Response(text=text, status=status, content_type="text/html")
+
+
+@dataclass
+class BatchVisit:
+    """A request for one batch's screen."""
+
+    visit: Visit
+    folder: JobFolder
+    db: Checkpoint
+    batch: StoredBatch
+
+    @property
+    def wanted(self) -> RowFilter:
+        return RowFilter(*(self.visit.given.get(name, "") for name in RowFilter._fields))
+
+    @property
+    def reference(self) -> str:
+        """What a command calls this batch."""
+        return f"{self.folder.name}/{self.batch.name}"
+
+    def url(self, *path: object, **query: object) -> str:
+        return link_to("jobs", self.folder.name, self.batch.name, *path, **query)
+
+    def start(self, key: Hashable, read: Reader[T]) -> Scan[T]:
+        # A pruned batch's id can be used again.
+        return self.visit.start(self.folder, (self.batch.name, self.batch.created_at, key), read)
+
+    def ready(self, scan: Scan[T], patience: float = PATIENCE) -> Scan[T]:
+        return self.visit.ready(self.folder, scan, patience)
+
+    def summary(self, patience: float = PATIENCE) -> Summary | None:
+        def read(db: Checkpoint) -> Iterator[Summary]:
+            with db.transaction():
+                summary = summarize(self.folder, db, self.batch)
+            yield summary
+
+        return self.ready(self.start("summary", read), patience).value
+
+    def page(self, template: str, status: int = 200, /, **values: Any) -> web.Response:
+        is_held = self.folder.is_locked()
+        state = "interrupted" if self.batch.state == "running" and not is_held else self.batch.state
+        shared = {
+            "job": self.folder.name,
+            "batch": self.batch,
+            "state": state,
+            "is_held": is_held,
+            "input_name": PurePath(self.batch.input_path or "").name,
+            "url": self.url,
+            "approval_cause": cause_id("NeedsApproval", ""),
+            "wanted": self.wanted._asdict(),
+        }
+        if state == "partial" and (summary := values.get("summary")):
+            shared["state"] = summary["state"]
+        return self.visit.page(template, status, **shared | values)
+
+
+def link_to(*path: object, **query: object) -> str:
+    """Blank parts of the query are left out."""
+    place = "/" + "/".join(quote(str(part), safe="") for part in path)
+    asked = urlencode({name: value for name, value in query.items() if value})
+    return f"{place}?{asked}" if asked else place
