@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import forked_cli
+
 BATCHRUN = str(Path(sys.executable).with_name("batchrun"))
 QUICK = {"wait": 0}
 # Every task file can count its executions, in a way that survives a kill.
@@ -89,10 +91,13 @@ class Project:
         return Counter(log.read_text().split() if log.exists() else ())
 
     def cli(self, *arguments, code=0, **options):
-        options = {"cwd": self.folder, "stdin": None if "input" in options else subprocess.DEVNULL, **options}
-        done = subprocess.run(
-            [BATCHRUN, *map(str, arguments)], capture_output=True, text=True, timeout=100, **options
-        )
+        command = [BATCHRUN, *map(str, arguments)]
+        if not options and forked_cli.is_possible():
+            done = forked_cli.run(command, self.folder, timeout=100)
+        else:
+            stdin = None if "input" in options else subprocess.DEVNULL
+            options = {"cwd": self.folder, "stdin": stdin, **options}
+            done = subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         return done
