@@ -77,8 +77,13 @@ class Failure(Exception):
     resets_in: float | None = None
     # The step or tool that it came from.
     step: str | None = None
-    # How a step's own policy has ended it, so that the task around it does not retry it again.
-    ending: str | None = None
+    # The end of a failed command's stdout, which is not stored.
+    printed: str = field(default="", repr=False)
+
+    @property
+    def all_that_was_said(self) -> str:
+        """A command may name its trouble on stdout, while its message is some warning from stderr."""
+        return f"{self.message}\n{self.printed}" if self.printed else self.message
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

@@ -45,7 +45,7 @@ def stated_waits(text: str, wall_time: float) -> list[float | None]:
 
 def seconds_to_reset(failure: Failure, wall_time: float) -> float | None:
     """The longest that the error names; 0 if that time has passed."""
-    text = failure.message
+    text = failure.all_that_was_said
     waits = [failure.resets_in, *stated_waits(text, wall_time)]
     if stamps := _TIMESTAMP.findall(text):
         waits += [seconds_until(stamp, wall_time) for stamp in stamps]

@@ -84,7 +84,7 @@ class Rules:
         return self.merge(failure.type, is_model)
 
     def _applies(self, rule: RuleSettings, failure: Failure, row: Row) -> bool:
-        if rule.matches and not re.search(rule.matches, failure.message, re.IGNORECASE):
+        if rule.matches and not re.search(rule.matches, failure.all_that_was_said, re.IGNORECASE):
             return False
         if not rule.when:
             return failure.type not in PERSON_TYPES

@@ -62,7 +62,8 @@ def _output(done: Finished, redact: Callable[[str], str]) -> str:
         ending = f"the command {describe_death(code)}" if code < 0 else f"exit {code}"
         if said:
             ending += f": {said}" if done.stderr.strip() else f" after printing: {said}"
-        raise Failure(kind, ending, uncertain=code < 0)
+        printed = redact(done.stdout[-STDERR_KEPT:].decode(errors="replace"))[-LAST_WORDS:]
+        raise Failure(kind, ending, uncertain=code < 0, printed=printed if done.stderr.strip() else "")
     try:
         return done.stdout.decode().rstrip("\r\n")
     except UnicodeDecodeError:

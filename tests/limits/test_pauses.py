@@ -167,6 +167,7 @@ def test_a_stored_reply_is_not_paid_for_again_when_its_check_meets_a_limit(proje
 
 def test_a_command_says_why_it_waits_and_a_signal_leaves_its_rows_pending(project):
     script = '[ -e lifted ] || { echo "Usage limit reached|$(cat reset)"; exit 1; }; echo $BATCHRUN_ATTEMPT'
+    script = f"echo a warning >&2; {script}"
     project.write("reset", str(reset := int(time.time()) + 7200))
     project.input(rows(5))
     project.job({"command": ["sh", "-c", script]}, errors=[{"when": "CommandFailed", **PAUSE}])
@@ -185,7 +186,7 @@ def test_a_command_says_why_it_waits_and_a_signal_leaves_its_rows_pending(projec
     summary, said = process.communicate(timeout=60)
     assert process.returncode == 143 and nonzero(json.loads(summary)["counts"]) == {"pending": 5}
     assert time.strftime("%H:%M", time.localtime(reset)) in said.partition("task: paused until")[2]
-    assert "CommandFailed: exit 1 after printing: Usage limit reached" in said
+    assert "CommandFailed: exit 1: a warning" in said
 
     project.write("lifted", "")
     batch = batchrun.run("job.yaml")

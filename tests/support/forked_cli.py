@@ -18,7 +18,15 @@ import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
-LIBRARIES = ("aiohttp.web", "genai_prices", "jsonschema", "ruamel.yaml", "sqlite_utils", "tenacity", "xlsxwriter")
+LIBRARIES = (
+    "aiohttp.web",
+    "genai_prices",
+    "jsonschema",
+    "ruamel.yaml",
+    "sqlite_utils",
+    "tenacity",
+    "xlsxwriter",
+)
 # The command line notes when it was imported, and the others need extras.
 NOT_IMPORTED = ("batchrun.cli", "batchrun.__main__", "batchrun.executors.ray", "batchrun.tasks.tools.mcp")
 MESSAGE_SIZE = 1 << 20
