@@ -80,7 +80,7 @@ def run(
     plan, rows, folder = _prepare(job, data, state, settings, choices)
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
     request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
-    frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr]
+    frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr, call-overload]
     return _work(folder, plan, lambda db: (_from_input(db, plan, rows, request.choices), request), frame)
 
 
@@ -251,7 +251,7 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
 
 def rehearse(
     job: JobLike, data: Input, *, state: State, limit: int, inject: Mapping[str, float], **settings: Any
-) -> "Rehearsal":
+) -> Rehearsal:
     from . import rehearsal
 
     plan, rows, folder = _prepare(job, data, state, settings, Choices())

@@ -56,7 +56,7 @@ class Batch:
     def _shape_file(self) -> Path:
         return self._folder.path / self.id / FRAME_SHAPE
 
-    def _remember(self, frame: "pd.DataFrame | None") -> None:
+    def _remember(self, frame: pd.DataFrame | None) -> None:
         """The same rows are the same batch, whether they come with another index or with none."""
         if frame is None:
             with suppress(OSError):
@@ -69,7 +69,7 @@ class Batch:
         with suppress(WriteError):
             save_shape(self._shape_file, frame)
 
-    def to_pandas(self) -> "pd.DataFrame":
+    def to_pandas(self) -> pd.DataFrame:
         """The columns of results.csv, with nothing escaped. A DataFrame's index and dtypes come back."""
         from .sinks.frames import results_frame
 

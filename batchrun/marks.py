@@ -79,7 +79,7 @@ def _read(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
+    except FileNotFoundError, ProcessLookupError, PermissionError:
         return b""
 
 

@@ -24,7 +24,7 @@ class Guard:
     def __init__(self, name: str, place: str, convert: Convert | None) -> None:
         self.name, self.label, self._convert = name, f"The plug-in {name!r} ({place})", convert
 
-    def load(self, entry: "EntryPoint") -> Any:
+    def load(self, entry: EntryPoint) -> Any:
         try:
             return entry.load()
         except (Exception, SystemExit) as error:

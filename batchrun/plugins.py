@@ -29,7 +29,7 @@ class Registry:
     """
 
     def __init__(
-        self, group: str, built_in: Mapping[str, str], *interfaces: str, convert: "Convert | None" = None
+        self, group: str, built_in: Mapping[str, str], *interfaces: str, convert: Convert | None = None
     ) -> None:
         """Classes are given as `module:attribute`. A plug-in must subclass one of `interfaces`."""
         self.group, self.built_in, self._interfaces, self._convert = group, built_in, interfaces, convert
@@ -57,7 +57,7 @@ class Registry:
         return guard.subclass(guard.load(entry), *map(pkgutil.resolve_name, self._interfaces))
 
     @functools.cached_property
-    def installed(self) -> dict[str, dict[str, "EntryPoint"]]:
+    def installed(self) -> dict[str, dict[str, EntryPoint]]:
         """By name, and then by class."""
         # Reading every package's metadata is slow, so that waits until a name is none of batchrun's own.
         from importlib.metadata import entry_points

@@ -34,7 +34,7 @@ class Checkpoint(sqlite3.Connection):
         """Whether the file has been deleted or replaced. SQLite would go on writing to it without a word."""
         try:
             return self.inode is not None and self.path.stat().st_ino != self.inode
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return True
 
     def save_as(self, path: Path) -> None:

@@ -63,7 +63,7 @@ def _refuse_network(path: Path) -> None:
         )
 
 
-def jobs_in(state: Path) -> list["JobFolder"]:
+def jobs_in(state: Path) -> list[JobFolder]:
     return [JobFolder(path.parent) for path in sorted(state.glob("*/checkpoint.db"))]
 
 

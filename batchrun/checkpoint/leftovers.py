@@ -42,7 +42,7 @@ def end_leftovers(folder: Path) -> None:
     try:
         first, *threads = [list(map(int, line.split())) for line in (folder / NOTE).read_text().splitlines()]
         mark, pid, started, session, *identity = first
-    except (FileNotFoundError, ValueError):  # a note that was cut off had no process behind it yet
+    except FileNotFoundError, ValueError:  # a note that was cut off had no process behind it yet
         return
     if identity != _identity(folder):
         return

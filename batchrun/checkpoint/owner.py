@@ -17,7 +17,7 @@ class Owner(NamedTuple):
     traits: list[str] | None = None
 
     @classmethod
-    def of_file(cls, file: Path, state: Path) -> "Owner":
+    def of_file(cls, file: Path, state: Path) -> Owner:
         return cls(
             storable_path(file, resolved=False), os.path.relpath(storable_path(file), storable_path(state))
         )

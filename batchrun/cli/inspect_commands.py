@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def _opened(
     reference: str | None, state: str | Path | None, exact: bool = False
-) -> Iterator[tuple["JobFolder", "Checkpoint", "StoredBatch"]]:
+) -> Iterator[tuple[JobFolder, Checkpoint, StoredBatch]]:
     from ..checkpoint.database import open_checkpoint
     from ..review.locate import locate
 

@@ -3,13 +3,11 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ..errors import UsageError, WriteError
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 _BEGAN = time.time()
 # Each of these flags sets one job key.
@@ -28,7 +26,7 @@ _JOB_KEYS = {
 }
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together[Command: Callable[..., Any]](*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def apply(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -43,12 +41,12 @@ def _complete_batch(ctx: click.Context, parameter: click.Parameter, typed: str) 
     try:
         jobs = find_jobs(None, ctx.params.get("state"))
         names = [*(job.name for job in jobs), *(batch.name for job in jobs for batch in batches_of(job))]
-    except (UsageError, WriteError):
+    except UsageError, WriteError:
         return []
     return [name for name in names if name.startswith(typed)]
 
 
-def batch_argument(name: str) -> Callable[[Command], Command]:
+def batch_argument[Command: Callable[..., Any]](name: str) -> Callable[[Command], Command]:
     return click.argument(name, required=False, shell_complete=_complete_batch)
 
 

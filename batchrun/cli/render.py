@@ -298,7 +298,7 @@ def _part_lines(part: dict[str, Any]) -> Iterator[str]:
     yield from (f"    {rule['when']}: {rule['action']}" for rule in part["policy"])
 
 
-def rehearsal_lines(rehearsal: "Rehearsal") -> Iterator[str]:
+def rehearsal_lines(rehearsal: Rehearsal) -> Iterator[str]:
     yield from rehearsal.summary["input_notes"]
     for story in rehearsal.stories:
         yield from story_lines(story, brief=True)

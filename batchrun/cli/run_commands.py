@@ -22,7 +22,7 @@ def _exit_code(summary: dict[str, Any], has_failures: bool) -> int:
 
 
 def _carry_out(
-    work: Callable[..., "Batch"],
+    work: Callable[..., Batch],
     *arguments: Any,
     as_json: bool,
     output: str | None,
@@ -179,7 +179,7 @@ def resolve(
         raise UsageError("Give either --done, with or without --output, or --skip.")
     try:
         value = None if output is None else jsontext.loads(output)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise UsageError(
             f"--output {output} is not JSON. Text needs its own quotes: --output '\"text\"'."
         ) from None

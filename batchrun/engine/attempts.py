@@ -48,7 +48,7 @@ async def _attempt(caller: Caller) -> Outcome | Retry:
         return await recover(caller, caller.failed(call, failure))
     except StepGaveUp as inner:
         return caller.end_with_inner_step(inner.outcome)
-    except (RunStopped, asyncio.CancelledError):
+    except RunStopped, asyncio.CancelledError:
         caller.abandon(call)
         raise
     success = caller.succeeded(call, output)

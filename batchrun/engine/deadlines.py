@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import Failure
 from ..executors.blocking import BlockingWatch
 from ..limits.control import Waiter
 from ..limits.endpoints import STUCK_GRACE
 from ..tasks.call import Call
-
-T = TypeVar("T")
 
 
 class Deadlines:
@@ -21,7 +19,7 @@ class Deadlines:
     def is_running(self, call: Call | None) -> bool:
         return call in self._running
 
-    async def within(self, call: Call, work: Awaitable[T], row: Waiter, outer: Call | None = None) -> T:
+    async def within[T](self, call: Call, work: Awaitable[T], row: Waiter, outer: Call | None = None) -> T:
         """Await a call's work, and raise Timeout if it takes too long. `outer` is the workflow's call."""
         task = asyncio.current_task(row.control.loop)
         assert task

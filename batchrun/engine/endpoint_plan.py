@@ -30,7 +30,7 @@ class EndpointPlan:
         # How each endpoint of Python functions makes its pacer, given the executor's concurrency.
         self._python_pacers: dict[Endpoint, Callable[[int], Pacer]] = {}
 
-    def for_model(self, model: "Model", settings: TaskSettings, place: Place) -> Endpoint:
+    def for_model(self, model: Model, settings: TaskSettings, place: Place) -> Endpoint:
         if self._budget and not model.pricing.is_known:
             raise UsageError(
                 f"{self._budget} needs the price of {settings.model}, which is unknown. Give it in dollars "
@@ -45,7 +45,7 @@ class EndpointPlan:
         endpoint = Endpoint(place.label, self._pacer(limits, settings, model), takes_slot=True, is_model=True)
         return self._of_models.setdefault((model.deployment.base_url, model.deployment.model), endpoint)
 
-    def _members(self, model: "Model", settings: TaskSettings, limits: LimitSettings) -> list[Member]:
+    def _members(self, model: Model, settings: TaskSettings, limits: LimitSettings) -> list[Member]:
         members = []
         for number, (written, served) in enumerate(zip(settings.endpoints, model.members, strict=True)):
             own = LimitSettings(
@@ -106,7 +106,7 @@ class EndpointPlan:
         for endpoint, make_pacer in self._python_pacers.items():
             endpoint.pacer = make_pacer(min(self._executors.concurrency, MAX_CONCURRENCY))
 
-    def _pacer(self, limits: LimitSettings, task: TaskSettings, model: "Model | None" = None) -> Pacer:
+    def _pacer(self, limits: LimitSettings, task: TaskSettings, model: Model | None = None) -> Pacer:
         job = self._job
         return Pacer(
             limits,

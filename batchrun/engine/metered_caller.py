@@ -68,7 +68,7 @@ class MeteredCaller(RouteCaller):
                     )
                     output = await super().make(call)
                 await calls.finish()
-        except (TimeoutError, Failure):
+        except TimeoutError, Failure:
             if not calls.ending:
                 raise
         finally:

@@ -66,7 +66,7 @@ class ModelCalls:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return answer.result() if answer.done() else Failure("Timeout", _OVER)
 
-    async def _ask(self, asked: Ask, answer: "asyncio.Future[str | Failure]") -> None:
+    async def _ask(self, asked: Ask, answer: asyncio.Future[str | Failure]) -> None:
         step, texts = self._access.ask_step(asked.output), {"prompt": asked.prompt, "system": asked.system}
         stem = f"{self._call.step.name}/ask:{jsontext.digest([texts, step.main.settings.output])}"
         self._asked[stem] += 1
@@ -104,7 +104,7 @@ class ModelCalls:
         return self._open[name][0].is_dropped if name in self._open else name not in self._delivered
 
     async def _relay(
-        self, exchange: Exchange, name: str, request: bytes, earlier: "asyncio.Task[None] | None"
+        self, exchange: Exchange, name: str, request: bytes, earlier: asyncio.Task[None] | None
     ) -> None:
         """`earlier` relays the same request, which the agent hung up on. Its reply will be stored by then."""
         if earlier:
@@ -162,7 +162,7 @@ class ModelCalls:
         self.last_error = outcome
         return outcome.failure
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None] | None":
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
         """Returns None if the attempt is ending, and makes no more calls."""
         self._item.run.meter.has_heard_from_agent = True
         if self.ending or self._over.done():
@@ -174,7 +174,7 @@ class ModelCalls:
         task.add_done_callback(self._ended)
         return task
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _ended(self, task: asyncio.Task[None]) -> None:
         self._running.remove(task)
         if self._running:
             self._item.branches -= 1

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..checkpoint.steps import StepKind
 from ..errors import Failure, UsageError
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from ..models.gateway import Gateway
     from ..tasks.metered.access import ModelAccess
     from ..tasks.prompt.task import PromptTask
-
-T = TypeVar("T")
 
 
 class Plan:
@@ -168,7 +166,7 @@ class Plan:
             self.workspaces,
         )
 
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def shared[T](self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._shared:
             self._shared[key] = make()
         return cast(T, self._shared[key])
@@ -256,7 +254,7 @@ class Plan:
             self.model_access[place.where] = self._model_access(settings, place)
         return route
 
-    def _model_access(self, settings: TaskSettings, place: Place) -> "ModelAccess":
+    def _model_access(self, settings: TaskSettings, place: Place) -> ModelAccess:
         from ..models.gateway import Gateway
         from ..tasks.metered.access import ModelAccess
 

@@ -90,7 +90,7 @@ class RecordedSteps:
             (tool.label, tool.input or "", jsontext.loads(tool.output or '"It was done."')) for tool in tools
         ]
 
-    def has_reply(self, step: Step, name: str, dialogue: "Dialogue") -> bool:
+    def has_reply(self, step: Step, name: str, dialogue: Dialogue) -> bool:
         item, replies = self._item, self._item.run.replies
         if item.wants_fresh_answers or replies.is_empty or not step.prompt:
             return False

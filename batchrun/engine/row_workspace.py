@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from ..checkpoint.journal import Journal
 from ..checkpoint.queue import QueuedItem
@@ -18,8 +18,6 @@ from ..limits.endpoints import STUCK_GRACE
 from ..tasks.call import Call
 from ..workspaces.folders import Workspaces, name_for, paths_in, remove
 from .records import Records
-
-T = TypeVar("T")
 
 
 class RowWorkspace:
@@ -37,7 +35,7 @@ class RowWorkspace:
         # An agent's tools run side by side.
         self._lock = asyncio.Lock()
 
-    async def around(self, call: Call, work: Coroutine[Any, Any, T], *, can_undo: bool) -> T:
+    async def around[T](self, call: Call, work: Coroutine[Any, Any, T], *, can_undo: bool) -> T:
         """Await a call's work here. With `can_undo`, what it leaves half done is thrown away."""
         call.ends_programs = True
         try:

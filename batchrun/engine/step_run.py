@@ -1,7 +1,7 @@
 """One step of one row, while it runs."""
 
 from collections.abc import Awaitable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from ..checkpoint.calls import Asker
 from ..checkpoint.keys import step_idempotency_key
@@ -16,8 +16,6 @@ from .row_workspace import RowWorkspace
 
 # A row that was in flight when this many runs died runs in a child process, whose death is then its own.
 DEATHS_BEFORE_ISOLATION = 2
-
-T = TypeVar("T")
 
 
 class StepRun:
@@ -73,7 +71,7 @@ class StepRun:
         """A tool's are not undone: other tools may be at work, and the model is told of its failure."""
         return self.step.kind in ("task", "step")
 
-    def timed(self, call: Call, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    def timed[T](self, call: Call, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         if (workspace := self.item.workspace) and self.step.kind not in MODEL_KINDS:
             work = workspace.around(call, work, can_undo=self.can_undo_files)
         return self.item.run.deadlines.within(call, work, self.item, self.within)

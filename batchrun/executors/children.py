@@ -23,14 +23,14 @@ _WATCHER = 'read -r line; exec "$PROGRAM" -I -S "$SCRIPT" "$@"'
 
 _thread = threading.local()
 # Set if this process does nothing but one run.
-_claimed: "Children | None" = None
-_watchers: set["subprocess.Popen[bytes]"] = set()
+_claimed: Children | None = None
+_watchers: set[subprocess.Popen[bytes]] = set()
 
 
 class _Wait(NamedTuple):
     family: Family
     kills: bool
-    over: "asyncio.Future[None]"
+    over: asyncio.Future[None]
 
 
 class Children:
@@ -55,7 +55,7 @@ class Children:
 
     def start(
         self, mark: int, arguments: Sequence[str], env: Mapping[bytes, bytes], **options: Any
-    ) -> "subprocess.Popen[bytes]":
+    ) -> subprocess.Popen[bytes]:
         """In a session of its own, out of Ctrl-C's reach."""
         env = {**env, marks.VARIABLE.encode(): os.fsencode(self.variable(mark)[marks.VARIABLE])}
         with _passing_on(mark):
@@ -66,15 +66,15 @@ class Children:
         marks.set_limit(process.pid, mark)
         return process
 
-    def end(self, mark: int, session: int | None = None) -> "asyncio.Future[None]":
+    def end(self, mark: int, session: int | None = None) -> asyncio.Future[None]:
         """Kill the processes with this mark or in this session. The future is done once all are dead."""
         return self._wait(Family(mark, self.owner, session), kills=True)
 
-    def ended(self, mark: int) -> "asyncio.Future[None]":
+    def ended(self, mark: int) -> asyncio.Future[None]:
         """The future is done once the processes with this mark have ended by themselves."""
         return self._wait(Family(mark, self.owner), kills=False)
 
-    def _wait(self, family: Family, kills: bool) -> "asyncio.Future[None]":
+    def _wait(self, family: Family, kills: bool) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()
         self._waits.append(_Wait(family, kills, loop.create_future()))
         # Calls that end together share one reading of the table.
@@ -200,9 +200,7 @@ def _passing_on(limit: int) -> Iterator[None]:
         marks.set_limit(0, _claimed.mark)
 
 
-def start_apart(
-    arguments: Sequence[str], env: Mapping[str, str], **options: Any
-) -> "subprocess.Popen[bytes]":
+def start_apart(arguments: Sequence[str], env: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
     """Start a program that is no part of this process's run, and so is not ended with it."""
     if not _claimed:
         return subprocess.Popen(arguments, env=env, start_new_session=True, **options)

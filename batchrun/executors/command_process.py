@@ -65,7 +65,7 @@ async def run_command(
 
 
 class CommandProcess:
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout and process.stderr
         self.stdout, self.stderr = bytearray(), b""
         self._process, self._loop = process, asyncio.get_running_loop()

@@ -13,7 +13,7 @@ class Execution:
     # Class-level defaults keep the usual call cheap to make.
     timed_out = False
     # Set where the call was cut off but its thread or process may still run. It is done once that has ended.
-    abandoned: "asyncio.Future[None] | None" = None
+    abandoned: asyncio.Future[None] | None = None
     # What the programs that it starts inside this process are known by, once it has started one.
     mark: int | None = None
     # In a workspace, no program may go on writing after its command has ended or its function was cut off.

@@ -38,8 +38,8 @@ def describe_death(code: int) -> str:
 
 
 def start_module(
-    name: str, connection: socket.socket, start: Callable[..., "subprocess.Popen[bytes]"], **options: Any
-) -> "subprocess.Popen[bytes]":
+    name: str, connection: socket.socket, start: Callable[..., subprocess.Popen[bytes]], **options: Any
+) -> subprocess.Popen[bytes]:
     """Its stdin closes however this process dies."""
     with connection:
         return start(
@@ -73,7 +73,7 @@ class Worker:
             reader, writer = self._streams
             writer.write(framed(message))
             return await read_frame(reader)
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise Died(self._cause_of_death()) from None
 
     async def ask(self, *request: Any) -> Any:
@@ -92,7 +92,7 @@ class Worker:
         else:
             self._socket.close()
 
-    def interrupt(self) -> "asyncio.Future[None] | None":
+    def interrupt(self) -> asyncio.Future[None] | None:
         """End it and all that it has started. If that takes time, returns what is done once they are dead."""
         self.end()
         return None
@@ -124,7 +124,7 @@ class LocalWorker(Worker):
             self.process.stdin.close()
             self.process.wait()
 
-    def interrupt(self) -> "asyncio.Future[None]":
+    def interrupt(self) -> asyncio.Future[None]:
         self.end()
         return self._started.end(self._mark, self.process.pid)
 
@@ -171,7 +171,7 @@ class ProcessExecutor(Executor):
             reply = await worker.ask("call", worker.loaded[pickled_function], pickled_arguments)
             while isinstance(reply, tuple):  # a request from `ctx.step`
                 reply = await worker.ask(await call.serve(*reply))
-        except (asyncio.CancelledError, Died):
+        except asyncio.CancelledError, Died:
             call.abandoned = worker.interrupt()
             raise
         except BaseException:

@@ -53,7 +53,7 @@ def wrap_popen() -> None:
     start = subprocess.Popen.__init__
 
     @functools.wraps(start)
-    def start_marked(process: "subprocess.Popen[Any]", /, *arguments: Any, **options: Any) -> None:
+    def start_marked(process: subprocess.Popen[Any], /, *arguments: Any, **options: Any) -> None:
         if not (caller := current.get()):
             return start(process, *arguments, **options)
         call, children = caller

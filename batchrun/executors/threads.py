@@ -93,7 +93,7 @@ class ThreadExecutor(Executor):
 
     def _submit(
         self, target: Callable[..., Any], arguments: tuple[Any, ...], caller: programs.Caller
-    ) -> "asyncio.Future[Any]":
+    ) -> asyncio.Future[Any]:
         result = self._loop.create_future()
         # While earlier calls are still running, these are unlikely to be quick.
         if self._idle == self._started and not self._is_waiting:
@@ -163,7 +163,7 @@ class ThreadExecutor(Executor):
             else:
                 result.set_result(value)
 
-    def _report_end(self, result: "asyncio.Future[Any]") -> None:
+    def _report_end(self, result: asyncio.Future[Any]) -> None:
         self._abandoned.pop(result).set_result(None)
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 def _number(value: Any) -> float:
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         number = math.nan
     if math.isnan(number):
         raise ValueError(f"{value!r:.80} is no number")

@@ -165,5 +165,5 @@ def source_text(code: Code, folder: Path) -> str:
         if isinstance(subject, types.ModuleType):
             return importlib.util.decode_source(Path(subject.__file__ or "").read_bytes())
         return inspect.getsource(subject) if subject else ""
-    except (OSError, TypeError, AttributeError, SyntaxError, ValueError):
+    except OSError, TypeError, AttributeError, SyntaxError, ValueError:
         return ""

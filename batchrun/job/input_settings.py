@@ -11,7 +11,7 @@ def _encoding(value: Any, where: str) -> str:
     try:
         "".encode(check(Text, value, where))
         return codecs.lookup(value).name
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         raise bad(where, value, "an encoding such as utf-8, utf-16, cp1252 or cp850") from None
 
 

@@ -39,13 +39,13 @@ class JobSource:
     is_unnamed: bool = False
 
     @classmethod
-    def from_file(cls, path: Path) -> "JobSource":
+    def from_file(cls, path: Path) -> JobSource:
         if not path.is_file():
             raise UsageError(f"There is no job file {path}. `batchrun init` writes one.")
         return cls(path.absolute().parent.resolve(), job_name(path.stem), path.absolute())
 
     @classmethod
-    def of(cls, job: Any, input_path: Path | None) -> "JobSource":
+    def of(cls, job: Any, input_path: Path | None) -> JobSource:
         """From a job file, its settings or a function. A job with no file is named after its input."""
         if isinstance(job, JobSource):
             return job
@@ -58,7 +58,7 @@ class JobSource:
             Path.cwd(), job_name(stem), written=v.mapping(job, "The job"), is_unnamed=input_path is None
         )
 
-    def with_settings(self, settings: Mapping[str, Any]) -> "JobSource":
+    def with_settings(self, settings: Mapping[str, Any]) -> JobSource:
         """Apply keywords. A section such as `retry={...}` changes only the keys that it has."""
         overrides: dict[str, Any] = {}
         for name, value in settings.items():
@@ -68,7 +68,7 @@ class JobSource:
                 overrides[_SHORTHANDS.get(name, name)] = value
         return self.overridden(overrides)
 
-    def overridden(self, overrides: Mapping[str, Any]) -> "JobSource":
+    def overridden(self, overrides: Mapping[str, Any]) -> JobSource:
         earlier = {key: value for key, value in self.overrides.items() if key not in overrides}
         return dataclasses.replace(self, overrides={**earlier, **overrides})
 
@@ -76,11 +76,11 @@ class JobSource:
         """None where the job holds Python objects, which only the program that made them has."""
         try:
             return jsontext.dumps(vars(self))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return None
 
     @classmethod
-    def from_json(cls, text: str) -> "JobSource":
+    def from_json(cls, text: str) -> JobSource:
         saved = jsontext.loads(text)
         return cls(
             **{**saved, "folder": Path(saved["folder"]), "file": saved["file"] and Path(saved["file"])}
@@ -94,7 +94,7 @@ class Job:
     settings: Settings
     fallbacks: tuple[FallbackSettings, ...]
 
-    def renamed(self, name: str) -> "Job":
+    def renamed(self, name: str) -> Job:
         other = dataclasses.replace(self, name=name)
         # What has been worked out about the task holds for both.
         vars(other).update({key: value for key, value in vars(self).items() if key != "name"})

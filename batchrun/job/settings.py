@@ -69,7 +69,7 @@ def _variable(value: Any, where: str) -> str:
 def _json(value: Any, where: str) -> Any:
     try:
         return jsontext.loads(jsontext.dumps(value))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise v.bad(where, value, "something that JSON can hold") from None
 
 
@@ -235,9 +235,9 @@ class TaskSettings:
     workspace: WorkspaceKind | None = None
     empty: tuple[Annotated[Any, _json], ...] = (None, "", {})
     # These inherit from the task around them, so `resolve_task` makes them from what is written.
-    tools: tuple[Annotated["ToolSettings", _as_written], ...] = ()
-    steps: tuple[Annotated["StepSettings", _as_written], ...] = ()
-    reflect: Annotated["TaskSettings | None", _as_written] = None
+    tools: tuple[Annotated[ToolSettings, _as_written], ...] = ()
+    steps: tuple[Annotated[StepSettings, _as_written], ...] = ()
+    reflect: Annotated[TaskSettings | None, _as_written] = None
 
     @property
     def kind(self) -> str:

@@ -59,7 +59,7 @@ def check_keys(section: type, written: Any, where: str) -> dict[str, Any]:
 def _convert(kind: Any, value: Any, written: Any, where: str) -> Any:
     try:
         return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeError):
+    except msgspec.ValidationError, UnicodeError:
         if get_origin(kind) is Literal:
             hint = nearest(str(written), get_args(kind))
             raise UsageError(f"{where} cannot be {written!r}. {hint}") from None

@@ -3,11 +3,9 @@
 import asyncio
 import math
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 from ..policy.stop import Stop
-
-T = TypeVar("T")
 
 
 class RunStopped(Exception):
@@ -61,7 +59,7 @@ class Waiter:
         """Whether it does nothing but wait."""
         return bool(self.waits) and sum(1 for wait in self.waits if not wait.done()) >= self.branches
 
-    async def wait(self, future: "asyncio.Future[T]") -> T:
+    async def wait[T](self, future: asyncio.Future[T]) -> T:
         """Raises RunStopped."""
         control = self.control
         if control.stop:
@@ -76,7 +74,7 @@ class Waiter:
             self.waits = [other for other in self.waits if other is not future]
             control.waits.discard(future)
 
-    async def sleep(self, seconds: float = math.inf, or_until: "asyncio.Future[Any] | None" = None) -> None:
+    async def sleep(self, seconds: float = math.inf, or_until: asyncio.Future[Any] | None = None) -> None:
         """Raises RunStopped."""
         loop = self.control.loop
         over: asyncio.Future[None] = loop.create_future()
@@ -87,7 +85,7 @@ class Waiter:
         await self.wait(over)
 
 
-def resolve(future: "asyncio.Future[T]", result: T) -> None:
+def resolve[T](future: asyncio.Future[T], result: T) -> None:
     """End a wait, unless a stop or a timeout has ended it already."""
     if not future.done():
         future.set_result(result)

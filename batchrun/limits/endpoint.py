@@ -23,7 +23,7 @@ class EndpointDown(Exception):
 
 class _PermitRequest(NamedTuple):
     # Its result is None if the endpoint is down and the caller will not wait.
-    answer: "asyncio.Future[Permit | None]"
+    answer: asyncio.Future[Permit | None]
     is_evidence: bool
     waits_out_outage: bool
     failed_at: Mapping[int, float]
@@ -146,7 +146,7 @@ class Endpoint:
             # It has answered a call that began after those errors, so they were the rows' own.
             self.tell_undecided(is_outage=False, until=permit.started)
 
-    def keep_slot_until(self, ended: "asyncio.Future[None]", control: Control) -> None:
+    def keep_slot_until(self, ended: asyncio.Future[None], control: Control) -> None:
         """For a call that was given up on, but whose thread or process still runs."""
 
         def free_slot(_: object) -> None:

@@ -41,7 +41,7 @@ class JobPause:
 
     def begin(
         self, endpoint: Endpoint | None, step: str, failure: Failure, seconds: float, *, holds: bool
-    ) -> "asyncio.Future[bool]":
+    ) -> asyncio.Future[bool]:
         """Returns the end of the wait. Unless it `holds`, another row may probe at once."""
         now = self._control.now()
         if not self._over or now + seconds > self.until:

@@ -120,7 +120,7 @@ class BatchApi:
     def _read(self, body: Json) -> Remote:
         try:
             return self.remote(body)
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except AttributeError, LookupError, TypeError, ValueError:
             raise Failure("Server", f"the reply is no batch: {body!r}", uncertain=True) from None
 
 

@@ -278,6 +278,6 @@ def _call(call: Json, number: int) -> ToolCall:
     arguments = jsontext.as_text(function.get("arguments"))
     try:
         jsontext.loads(arguments)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         function["arguments"] = "{}"
     return ToolCall(call["id"], str(function["name"]), arguments)

@@ -74,7 +74,7 @@ class Gateway:
             return _whole(error_reply(404, f"it passes on only a POST to {', '.join(_PROTOCOLS)}"))
         try:
             body = jsontext.loads_reply(await request.content.read())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             body = None
         if not isinstance(body, dict):
             return _whole(error_reply(400, "the request's body must be a JSON object"))
@@ -87,7 +87,7 @@ class Gateway:
         self._takers[token](exchange)
         try:
             return await _answer(request, exchange)
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             exchange.is_dropped = True
             return web.Response(status=499)
 

@@ -49,14 +49,14 @@ class Model:
             self._ollama_api = _OllamaApi.IN_USE
 
     @classmethod
-    def of(cls, settings: TaskSettings, folder: Path, where: str) -> "Model":
+    def of(cls, settings: TaskSettings, folder: Path, where: str) -> Model:
         _refuse_wasted_params(settings.params or {}, f"{where}.params")
         model = (cls._pool if settings.endpoints else cls)(settings, folder, where)
         _refuse_unsupported(settings, model.wire, where)
         return model
 
     @classmethod
-    def _pool(cls, settings: TaskSettings, folder: Path, where: str) -> "Model":
+    def _pool(cls, settings: TaskSettings, folder: Path, where: str) -> Model:
         written = enumerate(pool_members(settings, where))
         members = [cls(each, folder, f"{where}.endpoints.{number}") for number, each in written]
         leader = members[leading_member(settings)]
@@ -85,7 +85,7 @@ class Model:
         self.wire: Wire = protocol(self.deployment, settings.params or {}, settings.output, tools)
         self.form = Form()
 
-    def with_settings(self, settings: TaskSettings) -> "Model":
+    def with_settings(self, settings: TaskSettings) -> Model:
         """A copy, on the same connections, whose requests are built from these."""
         copies = list(map(copy.copy, self.members))
         leader = copies[self.members.index(self)]
@@ -95,7 +95,7 @@ class Model:
         leader.offer([])
         return leader
 
-    def speaking(self, protocol: str, name: str) -> "Model":
+    def speaking(self, protocol: str, name: str) -> Model:
         """A copy that reads and prices the replies of this model, at the same provider, in this protocol."""
         other = copy.copy(self)
         other.deployment = dataclasses.replace(
@@ -175,7 +175,7 @@ class Model:
         except Failure as failure:
             reply.failure = failure
             return reply
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except AttributeError, LookupError, TypeError, ValueError:
             pass
         reply.failure = classify_reply(200, headers, body, time.time())
         return reply

@@ -29,7 +29,7 @@ class Usage:
     # US dollars; None where the price is unknown.
     cost: float | None = None
 
-    def add(self, other: "Usage") -> None:
+    def add(self, other: Usage) -> None:
         self.input += other.input
         self.output += other.output
         self.cached += other.cached
@@ -55,13 +55,13 @@ class _Rates(NamedTuple):
     cache_write_for_an_hour: float
 
     @classmethod
-    def of(cls, price: PriceSettings, hour: float | None = None) -> "_Rates":
+    def of(cls, price: PriceSettings, hour: float | None = None) -> _Rates:
         cached = price.input if price.cached_input is None else price.cached_input
         write = price.input if price.cache_write is None else price.cache_write
         # Twice the input is what Anthropic charges, and only Anthropic counts such writes.
         return cls(price.input, price.output, cached, write, hour or max(2 * price.input, write))
 
-    def batched(self) -> "_Rates":
+    def batched(self) -> _Rates:
         return _Rates(*(rate * BATCH_RATE for rate in self))
 
     def cost(self, usage: Usage) -> float:

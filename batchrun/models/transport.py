@@ -196,7 +196,7 @@ class Transport:
 def _parsed(content: bytes) -> Any:
     try:
         return jsontext.loads_reply(content)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return content
 
 

@@ -88,7 +88,7 @@ class Tries(NamedTuple):
     # Rate limits use no attempt, and so have a count of their own.
     rate_limits: int = 0
 
-    def after(self, rule: Rule) -> "Tries":
+    def after(self, rule: Rule) -> Tries:
         """With one more failure under this rule."""
         if rule.uses_attempts:
             return self._replace(attempts=self.attempts + 1)

@@ -48,7 +48,7 @@ def seconds_until(text: str | None, wall_time: float) -> float | None:
         return seconds if math.isfinite(seconds) else None
     try:
         date = datetime.fromisoformat(text) if text[:4].isdigit() else parsedate_to_datetime(text)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None
     return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - wall_time)
 

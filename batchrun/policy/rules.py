@@ -70,7 +70,7 @@ class Rules:
         self.listed = rules
         self._predicates = predicates or {}
 
-    def under(self, step: StepSettings, predicates: dict[object, Predicate] | None = None) -> "Rules":
+    def under(self, step: StepSettings, predicates: dict[object, Predicate] | None = None) -> Rules:
         """With a step's own settings first."""
         retry = dataclasses.replace(self._retry, **step.retry)
         return Rules(retry, [*step.errors, *self.listed], self._predicates | (predicates or {}))

@@ -34,12 +34,12 @@ class Stop(NamedTuple):
     message: str
 
     @classmethod
-    def for_outage(cls, seconds: float, cause: Failure) -> "Stop":
+    def for_outage(cls, seconds: float, cause: Failure) -> Stop:
         message = f"No answer for {show_duration(seconds)}. {cause}\nCheck that the server is up."
         return cls(StopReason.OUTAGE, message)
 
     @classmethod
-    def for_write_error(cls, error: WriteError) -> "Stop":
+    def for_write_error(cls, error: WriteError) -> Stop:
         message = f"{error}\nWhat was recorded is safe. {error.remedy}."
         return cls(StopReason.WRITE_FAILED, message)
 

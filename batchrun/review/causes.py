@@ -32,7 +32,7 @@ def group_failures(failures: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     table = pd.DataFrame(failures, dtype=object)
     if table.empty:
         return []
-    table["id"] = list(map(cause_id, table["error_type"], table["error"]))
+    table["id"] = list(map(cause_id, table["error_type"], table["error"], strict=True))
     groups = table.groupby("id", sort=False)
     causes = groups.agg(
         type=("error_type", "first"),

@@ -23,7 +23,7 @@ def event_line(event: dict[str, Any]) -> bytes:
     return jsontext.encode(_public(event)) + b"\n"
 
 
-def story_of(history: "History", item: dict[str, Any]) -> Story:
+def story_of(history: History, item: dict[str, Any]) -> Story:
     task = history.task(item)
     return {
         **{name: item[name] for name in ("key", "row", "line", "status", "attempts", "fallback", "version")},

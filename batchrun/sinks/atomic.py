@@ -48,5 +48,5 @@ def _sweep(folder: Path, stem: str) -> None:
             os.kill(int(left.name[len(stem) + 1 : -len(".tmp")]), 0)
         except ProcessLookupError:
             left.unlink(missing_ok=True)
-        except (PermissionError, ValueError, OverflowError):
+        except PermissionError, ValueError, OverflowError:
             pass

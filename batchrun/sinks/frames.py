@@ -35,7 +35,7 @@ def _described(dtype: Any) -> Any:
     )
 
 
-def _restored(values: Any, dtype: Any) -> "pd.Series[Any]":
+def _restored(values: Any, dtype: Any) -> pd.Series[Any]:
     """Values that JSON could not hold as that dtype stay as they were stored."""
     series = pd.Series(values, dtype=object)
     with contextlib.suppress(TypeError, ValueError):
@@ -77,7 +77,7 @@ def results_frame(results: Results, shape: Path, original: pd.DataFrame | None) 
     return frame.drop(columns=[name for name, column in names.items() if column in in_index])
 
 
-def _inferred(column: "pd.Series[Any]") -> Any:
+def _inferred(column: pd.Series[Any]) -> Any:
     # Left to itself, pandas turns whole numbers with a gap among them into floats, and long ids lose digits.
     if pd.api.types.infer_dtype(column) in ("integer", "boolean") and column.isna().any():
         return pd.array(column.tolist())

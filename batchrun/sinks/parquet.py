@@ -28,7 +28,7 @@ class ParquetSink(Sink):
         with pq.ParquetWriter(file, schema) as writer:
             for group in pages(results, _GROUP_ROWS, _GROUP_CHARACTERS):
                 columns = results.columns.by_column(group)
-                writer.write_table(pa.table(list(map(_array, columns, types)), schema=schema))
+                writer.write_table(pa.table(list(map(_array, columns, types, strict=True)), schema=schema))
 
 
 def _column_types(results: Results) -> list[Any]:

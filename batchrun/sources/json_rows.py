@@ -62,7 +62,7 @@ def _fault(text: str, error: ValueError) -> str:
         jsontext.dumps(json.loads(text))
     except UnicodeEncodeError as half:
         return f"{half.object[half.start]!a} is half of a character; remove it"
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass
     return str(error).removeprefix("JSON is malformed: ")
 

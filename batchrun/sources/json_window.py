@@ -24,7 +24,7 @@ class Window:
         self._text, self._at, self._line = "", 0, 1
 
     @classmethod
-    def of(cls, text: str) -> "Window":
+    def of(cls, text: str) -> Window:
         return cls(io.StringIO(text), "")
 
     def elements(self) -> Iterator[tuple[int, str]]:

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from ..errors import UsageError
 
@@ -22,7 +21,6 @@ PATIENCE = 600.0
 _POLL = 0.05
 _LINE_FORMATS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
 
-Content = TypeVar("Content")
 _log = logging.getLogger("batchrun")
 _command_began = math.inf
 
@@ -38,7 +36,7 @@ def is_recent(path: str) -> bool:
     return time.time() - _stamp(path)[1] < IDLE
 
 
-def read_finished(path: str | Path, read: Callable[[], Content]) -> Content:
+def read_finished[Content](path: str | Path, read: Callable[[], Content]) -> Content:
     """Call `read` once the file is written, and again if it has changed meanwhile."""
     if not os.path.isfile(path):
         return read()

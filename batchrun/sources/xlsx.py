@@ -55,7 +55,7 @@ def _reporting_damage(copy: InputCopy) -> Iterator[None]:
         ) from None
 
 
-def _choose_sheet(book: "_Workbook", copy: InputCopy, settings: InputSettings) -> str:
+def _choose_sheet(book: _Workbook, copy: InputCopy, settings: InputSettings) -> str:
     if settings.sheet:
         if not (sheet := find_column(settings.sheet, book.sheets)):
             raise UsageError(

@@ -110,7 +110,7 @@ class Acceptance:
                 raise
         return self._judge(self._mended(value, list(self._validator.iter_errors(value))))
 
-    def _mended(self, value: Any, errors: Iterable["ValidationError"]) -> Any:
+    def _mended(self, value: Any, errors: Iterable[ValidationError]) -> Any:
         for error in errors:
             value = self._mended(value, error.context or ())
             if error.validator == "additionalProperties" and isinstance(self._schema, Shorthand):
@@ -127,7 +127,7 @@ def _beginning(piece: str) -> str:
     return "".join(filter(str.isalnum, piece.partition(":")[0])) if piece.startswith("{") else piece[:1]
 
 
-def _choice_meant(error: "ValidationError") -> str | None:
+def _choice_meant(error: ValidationError) -> str | None:
     if error.validator not in ("enum", "const") or not isinstance(error.instance, str):
         return None
     allowed: Any = error.validator_value if error.validator == "enum" else [error.validator_value]

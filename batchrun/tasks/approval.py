@@ -22,7 +22,7 @@ class Approval:
         task: Task,
         settings: TaskSettings,
         where: str,
-        tool: "Tool | None",
+        tool: Tool | None,
         fallbacks: dict[str, TaskSettings],
         folder: Path,
     ) -> None:
@@ -61,7 +61,7 @@ class Approval:
         )
 
 
-def _code_digest(tasks: Sequence[TaskSettings], tool: "Tool | None", folder: Path) -> str:
+def _code_digest(tasks: Sequence[TaskSettings], tool: Tool | None, folder: Path) -> str:
     """What only judges the output is left out."""
     doing = (dataclasses.replace(task, check=None, output=None) for task in tasks)
     return jsontext.digest([tool and tool.server, *(comparable_parts(task, folder) for task in doing)])

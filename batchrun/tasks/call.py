@@ -22,7 +22,7 @@ class Workspace(Protocol):
 
     folder: Path
 
-    def checking(self, call: "Call") -> AbstractAsyncContextManager[None]:
+    def checking(self, call: Call) -> AbstractAsyncContextManager[None]:
         """Surrounds a check, and takes back what that has changed."""
 
 
@@ -51,10 +51,10 @@ class StepInput(Protocol):
     def broken_streams(self) -> set[object]:
         """The tasks that this row no longer streams from."""
 
-    async def serve(self, call: "Call", request: Any) -> Any:
+    async def serve(self, call: Call, request: Any) -> Any:
         """Answer a request from `ctx`."""
 
-    def charge(self, call: "Call", dollars: float) -> None:
+    def charge(self, call: Call, dollars: float) -> None:
         """Count spending that batchrun cannot see."""
 
     def cost_is_unknown(self, why: str) -> None: ...
@@ -88,7 +88,7 @@ class Call(Execution):
     rejected: tuple[str, str] | None = None
     # and a reply that is at hand, so that nothing is sent.
     stored_reply: StoredReply | None = None
-    batch_reply: "BatchReply | None" = None
+    batch_reply: BatchReply | None = None
     # Which of the model's `members` the call's permit is for.
     member = 0
     # It sets these for a function or a command.
@@ -101,8 +101,8 @@ class Call(Execution):
     request: dict[str, Any] | None = None
     reply: StoredReply | None = None
     answer: str | None = None
-    usage: "Usage | None" = None
-    allowances: "Sequence[Allowance]" = ()
+    usage: Usage | None = None
+    allowances: Sequence[Allowance] = ()
 
     def __init__(
         self, step: StepInput, attempt: int, error: Failure | None, timeout: float, now: float

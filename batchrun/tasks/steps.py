@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import jsontext
 from ..checkpoint.steps import StepKind
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from .prompt.task import Dialogue, PromptTask
     from .tools.tool import Tool
 
-T = TypeVar("T")
-
 
 class Place(NamedTuple):
     """Where a route or a workflow stands in the job."""
@@ -46,7 +44,7 @@ class Place(NamedTuple):
     # The named steps before it; None outside `steps`.
     earlier: Sequence[str] | None = None
     # The tool that it runs, or is a fallback of.
-    tool: "Tool | None" = None
+    tool: Tool | None = None
 
     @property
     def is_required(self) -> bool:
@@ -70,7 +68,7 @@ class Route:
     check: Check | CommandCheck | None
     confirm: Task | None
     # The task, where it is one model call whose reply is stored and replayed.
-    prompt: "PromptTask | None"
+    prompt: PromptTask | None
     # Why a fallback is of no use for the rest of the run.
     disabled_by: Failure | None = None
     approval: Approval | None = None
@@ -84,17 +82,17 @@ class Workflow(TaskKind):
     """A kind of task that calls nothing itself, but runs steps: a sequence or an agent."""
 
     # The step that every row begins with, if `--dry-run` can count on one.
-    first_step: "Step | None" = None
+    first_step: Step | None = None
     disabled_by: Failure | None = None
     # Only its steps can need any.
     approval = None
     # For a fallback, the endpoints that it needs just as the main way does.
     shared_endpoints: Sequence[Endpoint] = ()
 
-    def __init__(self, settings: TaskSettings, place: Place, planner: "Planner") -> None:
+    def __init__(self, settings: TaskSettings, place: Place, planner: Planner) -> None:
         self.settings, self.place = settings, place
 
-    async def run(self, call: Call, steps: "Steps") -> Any:
+    async def run(self, call: Call, steps: Steps) -> Any:
         """The output, which one of its steps has judged. Raises Failure."""
         raise NotImplementedError
 
@@ -117,7 +115,7 @@ class Step:
         return self.main.place.label
 
     @property
-    def prompt(self) -> "PromptTask | None":
+    def prompt(self) -> PromptTask | None:
         return self.main.prompt if isinstance(self.main, Route) else None
 
     @property
@@ -154,7 +152,7 @@ class Planner(Protocol):
 
     def setup(self, place: Place) -> Setup: ...
 
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def shared[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What several workflows use together. It is made for the first that asks."""
 
     def while_running(self, opened: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -196,7 +194,7 @@ class Steps(Protocol):
     def finished_tools(self) -> list[tuple[str, str, Any]]:
         """The name, arguments and result of each that is from another conversation, actions first."""
 
-    def has_reply(self, step: Step, name: str, dialogue: "Dialogue") -> bool:
+    def has_reply(self, step: Step, name: str, dialogue: Dialogue) -> bool:
         """Whether this row has a stored reply to that turn."""
 
     def start_over(self) -> bool:

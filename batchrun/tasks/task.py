@@ -65,7 +65,7 @@ class Task(TaskKind):
     """Something that is called once for each attempt. One object serves all rows, many at once."""
 
     setup: Setup
-    templates: Sequence["Template"] = ()
+    templates: Sequence[Template] = ()
     # Whether it returns text, in which `task.output` has to find the JSON.
     gives_text = False
     # Whether it gives the user's code a `ctx`.

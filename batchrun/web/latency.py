@@ -40,7 +40,7 @@ def latency_of(timings: Iterable[float]) -> Latency | None:
     return Latency(
         len(seconds),
         dict(zip(_PERCENTILES, percentiles, strict=True)),
-        list(map(Bar, edges, edges[1:], counts)),
+        list(map(Bar, edges, edges[1:], counts, strict=False)),
         [(100 * math.log(tick / low, high / low), tick) for tick in _ticks(low, high)],
     )
 

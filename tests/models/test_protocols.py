@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import json
+import types
 
 import anthropic
 import genai_prices
@@ -375,7 +376,11 @@ def test_a_schema_that_anthropic_would_refuse_goes_in_the_prompt(server, output)
 
 def test_an_mcp_schema_is_made_fit_to_send_and_only_the_server_judges_what_python_cannot():
     def tool(**schema):
-        return McpTool(None, mcp.types.Tool(name="t", input_schema={"type": "object", **schema}), True)
+        return McpTool(
+            types.SimpleNamespace(label="server"),
+            mcp.types.Tool(name="t", input_schema={"type": "object", **schema}),
+            True,
+        )
 
     assert tool().spec.parameters == {"type": "object", "properties": {}}
     assert tool(properties={"a": {"pattern": r"\p{L}"}}).validated({"a": "é"}) == {"a": "é"}

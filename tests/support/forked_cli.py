@@ -68,7 +68,7 @@ def _start_parent():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         command = [sys.executable, "-P", __file__, str(theirs.fileno())]
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        streams = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
         subprocess.Popen(command, pass_fds=[theirs.fileno()], cwd="/", **streams)
     return ours
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import importlib.util
 import itertools
 import logging
 import os
@@ -33,6 +34,8 @@ CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 def only_loopback():
     """For this thread, and every thread and process that it starts."""
     libc = ctypes.CDLL(None)
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is not installed, as it has no build for this Python")
     if sys.platform != "linux":
         pytest.skip("Ray is tested in a network namespace, which needs Linux")
     with open("/proc/thread-self/ns/net") as before:

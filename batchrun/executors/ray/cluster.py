@@ -49,7 +49,7 @@ class DriverSettings(NamedTuple):
 
 
 class _RayWorker(Worker):
-    def interrupt(self) -> "asyncio.Future[None] | None":
+    def interrupt(self) -> asyncio.Future[None] | None:
         """Close this end. The driver closes its end once the worker is dead."""
         loop = asyncio.get_running_loop()
         dead: asyncio.Future[None] = loop.create_future()
@@ -105,15 +105,13 @@ class RayExecutor(ProcessExecutor):
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.connect(self._socket_path)
-        except (ConnectionError, FileNotFoundError):
+        except ConnectionError, FileNotFoundError:
             connection.close()
             raise Failure("Fatal", "the Ray cluster is gone. Start it again.") from None
         return _RayWorker(connection)
 
 
-def _count_cpus(
-    settings: DriverSettings, connection: socket.socket, driver: "subprocess.Popen[bytes]"
-) -> int:
+def _count_cpus(settings: DriverSettings, connection: socket.socket, driver: subprocess.Popen[bytes]) -> int:
     """Have the driver join the cluster, and wait for its answer."""
     channel = Channel(connection)
     connection.settimeout(OPENING_TIME)
@@ -154,7 +152,7 @@ def _check_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def _driver(settings: DriverSettings, connection: socket.socket) -> Iterator["subprocess.Popen[bytes]"]:
+def _driver(settings: DriverSettings, connection: socket.socket) -> Iterator[subprocess.Popen[bytes]]:
     environment = {**os.environ, **QUIET}
     if not settings.address:
         # With no token, any user of this machine could run code on the cluster.

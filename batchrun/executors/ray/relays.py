@@ -54,7 +54,7 @@ class Relays:
                         return await self._serve_worker(node, number, reader, writer)
             await read_frame(reader)
             writer.write(framed(pickle.dumps(refusal)))
-        except (RayError, EOFError, ConnectionError):
+        except RayError, EOFError, ConnectionError:
             pass
         finally:
             writer.close()
@@ -69,7 +69,7 @@ class Relays:
             try:
                 if reply := await exchange(request):
                     writer.write(framed(reply))
-            except (RayError, EOFError, OSError):
+            except RayError, EOFError, OSError:
                 reader.set_exception(EOFError())
 
         async with self._connected(node, number) as exchange:

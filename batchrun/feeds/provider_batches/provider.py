@@ -160,7 +160,7 @@ class Provider:
                 result = jsontext.loads_reply(line)
                 if outcome := self.api.outcome(result):
                     yield int(result["custom_id"].rpartition("-")[2]), outcome[0], jsontext.dumps(outcome[1])
-            except (AttributeError, LookupError, TypeError, ValueError):
+            except AttributeError, LookupError, TypeError, ValueError:
                 # Most likely the download was cut. Taking its rows for unanswered would pay for them twice.
                 raise Failure("Server", f"a result cannot be read: {line!r}") from None
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def take_over_requests(
-    db: Checkpoint, batch: StoredBatch, task: "PromptTask", scope: str, version: str
+    db: Checkpoint, batch: StoredBatch, task: PromptTask, scope: str, version: str
 ) -> None:
     """A row that has changed while its request is with the provider waits for that one, if it is the same."""
     others = submissions.requests_of_other_batches(db, batch, str(task.model.transport.url))

@@ -38,7 +38,7 @@ class Term:
 
     kind: Literal["global", "local", "constant", "attribute", "item", "either", "call", "forward"]
     detail: Any = None
-    of: tuple["Term | None", ...] = ()
+    of: tuple[Term | None, ...] = ()
 
 
 @dataclass
@@ -222,7 +222,7 @@ class _Reading:
             stack += [None] * max(effect, 1)
 
     def _variable(self, step: dis.Instruction) -> None:
-        """From Python 3.13, one instruction may load or store two variables."""
+        """One instruction may load or store two variables."""
         names = step.argval if isinstance(step.argval, tuple) else [step.argval]
         for verb, name in zip(re.findall("LOAD|STORE", step.opname), names, strict=True):
             if verb == "LOAD":
@@ -246,7 +246,7 @@ class _Reading:
         function = first or second
         if function and inspect.iscode(function.detail):
             earlier = self._inner_arguments.get(function.detail, [])
-            merged = map(_either, arguments, [*earlier, *[None] * len(arguments)])
+            merged = map(_either, arguments, [*earlier, *[None] * len(arguments)], strict=False)
             self._inner_arguments[function.detail] = list(merged)
         self._found.calls.append(Term("call", self._keywords, (function, *arguments)))
         self._stack.append(self._found.calls[-1])

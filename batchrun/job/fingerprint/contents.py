@@ -157,9 +157,6 @@ def _installed_name(value: Any) -> str:
 def _own_function(function: types.FunctionType, state: OwnState) -> Contents:
     code = function.__code__
     found = Contents([source_of(function) or steps_of(code), function.__doc__])
-    if isinstance(function.__doc__, str):
-        # Python 3.13 removes the indentation of docstrings, and earlier versions do not.
-        found.text[1] = inspect.cleandoc(function.__doc__)
     bound = bound_values(function)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if state.has_object(cell):

@@ -41,7 +41,7 @@ def _functions_in(text: str) -> tuple[dict[Any, list[_Function]], dict[Any, type
     try:
         with warnings.catch_warnings(action="ignore"):
             module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    except (SyntaxError, RecursionError):
+    except SyntaxError, RecursionError:
         return {}, {}
     return nodes, {(code.co_name, code.co_firstlineno): code for code in all_code(module)}
 
@@ -58,7 +58,7 @@ def steps_of(code: types.CodeType) -> list[Any]:
     for index, step in enumerate(kept):
         following = kept[index + 1].argval if index + 1 < len(kept) else None
         if following == "__firstlineno__" or step.argval == "__firstlineno__":
-            continue  # From Python 3.13, the body of a class records its line.
+            continue  # The body of a class records its line.
         if step.opcode in dis.hasjrel:
             argument: Any = numbers.get(step.argval)
         elif step.opcode in dis.hasconst:

@@ -83,7 +83,7 @@ def parse_quietly(text: str | bytes) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
+        except SyntaxError, ValueError, RecursionError:
             return ast.Module([], [])
 
 

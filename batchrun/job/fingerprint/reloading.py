@@ -125,7 +125,7 @@ def _process_start() -> float:
         # The count of ticks is rounded down, and Python takes longer than one tick to start.
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]) + 1
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, AttributeError):
+    except OSError, AttributeError:
         return 0
 
 

@@ -106,7 +106,7 @@ class Conversation:
         for is_alone, group in itertools.groupby(calls, self._runs_alone):
             for batch in ([made] for made in group) if is_alone else [list(group)]:
                 outcomes = await self._steps.together(list(map(self._start, batch)))
-                results += list(map(self._result, batch, outcomes))
+                results += list(map(self._result, batch, outcomes, strict=True))
                 attachments += (file for result in outcomes for file in text_and_attachments(result.value)[1])
         messages = self._wire.results(results)
         if attachments:

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 class Question(NamedTuple):
     """All that makes a request, besides the row."""
 
-    task: "PromptTask"
+    task: PromptTask
     steps: dict[str, Any] | None = None
-    dialogue: "Dialogue | None" = None
+    dialogue: Dialogue | None = None
 
 
 class Lookup(NamedTuple):
@@ -30,7 +30,7 @@ class Lookup(NamedTuple):
     stored: StoredCall | None = None
 
 
-def request_digest(scope: str, task: "PromptTask", body: dict[str, Any]) -> bytes:
+def request_digest(scope: str, task: PromptTask, body: dict[str, Any]) -> bytes:
     """`scope` is the name from --batch. The provider counts, as two of them may call their models alike."""
     text = jsontext.canonical((scope, task.model.deployment.provider_name, body))
     return hashlib.blake2b(text, digest_size=16).digest()

@@ -53,7 +53,7 @@ class PromptTask(Task):
         self._wants_json = bool(settings.output)
         self.model = Model.of(settings, folder, where)
 
-    def with_output(self, schema: Json | None) -> "PromptTask":
+    def with_output(self, schema: Json | None) -> PromptTask:
         """The same task, on the same connections, for another `output`."""
         other = copy.copy(self)
         other.settings, other._wants_json = dataclasses.replace(self.settings, output=schema), bool(schema)

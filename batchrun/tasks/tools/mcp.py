@@ -53,14 +53,14 @@ class McpServer(ABC):
         """On the server's own loop. Raises Failure."""
 
     @contextlib.contextmanager
-    def opened(self, redact: Callable[[str], str]) -> Iterator[list["McpTool"]]:
+    def opened(self, redact: Callable[[str], str]) -> Iterator[list[McpTool]]:
         with needing_a_thread(), anyio.from_thread.start_blocking_portal() as self._portal:
             try:
                 yield self._chosen(self._portal.call(self._list, redact))
             finally:
                 self._portal.call(self._close)
 
-    def _chosen(self, listed: list[Any]) -> list["McpTool"]:
+    def _chosen(self, listed: list[Any]) -> list[McpTool]:
         names, only = [tool.name for tool in listed], self._settings.only
         for name in set(only).difference(names):
             raise UsageError(
@@ -70,7 +70,7 @@ class McpServer(ABC):
         self.arguments = sorted({name for tool in chosen for name in tool.input_schema.get("properties", ())})
         return [McpTool(self, tool, self._settings.idempotent) for tool in chosen]
 
-    async def _keep(self, ready: "asyncio.Future[mcp.Client]") -> None:
+    async def _keep(self, ready: asyncio.Future[mcp.Client]) -> None:
         """The SDK wants one task to open and close a connection."""
         try:
             async with (
@@ -186,6 +186,6 @@ def _is_spelt_out(data: Any, texts: list[str]) -> bool:
 
     # The SDK wraps what is no object in `result`, and gives each entry of a list a text of its own.
     inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
-    if isinstance(inner, list) and len(inner) == len(texts) and all(map(says, texts, inner)):
+    if isinstance(inner, list) and len(inner) == len(texts) and all(map(says, texts, inner, strict=True)):
         return True
     return any(says(text, data) or says(text, inner) for text in texts)

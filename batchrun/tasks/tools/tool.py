@@ -39,7 +39,7 @@ class Tool(Task):
         """The arguments, and a digest that is the same for any spelling of them. Raises Failure."""
         try:
             arguments = jsontext.loads(text.strip() or "{}")
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             arguments = None
         if not isinstance(arguments, dict):
             raise Failure("BadArguments", f"the arguments are not a JSON object: {text}")

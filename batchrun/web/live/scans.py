@@ -5,14 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ...checkpoint.database import Checkpoint, open_checkpoint
 from ...checkpoint.folder import JobFolder
 
-T = TypeVar("T")
 # Gives a fuller value each time.
-Reader = Callable[[Checkpoint], Iterator[T]]
+type Reader[T] = Callable[[Checkpoint], Iterator[T]]
 
 SCANS_KEPT = 50
 # During a run, an open page waits this many times a scan's CPU time before it repeats the scan.
@@ -33,8 +32,8 @@ def stamp_of(folder: JobFolder) -> str | None:
     return ",".join(f"{file.st_mtime_ns}-{file.st_size}" for file in files if file.st_size)
 
 
-class Scan(Generic[T]):
-    def __init__(self, folder: JobFolder, read: Reader[T], earlier: "Scan[T] | None") -> None:
+class Scan[T]:
+    def __init__(self, folder: JobFolder, read: Reader[T], earlier: Scan[T] | None) -> None:
         self.value: T | None = None
         self.is_complete = False
         # The last complete one, which screens show until this one is.
@@ -58,7 +57,7 @@ class Scan(Generic[T]):
             self.rested_at = time.monotonic() + REST * time.thread_time()
             self.ended.set()
 
-    def wait(self, until: float) -> "Scan[T]":
+    def wait(self, until: float) -> Scan[T]:
         """Returns the one to show."""
         self.ended.wait(until - time.monotonic())
         if self.error:
@@ -72,7 +71,7 @@ class Scans:
         self._kept: dict[Hashable, Scan[Any]] = {}
         self._lock = threading.Lock()
 
-    def get(self, folder: JobFolder, key: Hashable, read: Reader[T], *, may_rest: bool) -> Scan[T]:
+    def get[T](self, folder: JobFolder, key: Hashable, read: Reader[T], *, may_rest: bool) -> Scan[T]:
         """One that is under way or up to date. With `may_rest`, a recent one will do during a run."""
         with self._lock:
             scan: Scan[T] | None = self._kept.pop((folder, key), None)

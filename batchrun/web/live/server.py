@@ -90,7 +90,7 @@ def _handler(site: Site, screen: Screen) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             form = await request.post() if request.method == "POST" else request.query
-        except (ValueError, LookupError):
+        except ValueError, LookupError:
             raise UsageError("The form cannot be read. Go back, and send it again.") from None
         given = {name: value for name, value in form.items() if isinstance(value, str)}
         job, seen = request.match_info.get("job"), request.headers.get("Seen")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from aiohttp import web
@@ -20,7 +20,6 @@ from ..templating import assets, render
 from .commands import Commands
 from .scans import Reader, Scan, Scans, stamp_of
 
-T = TypeVar("T")
 ASSETS = assets(["style.css", "live/style.css"], "live/script.js")
 # The seconds that a screen waits for its scans, before it shows what there is.
 PATIENCE = 0.3
@@ -54,10 +53,10 @@ class Visit:
     # Some scan has not caught up yet.
     is_behind: bool = False
 
-    def start(self, folder: JobFolder, key: Hashable, read: Reader[T]) -> Scan[T]:
+    def start[T](self, folder: JobFolder, key: Hashable, read: Reader[T]) -> Scan[T]:
         return self.site.scans.get(folder, key, read, may_rest=self.is_refresh)
 
-    def ready(self, folder: JobFolder, scan: Scan[T], patience: float = PATIENCE) -> Scan[T]:
+    def ready[T](self, folder: JobFolder, scan: Scan[T], patience: float = PATIENCE) -> Scan[T]:
         shown = scan.wait(self.began + patience)
         if not shown.is_complete or shown.stamp != stamp_of(folder):
             self.is_behind = True
@@ -103,11 +102,11 @@ class BatchVisit:
     def url(self, *path: object, **query: object) -> str:
         return link_to("jobs", self.folder.name, self.batch.name, *path, **query)
 
-    def start(self, key: Hashable, read: Reader[T]) -> Scan[T]:
+    def start[T](self, key: Hashable, read: Reader[T]) -> Scan[T]:
         # A pruned batch's id can be used again.
         return self.visit.start(self.folder, (self.batch.name, self.batch.created_at, key), read)
 
-    def ready(self, scan: Scan[T], patience: float = PATIENCE) -> Scan[T]:
+    def ready[T](self, scan: Scan[T], patience: float = PATIENCE) -> Scan[T]:
         return self.visit.ready(self.folder, scan, patience)
 
     def summary(self, patience: float = PATIENCE) -> Summary | None:
