@@ -14,7 +14,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .api import Batch, Context, approve, deny, load, resolve, resume, retry, run
+    from .api import Batch, Context, approve, deny, load, resolve, resume, retry, run, stop
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "resume",
     "retry",
     "run",
+    "stop",
 ]
 
 

@@ -46,7 +46,7 @@ from .text import inert
 if TYPE_CHECKING:
     from .rehearsal import Rehearsal
 
-__all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "retry", "run"]
+__all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "retry", "run", "stop"]
 
 JobLike = PathLike | Mapping[str, Any] | Callable[..., Any] | JobSource
 Input = PathLike | Iterable[Any] | None
@@ -209,6 +209,17 @@ def _decide(
     with open_checkpoint(folder.checkpoint) as db:
         summary = summarize(folder, db, find_batches(db, id=stored.id)[0])
     return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
+
+
+def stop(
+    job: Batch | PathLike | None = None, *, now: bool = False, wait: bool = True, state: State = None
+) -> bool:
+    """End the job's run as SIGTERM does, in whichever process or thread it is. False if there is none."""
+    from .stopping import job_to_stop, stop_run
+
+    if isinstance(job, Batch):
+        return stop_run(job._folder, now=now, wait=wait)
+    return stop_run(job_to_stop(None if job is None else os.fspath(job), state), now=now, wait=wait)
 
 
 def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch:

@@ -63,6 +63,8 @@ class WaitKind(enum.Enum):
     PROVIDER = enum.auto()
     # The provider has to finish a batch before it is known whether that is ours.
     LOST_SUBMISSION = enum.auto()
+    # Code that should have awaited holds the event loop.
+    BLOCKED = enum.auto()
     # Waits that are part of any healthy run: a limit that the job sets, a first call, a retry's backoff.
     ROUTINE = enum.auto()
 
@@ -72,6 +74,19 @@ class Wait(NamedTuple):
 
     kind: WaitKind
     text: str
+
+
+class RowInFlight(NamedTuple):
+    """A row that has started and not ended."""
+
+    key: str
+    # 'task', or the name of a step, tool or fallback.
+    step: str
+    # Since the row started, in this run.
+    seconds: float
+    row: int
+    # It has no call under way, but waits to retry, or for its turn.
+    waiting: bool
 
 
 class Status(NamedTuple):
@@ -85,6 +100,13 @@ class Status(NamedTuple):
     cost_usd: float | None
     # The rows that this run is to do in all. A person's verdict can add to them.
     to_do: int
+    # The oldest first.
+    in_flight: Sequence[RowInFlight]
+    # Rows a second, of late.
+    rate: float = 0.0
+    # None where it cannot be told.
+    seconds_left: float | None = None
+    is_stopping: bool = False
 
 
 class Listener:
@@ -97,7 +119,7 @@ class Listener:
         """It has been committed. Unlike the other methods, this one runs on the event loop's thread."""
 
     def status(self, status: Status) -> None:
-        """Comes about ten times a second."""
+        """Comes about five times a second, and less often with thousands of rows in flight."""
 
     def say(self, text: str) -> None:
         pass

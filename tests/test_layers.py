@@ -17,6 +17,7 @@ LAYERS = [
     "batch",
     "rehearsal",
     "decisions",
+    "stopping",
     "finish",
     "publish",
     "web",

@@ -5,6 +5,7 @@ import importlib
 import json
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,19 @@ def test_an_exit_fails_one_row_and_a_bad_close_loses_nothing(install, monkeypatc
     assert outputs(batch) == [None, 1, 2]
     assert Path("told").exists()
     assert "'echo'" in caplog.text and said in caplog.text
+
+
+def test_a_close_that_blocks_the_event_loop_is_left_behind(install, monkeypatch, caplog):
+    monkeypatch.setattr("batchrun.tasks.plugin.CLOSING_TIME", 0.01)
+    monkeypatch.setattr("batchrun.engine.driver.ABORT_TIME", 0.1)
+    monkeypatch.setattr("sys.gate", gate := threading.Event(), raising=False)
+    install("Task", "async def run(self, call): return 1", "async def close(self): sys.gate.wait()")
+    try:
+        batch = batchrun.run(ECHO, rows(3))
+    finally:
+        gate.set()
+    assert batch.state == "complete" and outputs(batch) == [1, 1, 1]
+    assert "The run ends without it" in caplog.text
 
 
 def test_an_executor_may_let_exceptions_through(install, caplog):

@@ -63,6 +63,10 @@ def _refuse_network(path: Path) -> None:
         )
 
 
+def _read_holder(lock: int) -> str:
+    return os.read(lock, 200).decode(errors="replace").strip()
+
+
 def jobs_in(state: Path) -> list[JobFolder]:
     return [JobFolder(path.parent) for path in sorted(state.glob("*/checkpoint.db"))]
 
@@ -107,11 +111,13 @@ class JobFolder:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
-                holder = os.read(lock, 200).decode(errors="replace").strip()
+                holder = _read_holder(lock)
                 os.close(lock)
                 is_held = error.errno in (errno.EACCES, errno.EAGAIN)
                 raise self._busy(holder) if is_held else self._unusable(error) from None
-            holder = _held[self.path] = f"pid {os.getpid()}, since {time.strftime('%Y-%m-%d %H:%M:%S')}"
+            # The second line tells two runs of one process apart, and those of two containers.
+            since = time.strftime("%Y-%m-%d %H:%M:%S")
+            holder = _held[self.path] = f"pid {os.getpid()}, since {since}\n{os.urandom(8).hex()}"
         try:
             try:
                 os.write(lock, holder.ljust(79).encode() + b"\n")
@@ -134,24 +140,33 @@ class JobFolder:
 
     def _busy(self, holder: str) -> JobLocked:
         return JobLocked(
-            f"Job {self.name!r} is held by another run ({holder}). `batchrun status` shows its progress."
+            f"Job {self.name!r} is held by another run ({self.describe(holder)}). "
+            "`batchrun status` shows its progress, and `batchrun stop` ends it."
         )
 
     def is_locked(self) -> bool:
+        return self.holder() is not None
+
+    def holder(self) -> str | None:
+        """Who has the lock. The text is a new one each time that the lock is taken."""
         with _held_guard:
             if self.path in _held:
-                return True
+                return _held[self.path]
             try:
                 lock = os.open(self.path / "lock", os.O_RDONLY)
             except OSError:
-                return False
+                return None
             try:
                 os.lockf(lock, os.F_TEST, 0)
             except OSError:
-                return True
+                return _read_holder(lock)
             finally:
                 os.close(lock)
-            return False
+            return None
+
+    @staticmethod
+    def describe(holder: str) -> str:
+        return holder.partition("\n")[0]
 
     def point_latest_at(self, batch: str) -> None:
         link, temporary = self.path / "latest", self.path / ".latest"

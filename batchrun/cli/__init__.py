@@ -6,6 +6,7 @@ from .. import __version__
 from . import approval_commands, inspect_commands, run_commands, upkeep_commands
 from .init_command import init
 from .process import Commands
+from .stop_command import stop
 from .view_command import view
 
 
@@ -25,6 +26,7 @@ def main() -> None:
 
 for command in (
     *run_commands.COMMANDS,
+    stop,
     *approval_commands.COMMANDS,
     *inspect_commands.COMMANDS,
     view,

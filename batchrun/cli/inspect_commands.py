@@ -45,11 +45,13 @@ def status(batch: str | None, state: str | None, as_json: bool) -> None:
     batchrun status triage --json
     """
     from ..checkpoint.outcomes import event_totals
+    from ..review.live import live_status
     from ..review.summary import summarize
     from . import render
 
     with _opened(batch, state) as (folder, db, stored):
         summary = summarize(folder, db, stored) | {"events": event_totals(db, stored)}
+        summary |= live_status(folder, stored.name)
     say_json(summary) if as_json else say(render.summary_lines(summary))
 
 
@@ -118,13 +120,15 @@ def show(key: str, batch: str | None, state: str | None, as_json: bool) -> None:
     batchrun show T-1041
     """
     from ..checkpoint.history import History
+    from ..review.live import live_status
     from ..review.story import story_of
     from .story import story_lines
 
-    with _opened(batch, state) as (_, db, stored):
+    with _opened(batch, state) as (folder, db, stored):
         history = History(db, stored)
+        in_flight = {row["row"]: row for row in live_status(folder, stored.name)["in_flight"]}
         items = history.items(key) or (history.row(int(key)) if key.isdecimal() and len(key) < 12 else [])
-        stories = [story_of(history, item) for item in items]
+        stories = [story_of(history, item) | {"in_flight": in_flight.get(item["row"])} for item in items]
     if not stories:
         raise UsageError(
             f"Key {key!r} is not in batch {stored.name}. `batchrun failures` lists the failed ones."

@@ -13,6 +13,7 @@ from ..errors import PERSON_TYPES, UsageError
 from ..events import STATUSES, EventKind
 from ..exports import escape_notes
 from ..job.values import show_duration
+from ..review.live import live_lines
 from ..review.provenance import task_lines
 from ..review.summary import Summary
 from ..text import count_list, dollars, one_line, plural, usage_line
@@ -87,6 +88,8 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         notes.append((summary["new_failures"], "newly failed"))
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])
     yield from _labelled("Rows", rows)
+    for label, lines in live_lines(summary, width() - 13).items():
+        yield from _labelled(label, lines)
     yield from _labelled("Task", task_lines(summary))
     errors = [f"{error['count']:,} {error['type']}: {error['message']}" for error in summary["errors"]]
     yield from _labelled("Errors", [one_line(error, width() - 13) for error in errors])

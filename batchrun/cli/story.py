@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from .. import jsontext
+from ..events import RowInFlight
 from ..policy.suggestions import suggestion
+from ..review.live import step_text
 from ..review.narrative import EventLine, narrate
 from ..review.story import Story
 from ..text import one_line, plural
@@ -24,7 +26,10 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
     task, lines, usage, outcome, changes = narrate(story)
     source = f", from fallback {story['fallback']}" if story["fallback"] else ""
     attempts = plural(story["attempts"], "attempt")
-    yield f"{story['key']}: {story['status']} (row {story['row']:,}, {attempts}{source})"
+    if in_flight := story.get("in_flight"):
+        yield f"{story['key']}: in flight (row {story['row']:,}, {step_text(RowInFlight(**in_flight))})"
+    else:
+        yield f"{story['key']}: {story['status']} (row {story['row']:,}, {attempts}{source})"
     yield labelled("Input", jsontext.as_text(story["input"]))
     if task and not brief:
         yield labelled("Task", task)
@@ -47,5 +52,5 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
             rows[BRIEF_CHANGES:] = [f"... and {plural(len(rows) - BRIEF_CHANGES, 'more line')}"]
         yield f"  {changes.label:<7} {rows[0]}"
         yield from (f"{'':10}{row}" for row in rows[1:])
-    if story["status"] == "failed" and not brief:
+    if story["status"] == "failed" and not (brief or in_flight):
         yield labelled("Next", suggestion(story["error"]["type"]))

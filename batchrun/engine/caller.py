@@ -47,6 +47,7 @@ class Caller:
     def __init__(self, step_run: StepRun, way: Route | Workflow, error: Failure | None = None) -> None:
         """`error` is why a fallback is needed."""
         self.step_run, self.item, self.way = step_run, step_run.item, way
+        step_run.label = self.item.latest_step = way.place.label
         self._error = error or (step_run.within.error if step_run.within else None)
         # The attempts at the job's own task are the row's, and so go on from earlier runs.
         self._is_whole_row = way.place.fallback_name is None and not step_run.within

@@ -19,6 +19,10 @@ class Deadlines:
     def is_running(self, call: Call | None) -> bool:
         return call in self._running
 
+    def calls(self) -> list[Call]:
+        """Those under way, the oldest first. Any thread may ask."""
+        return list(self._running)
+
     async def within[T](self, call: Call, work: Awaitable[T], row: Waiter, outer: Call | None = None) -> T:
         """Await a call's work, and raise Timeout if it takes too long. `outer` is the workflow's call."""
         task = asyncio.current_task(row.control.loop)

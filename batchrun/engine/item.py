@@ -38,6 +38,9 @@ class Item(Waiter):
     batch_reply: BatchReply | None = None
     workspace: RowWorkspace | None = None
     # In this run.
+    started_at = 0.0
+    # The label of the step or fallback that it has last begun.
+    latest_step = "task"
     cost = last_cost = 0.0
     model_calls = 0
     _unrecorded_usage: Usage | None = None

@@ -9,7 +9,7 @@ import math
 import time
 
 from ..errors import WriteError
-from ..events import Event, Status, Wait, WaitKind
+from ..events import Event, RowInFlight, Status, Wait, WaitKind
 from ..job.values import show_duration
 from ..limits.control import RunStopped
 from ..limits.endpoints import Endpoints
@@ -20,7 +20,7 @@ from .item import Item
 from .mail import Mail
 from .row_workspace import RowWorkspace
 from .run import Run
-from .step_run import StepRun
+from .step_run import StepRun, step_of
 from .tally import Tally
 
 WATCH_INTERVAL = 0.05
@@ -49,7 +49,10 @@ class Scheduler:
         self._timer: asyncio.TimerHandle | None = None
         self._over: asyncio.Future[None] = run.control.loop.create_future()
         self._waiting: Wait | None = None
-        self._began = run.control.now()
+        # The clock is read once a round and not for each row, which is exact enough for a row's age.
+        self._began = self._now = run.control.now()
+        # What the rows that have ended took in all.
+        self.row_seconds = 0.0
         run.control.wake = self._wake
 
     async def run_to_end(self) -> None:
@@ -79,15 +82,32 @@ class Scheduler:
         else:
             self._over.set_result(None)
 
+    @property
+    def is_over(self) -> bool:
+        """Only cleaning up is left."""
+        return self._over.done()
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._over.exception() if self._over.done() else None
+
     def status(self) -> Status:
-        """Any thread may ask."""
-        return Status(
-            self._tally.counts,
-            self._tally.finished,
-            self._waiting,
-            self.run.meter.batch_cost,
-            self._feed.size,
-        )
+        """Any thread may ask, also while the event loop is blocked."""
+        tally, cost = self._tally, self.run.meter.batch_cost
+        return Status(tally.counts, tally.finished, self._waiting, cost, self._feed.size, self._in_flight())
+
+    def _in_flight(self) -> list[RowInFlight]:
+        # Copying a dict's keys is one step for the interpreter, so the loop's thread cannot come between.
+        items, calls = list(self._running), self.run.deadlines.calls()
+        outer = {step_of(call).within for call in calls}
+        # Of a row's calls, the one to name is the oldest that is not just waiting for another.
+        steps = {step_of(call).item: step_of(call).label for call in reversed(calls) if call not in outer}
+        now, rows = self._control.now(), []
+        for item in items:
+            waits = item.is_waiting
+            step = item.latest_step if waits else steps.get(item, item.latest_step)
+            rows.append(RowInFlight(item.key, step, now - item.started_at, item.queued.row, waits))
+        return rows
 
     def _wake(self) -> None:
         if not (self._round_is_due or self._over.done()):
@@ -98,9 +118,10 @@ class Scheduler:
         self._round_is_due = False
         if self._over.done():
             return
+        self._now = self._control.now()
         try:
             if not self._control.stop:
-                self._grant(self._control.now())
+                self._grant(self._now)
             self._commit()
         except Exception as error:
             # What was granted in this round must not run unrecorded.
@@ -147,6 +168,7 @@ class Scheduler:
 
     def _start(self, step_run: StepRun) -> None:
         self._tally.start(step_run.item)
+        step_run.item.started_at = self._now
         self._running[step_run.item] = asyncio.Task(self._run_row(step_run), loop=self._control.loop)
 
     async def _run_row(self, step_run: StepRun) -> None:
@@ -164,6 +186,7 @@ class Scheduler:
             self.abort(error)
         finally:
             del self._running[item]
+            self.row_seconds += self._now - item.started_at
             self._wake()
 
     async def _run_feed(self) -> None:
@@ -181,6 +204,7 @@ class Scheduler:
 
     def _watch(self, now: float) -> None:
         """What goes by the clock, and not by a row's start or end."""
+        self._now = now
         self.run.deadlines.enforce(now)
         self.run.pause.watch(now)
         if self._mail and not self._over.done() and self._mail.has_come:

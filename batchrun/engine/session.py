@@ -14,9 +14,10 @@ from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
 from ..checkpoint.journal import Journal, index_keys, last_good_output, spending_of
+from ..checkpoint.live import StatusFile, StopRequest
 from ..checkpoint.queue import Queue, Selection
 from ..errors import WriteError
-from ..events import Listener
+from ..events import Listener, Listeners
 from ..feeds.feed import Feed
 from ..feeds.provider_batches.takeover import take_over_requests
 from ..job.resolve import parts_of
@@ -110,7 +111,7 @@ def run_batch(
                 if ending.stays_stopped:
                     ending.stop = Stop(StopReason.FAILURE_RATE, batch.stop_message or "")
                 else:
-                    _run(db, plan, candidate, request, ending, listener, history or db)
+                    _run(folder, db, plan, candidate, request, ending, listener, history or db)
             except WriteError as error:
                 ending.stop = Stop.for_write_error(error)
             if plan.job.model and not (plan.job.settings.task.dedupe or plan.gateway):
@@ -158,6 +159,7 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
 
 
 def _run(
+    folder: JobFolder,
     db: Checkpoint,
     plan: Plan,
     candidate: Candidate,
@@ -225,11 +227,13 @@ def _run(
             function_steps.serve,
             is_rehearsal=request.command == "try",
         )
+        listener = Listeners([listener, StatusFile(folder)])
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
         takes_any_row = not (request.selection.is_picked or request.selection.limit or feed.brings_replies)
         mail = Mail(db, run, queue, tally, adds_rows=takes_any_row)
         try:
-            driver.drive(loop, Scheduler(run, tally, mail), ending.signals, db.sync, listener)
+            scheduler = Scheduler(run, tally, mail)
+            driver.drive(loop, scheduler, ending.signals, StopRequest(folder), db.sync, listener)
             journal.commit()
             ending.stop = tally.final(control.stop)
             ending.is_unfinished = tally.finished < feed.size and bool(control.stop or ending.signals)

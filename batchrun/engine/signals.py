@@ -1,10 +1,11 @@
-"""Ctrl-C, SIGTERM and a lost terminal."""
+"""Ctrl-C, SIGTERM, a lost terminal and `batchrun stop`."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 
+from ..checkpoint.live import StopRequest
 from ..errors import Interrupted
 
 
@@ -28,3 +29,10 @@ def noting_signals() -> Iterator[list[int]]:
                     signal.signal(number, note)
                     stack.callback(signal.signal, number, before)
         yield received
+
+
+def note_request(request: StopRequest, received: list[int]) -> None:
+    """It counts as SIGTERM. Asking twice is no second signal, since two people may each ask once."""
+    if urgency := request.take():
+        while len(received) < (2 if urgency == "now" else 1):
+            received.append(signal.SIGTERM)

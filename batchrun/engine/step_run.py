@@ -22,6 +22,8 @@ class StepRun:
     """One step, for one row. A task sees this as `call.step`."""
 
     name = "task"
+    # What events call the way that it is on: its main one, or a fallback.
+    label = "task"
     arguments: Any = None
     outputs: dict[str, Any] | None = None
     # The workflow's call that it is part of; None for the job's own task.

@@ -22,6 +22,11 @@ class BlockingWatch:
         self._place: str | None = None
         self._sightings = 0
 
+    @property
+    def place(self) -> str | None:
+        """The function and line that the loop was last seen in."""
+        return self._place
+
     def look(self, loop_thread: int) -> None:
         """Another thread calls this several times a second, which costs the calls themselves nothing."""
         place = _line_running_in(loop_thread)

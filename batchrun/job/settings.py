@@ -412,6 +412,7 @@ class StopSettings:
     window: Count = 200
     min_items: Count | None = None
     max_failures: Count | None = None
+    grace: Duration = 30.0
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ from collections import deque
 from typing import Any, TextIO
 
 from ..events import Event, EventKind, Listener, Status, WaitKind
-from ..job.values import show_duration
 from ..text import count_list, dollars, inert, plural
+from .live import pace_text, rows_text
 
 FIRST_LINE_AFTER = 10.0
 LONGEST_SILENCE = 900.0
+# Younger rows come and go too fast to read.
+NAMED_AFTER = 1.0
+ROWS_WIDTH_IN_LOG = 160
 
 
 class Progress(Listener):
@@ -53,10 +56,8 @@ class Lines(Listener):
     """Each gap is twice the last, so that a night's log stays short."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self._began = time.monotonic()
-        self._gap = FIRST_LINE_AFTER
-        self._due = self._began + self._gap
+        self._stream, self._gap = stream, FIRST_LINE_AFTER
+        self._due = time.monotonic() + self._gap
         # A routine wait needs no line, and each pause has an event that says more.
         self._told = {WaitKind.ROUTINE, WaitKind.PAUSE}
 
@@ -64,14 +65,12 @@ class Lines(Listener):
         now, waiting = time.monotonic(), status.waiting
         if waiting and waiting.kind not in self._told:
             self._told.add(waiting.kind)
-            self.say(f"waiting: {waiting.text}")
+            self.say(_waiting(status))
         if now >= self._due:
             self._gap = min(2 * self._gap, LONGEST_SILENCE)
-            self._due, rate = now + self._gap, status.finished / (now - self._began)
-            pace = f"{rate:,.1f} rows/s"
-            if rate:
-                pace += f", {show_duration((status.to_do - status.finished) / rate)} left"
-            self.say(_joined(count_list(status.counts), _cost(status), pace, _waiting(status)))
+            self._due, pace = now + self._gap, pace_text(status.rate, status.seconds_left)
+            rows = _in_flight(status, ROWS_WIDTH_IN_LOG)
+            self.say(_joined(count_list(status.counts), _cost(status), pace, _waiting(status), rows))
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # a closed pipe must not end the run
@@ -79,28 +78,28 @@ class Lines(Listener):
 
 
 class Bar(Listener):
-    """Two lines, so that the counts and the reason for a wait fit in 80 columns."""
+    """Three lines, so that the counts, the reason for a wait and the oldest rows fit in 80 columns."""
 
     def __init__(self, stream: TextIO, to_do: int) -> None:
         from tqdm import tqdm
 
         self._stream = stream
         common: dict[str, Any] = {"file": stream, "leave": False, "dynamic_ncols": True}
-        layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}, {rate_fmt}, {remaining} left]"
-        self._has_two_lines = stream.isatty()
-        if not self._has_two_lines:  # a notebook cannot move its cursor up
-            layout += " {desc}"
-        self._bar = tqdm(total=to_do, unit="row", bar_format=layout, smoothing=0.05, mininterval=0, **common)
-        self._counts = tqdm(bar_format="{desc}", position=1, **common) if self._has_two_lines else self._bar
+        layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}{desc}"
+        self._bar = tqdm(total=to_do, desc="]", bar_format=layout, **common)
+        # A notebook cannot move its cursor up, so there all is on one line.
+        positions = (1, 2) if stream.isatty() else ()
+        self._lines = [tqdm(bar_format="{desc}", position=position, **common) for position in positions]
 
     def status(self, status: Status) -> None:
-        shown = count_list({**status.counts, "pending": 0})
+        pace = f", {pace_text(status.rate, status.seconds_left)}]"
+        counts = _joined(_waiting(status), count_list({**status.counts, "pending": 0}), _cost(status))
+        rows = _in_flight(status, self._bar.format_dict["ncols"] or 80)
         with contextlib.suppress(OSError):
-            self._bar.total = status.to_do
-            if status.finished > self._bar.n:
-                self._bar.update(status.finished - self._bar.n)
-            self._counts.set_description_str(_joined(_waiting(status), shown, _cost(status)))
-            self._bar.refresh()
+            for line, text in zip(self._lines, (counts, rows), strict=False):
+                line.set_description_str(text)
+            self._bar.n, self._bar.total = status.finished, status.to_do
+            self._bar.set_description_str(pace if self._lines else f"{pace} {_joined(counts, rows)}")
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -108,12 +107,17 @@ class Bar(Listener):
 
     def ended(self) -> None:
         with contextlib.suppress(OSError):
-            self._counts.close()
-            self._bar.close()
+            for line in (*reversed(self._lines), self._bar):
+                line.close()
+
+
+def _in_flight(status: Status, width: int) -> str:
+    rows = status.in_flight
+    return rows_text(rows, width) if rows and rows[0].seconds >= NAMED_AFTER else ""
 
 
 def _waiting(status: Status) -> str:
-    return f"waiting: {status.waiting.text}" if status.waiting else ""
+    return inert(f"waiting: {status.waiting.text}") if status.waiting else ""
 
 
 def _cost(status: Status) -> str:

@@ -338,7 +338,7 @@ def test_a_run_takes_verdicts_in_and_goes_on_with_their_rows_first(project):
 
 def test_the_progress_bar_makes_room_for_rows_that_a_verdict_adds():
     screen = io.StringIO()
-    Bar(screen, 5).status(Status(dict.fromkeys(STATUSES, 0), 6, None, None, to_do=7))
+    Bar(screen, 5).status(Status(dict.fromkeys(STATUSES, 0), 6, None, None, to_do=7, in_flight=[]))
     assert "6/7" in screen.getvalue()
 
 
