@@ -175,7 +175,10 @@ class Context:
 
     def charge(self, usd: float) -> Any:
         """Count spending that batchrun cannot see. In async code, awaiting it is optional."""
-        if not 0 <= (dollars := float(usd)) < math.inf:
+        dollars = math.nan
+        with contextlib.suppress(TypeError, ValueError):
+            dollars = float(usd)
+        if not 0 <= dollars < math.inf:
             raise ValueError(f"ctx.charge takes US dollars, zero or more, and was given {usd!r}")
         counted = self._ask(Charge(dollars))
         counted.result()

@@ -75,7 +75,7 @@ def test_a_budget_that_nothing_reports_to_is_told_of():
     assert "limits.max_cost had no effect" in batch.notes[-1]
 
 
-@pytest.mark.parametrize("amount", [-1, float("nan"), "a lot"])
+@pytest.mark.parametrize("amount", [-1, float("nan"), "a lot", None])
 def test_a_charge_must_be_an_amount(amount):
     batch = run({"python": lambda row, ctx: ctx.charge(amount)}, 1)
     assert (batch.summary["errors"][0]["type"], batch.summary["cost_usd"]) == ("ValueError", None)

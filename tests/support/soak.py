@@ -26,7 +26,7 @@ import batchrun
 from batchrun.checkpoint.folder import JobFolder
 
 ROWS, CONCURRENCY = 150, 6
-KINDS = ("prompt", "agent", "steps", "own steps", "command", "approval")
+KINDS = ("prompt", "agent", "steps", "own steps", "command", "approval", "gateway")
 CODE = """
 def look(n: int):
     return n * 7
@@ -53,6 +53,20 @@ def was_row_paid(row):
 def confirm_command(row):
     return was_row_paid(row) and f"{row['id']} and {look(int(row['id']))}"
 
+def through_the_gateway(row, ctx):
+    import json, urllib.request
+
+    messages, said = [{"role": "user", "content": row["id"]}], ""
+    while not said.strip():
+        body = json.dumps({"messages": messages, "tools": []}).encode()
+        request = urllib.request.Request(ctx.base_url + "/chat/completions", body, {"api-key": ctx.api_key})
+        message = json.load(urllib.request.urlopen(request))["choices"][0]["message"]
+        if message.get("tool_calls"):
+            messages += [message, {"role": "tool", "content": str(look(int(row["id"])))}]
+        else:
+            said = message["content"]
+    return said if said == ctx.ask(f"{row['id']} again") else "the answers differ"
+
 def with_own_steps(row, ctx):
     found = ctx.step("look", look, int(row["id"]))
     ctx.step("pay", pay, int(row["id"]), idempotent=False)
@@ -78,6 +92,7 @@ def tasks(server):
         "steps": {
             "steps": [{"name": "ask", **ask}, pay_row, {"name": "end", **ask, "prompt": "{{ id }} again"}]
         },
+        "gateway": {"python": "tasks.py:through_the_gateway", "model": "m", "base_url": server.url},
         # It has no `confirm`, so a row that is cut off in its action ends in doubt.
         "own steps": {"python": "tasks.py:with_own_steps"},
         # It pays late, so one that outlived a kill would pay after `confirm` had said no.
@@ -298,9 +313,8 @@ class Round:
         in_doubt = [row for row in results if row["_error"].startswith("InDoubt")]
         assert len(in_doubt) <= CONCURRENCY * self.phases.total()
         denied = len(self.person.denied) if self.person else 0
-        assert len(self.project.ran()) >= (self.kind != "prompt") * (ROWS - len(in_doubt) - denied), (
-            "an action was lost"
-        )
+        if self.kind not in ("prompt", "gateway"):
+            assert len(self.project.ran()) >= ROWS - len(in_doubt) - denied, "an action was lost"
         assert not list(self.project.folder.glob("batches/job/latest/.*.tmp")), "a half-written file is left"
 
 
