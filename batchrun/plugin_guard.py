@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import sys
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import UnionType
@@ -71,7 +72,11 @@ class Guard:
 
     def _init(self, kind: Any, interface: Any) -> Callable[..., None]:
         # An interface declares without a value what every object of it must have.
-        declared = [name for base in interface.__mro__ for name in inspect.get_annotations(base)]
+        declared = [
+            name
+            for base in interface.__mro__
+            for name in inspect.get_annotations(base, format=Format.FORWARDREF)
+        ]
         _, *parameters = _parameters(interface.__init__)
 
         def check(made: Any) -> None:
@@ -94,7 +99,7 @@ class Guard:
 
     def _method(self, name: str, written: Any, declared: Any) -> Any:
         is_class_method = inspect.ismethod(declared)
-        returns = inspect.signature(declared).return_annotation
+        returns = inspect.signature(declared, annotation_format=Format.FORWARDREF).return_annotation
         wanted = get_origin(returns) or returns
         if not isinstance(wanted, type) or wanted in (Any, UnionType):
             wanted = object
@@ -153,7 +158,8 @@ def _is_batchruns(code: Any) -> bool:
 
 
 def _parameters(function: Any) -> list[str]:
-    return list(inspect.signature(getattr(function, "__func__", function)).parameters)
+    plain = getattr(function, "__func__", function)
+    return list(inspect.signature(plain, annotation_format=Format.FORWARDREF).parameters)
 
 
 def _line_of(error: BaseException) -> str:

@@ -110,3 +110,16 @@ def test_the_command_line_cannot_resume_a_programs_function_but_a_program_can(pr
 def test_rows_that_are_not_dicts_are_named():
     with pytest.raises(batchrun.UsageError, match="Row 1 is a str"):
         batchrun.run(len, ["text"])
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(project):
+    project.input(rows(2))
+    project.code("""
+        def task(row: Row, ctx: Context) -> Answer:
+            return 1
+
+        def check(output: Answer) -> None:
+            assert output == 1
+    """)
+    project.job({"python": "tasks.py:task", "check": "tasks.py:check"})
+    assert batchrun.run("job.yaml").counts["succeeded"] == 2

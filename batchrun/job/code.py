@@ -7,6 +7,7 @@ import inspect
 import sys
 import traceback
 import types
+from annotationlib import Format
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -126,11 +127,16 @@ def _run_file(path: Path, original: Path) -> types.ModuleType:
     return sys.modules[name]
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may have names that are imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def takes_extra(function: Callable[..., Any], names: str, where: str) -> bool:
     """Whether a function wants the last of these arguments, as in `row, ctx`."""
     *required, extra = names.split(", ")
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:  # a built-in
         return False
 

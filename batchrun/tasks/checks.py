@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from ..job.code import signature_of
+
 
 def truth_of(value: Any) -> bool | None:
     """It is worked out where the check ran, since a value such as a regex match cannot be sent on."""
@@ -25,7 +27,7 @@ def none_means_pass(function: Callable[..., Any]) -> bool:
         function = inspect.unwrap(type(function).__call__)
     if not (code := getattr(function, "__code__", None)):
         return False
-    if function.__annotations__.get("return", ...) in (None, "None"):
+    if signature_of(function).return_annotation in (None, "None"):
         return True
     for before, step in itertools.pairwise(dis.get_instructions(code)):
         if step.opname == "RETURN_CONST":

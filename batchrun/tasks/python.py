@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import inspect
 import threading
 import time
 from collections.abc import Coroutine
@@ -15,7 +14,7 @@ from ..errors import Failure, UsageError
 from ..executors.context import Charge, Context, GatewayKey
 from ..executors.executors import Executors
 from ..executors.function import Function
-from ..job.code import label, takes_extra
+from ..job.code import label, signature_of, takes_extra
 from ..job.settings import Code, TaskSettings
 from ..policy.exceptions import classify_exception
 from .call import Call
@@ -120,7 +119,7 @@ class PythonTask(Task):
         if setup.workspaces:  # Its files are its result.
             self.allowed_empty = (None,)
         with contextlib.suppress(ValueError):  # a built-in has no signature
-            if inspect.signature(self._function.function).return_annotation in (None, "None"):
+            if signature_of(self._function.function).return_annotation in (None, "None"):
                 self.allowed_empty = (None,)
 
     def run(self, call: Call) -> Coroutine[Any, Any, Any]:

@@ -14,6 +14,7 @@ import sys
 import types
 import typing
 import weakref
+from annotationlib import Format
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -186,11 +187,10 @@ def _is_plain_own_module(value: Any) -> bool:
 
 def _add_annotations(found: Contents, owner: Any, variables: dict[str, Any]) -> None:
     """They give a tool its schema, and a model its fields."""
-    with contextlib.suppress(NameError):
-        for name, annotation in inspect.get_annotations(owner).items():
-            found.items += (name, annotation)
-            if isinstance(annotation, str):
-                found.reads += [(variables, word) for word in re.findall(r"\w+", annotation)]
+    for name, annotation in inspect.get_annotations(owner, format=Format.FORWARDREF).items():
+        found.items += (name, annotation)
+        if isinstance(annotation, str):
+            found.reads += [(variables, word) for word in re.findall(r"\w+", annotation)]
 
 
 def _own_class(kind: Any, state: OwnState) -> Contents:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..code import label, source_text
+from ..code import label, signature_of, source_text
 
 
 def describe_function(function: Callable[..., Any], folder: Path) -> Any:
@@ -26,7 +26,7 @@ def describe_function(function: Callable[..., Any], folder: Path) -> Any:
         step.argval: plain.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"
     }
     read |= inspect.getclosurevars(plain).nonlocals
-    read |= {name: parameter.default for name, parameter in inspect.signature(plain).parameters.items()}
+    read |= {name: parameter.default for name, parameter in signature_of(plain).parameters.items()}
     source = source_text(plain, folder) or [
         [s.opname, s.argrepr if _is_constant(s.argval) else ""] for s in steps
     ]

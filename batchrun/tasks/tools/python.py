@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from ... import jsontext
 from ...errors import Failure, UsageError, nearest
-from ...job.code import label
+from ...job.code import label, signature_of
 from ...job.settings import TaskSettings, ToolSettings
 from ...models.wire import ToolSpec
 from ..call import Call
@@ -31,7 +31,7 @@ class _Untitled(GenerateJsonSchema):
 
 def _parameters(function: Callable[..., Any], where: str) -> list[inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except ValueError:
         parameters = None
     if parameters is None or any(p.kind is p.POSITIONAL_ONLY for p in parameters):
