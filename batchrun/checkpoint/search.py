@@ -12,7 +12,7 @@ from .outcomes import RESULTS
 
 # Each stretch is a transaction of its own: while one is open, a run's log can only grow.
 ROWS_AT_A_TIME = 50_000
-MOST_WORDS = 10
+MOST_WORDS = 50
 _AMONG = "IN (SELECT value FROM json_each(?2))"
 
 
@@ -42,7 +42,8 @@ def matching_rows(
         conditions.append("CASE status WHEN 'failed' THEN cause_id(error_type, error) = :cause END")
     if wanted.value:
         conditions.append(_has_value(wanted, values))
-    if words := wanted.text.split()[:MOST_WORDS]:
+    # The longest word is likely to rule out the most rows.
+    if words := sorted(wanted.text.split(), key=len, reverse=True)[:MOST_WORDS]:
         names = " ".join([*batch.layout.columns, *batch.fields, *sample_values(db, batch, 1)]).casefold()
         conditions += (_has_word(word, word.casefold() in names, values) for word in words)
     query = f"SELECT json_group_array(row) FROM results WHERE {' AND '.join(conditions)}"
@@ -64,27 +65,36 @@ def _has_value(wanted: RowFilter, values: dict[str, Any]) -> str:
 
 def _has_word(word: str, is_in_a_name: bool, values: dict[str, Any]) -> str:
     """Rows are searched as JSON, which is quick. Only a word that is in a column's name needs them parsed."""
-
-    def test(text: str) -> str:
-        name = f"word{len(values)}"
-        if text.isascii():
-            values[name] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%"
-            return rf"LIKE :{name} ESCAPE '\'"
-        # LIKE knows the letter case of ASCII alone.
-        values[name] = "*" + "".join(map(_in_any_case, text)) + "*"
-        return f"GLOB :{name}"
-
-    plain, escaped = test(word), test(jsontext.dumps(word)[1:-1])
-    places = [f"{column} {plain}" for column in ("results.key", "error", "error_type")]
+    places = [_contains(column, word, values) for column in ("results.key", "error", "error_type")]
     for column in ("input", "output", "ignored"):
-        in_a_value = f" AND EXISTS (SELECT 1 FROM json_tree({column}) WHERE atom {plain})"
-        places.append(f"{column} {escaped}{in_a_value if is_in_a_name else ''}")
+        place = _contains(column, jsontext.dumps(word)[1:-1], values)
+        if is_in_a_name:
+            place += (
+                f" AND EXISTS (SELECT 1 FROM json_tree({column}) WHERE {_contains('atom', word, values)})"
+            )
+        places.append(place)
     return f"({' OR '.join(places)})"
 
 
-def _in_any_case(character: str) -> str:
-    forms = "".join(form for form in {character, character.lower(), character.upper()} if len(form) == 1)
-    return f"[{forms}]" if len(forms) > 1 or character in "*?[" else character
+def _contains(column: str, text: str, values: dict[str, Any]) -> str:
+    """A condition that ignores letter case. Its patterns are added to `values`."""
+    if all(character.isascii() or len(_cases(character)) == 1 for character in text):
+        test, patterns = r"LIKE :{} ESCAPE '\'", ["%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%"]
+    else:
+        # LIKE knows the cases of ASCII alone. GLOB is slow if it starts with a choice, so each gets a pattern.
+        rest = "".join(_one_of(_cases(character)) for character in text[1:])
+        test, patterns = "GLOB :{}", [f"*{_one_of(first)}{rest}*" for first in _cases(text[0])]
+    named = {f"word{len(values) + number}": pattern for number, pattern in enumerate(patterns)}
+    values |= named
+    return f"({' OR '.join(f'{column} {test.format(name)}' for name in named)})"
+
+
+def _cases(character: str) -> str:
+    return "".join(form for form in {character, character.lower(), character.upper()} if len(form) == 1)
+
+
+def _one_of(characters: str) -> str:
+    return f"[{characters}]" if len(characters) > 1 or characters in "*?[" else characters
 
 
 def results_at(db: Checkpoint, batch: StoredBatch, rows: Sequence[int]) -> Iterator[Result]:
