@@ -71,7 +71,8 @@ class Browser:
 
     def leave(self, how, *arguments):
         """Do something that leads to another page, and wait for that page."""
-        self.value("window.isOld = true")
+        # Going back may restore this very page, which is then no longer the old one.
+        self.value("window.isOld = true; onpageshow = (shown) => (window.isOld = !shown.persisted); 0")
         how(*arguments)
         wait_until(self.text)
 

@@ -110,7 +110,7 @@ def test_an_agents_conversation_and_cost(project, server):
     assert re.search(
         "Prompt row 0 Model calls find.* Tool find.* gave shipped Model It is on its way", page["items"]
     )
-    assert "Cost $0.0400 Per 1,000 items $40.00 Input tokens 20 Output tokens 4" in page["cost"]
+    assert "Cost $0.0400 Per 1,000 rows $40.00 Input tokens 20 Output tokens 4" in page["cost"]
 
 
 def test_throttling_and_an_outage_that_stops_the_batch(project, server):
@@ -141,10 +141,10 @@ def test_idle_time_is_left_out_and_percentiles_are_exact(project):
     sql(summary, "UPDATE runs SET started_at = id * 86400, ended_at = id * 86400 + 60")
     sql(summary, "UPDATE work SET finished_at = run_id * 86400 + 30, seconds = id / 10.0")
     page = Page(project)
-    assert "101 items finished in 2m over 2 runs" in page["progress"]
-    assert re.findall(r"(\d+) items in 1m", page["progress"]) == ["40", "61"]
+    assert "101 rows finished in 2m over 2 runs" in page["progress"]
+    assert re.findall(r"(\d+) rows in 1m", page["progress"]) == ["40", "61"]
     assert "Median 5.1s 90th 9.1s 99th 10s Slowest 10.1s" in page["latency"]
-    assert sum(map(int, re.findall(r"<title>(\d+) item", page.sections["latency"]))) == 101
+    assert sum(map(int, re.findall(r"<title>(\d+) row", page.sections["latency"]))) == 101
 
 
 def test_latency_adds_up_every_attempt(project):
@@ -170,7 +170,7 @@ def test_an_earlier_batch_keeps_the_failures_that_a_later_one_mends(project):
     page = Page(project)
     assert f"{second} this one 5 40% 0% 0% {first} 10 20% 0% 20%" in page["rates"]
     assert "8 reused" in page["outcomes"]
-    assert "5 items finished" in page["progress"]
+    assert "5 rows finished" in page["progress"]
     assert "rates" not in Page(project, first).sections
 
 

@@ -56,7 +56,7 @@ def test_every_row_can_be_found_and_downloaded(page, run):
     at = f"/jobs/found/{batch.id}"
     assert f"found Batch State Rows Outcomes Failed Cost {batch.id} complete 120 14" in page.get("/").text
     overview = page.get("/jobs/found/latest").text
-    assert "106 of 120 rows have a result; 14 failed" in overview and "120 items finished" in overview
+    assert "106 of 120 rows have a result; 14 failed" in overview and "120 rows finished" in overview
 
     def keys(**query):
         return [int(key) for key in page.get(f"{at}/rows", **query).keys]
