@@ -36,6 +36,8 @@ class StatusFile(Listener):
             "rate": status.rate,
             "seconds_left": status.seconds_left,
             "stopping": status.is_stopping,
+            "counts": dict(status.counts),
+            "cost_usd": status.cost_usd,
         }
         try:
             self._temporary.write_text(json.dumps(content))

@@ -81,7 +81,7 @@ def _contains(column: str, text: str, values: dict[str, Any]) -> str:
     if all(character.isascii() or len(_cases(character)) == 1 for character in text):
         test, patterns = r"LIKE :{} ESCAPE '\'", ["%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%"]
     else:
-        # LIKE knows the cases of ASCII alone. GLOB is slow if it starts with a choice, so each gets a pattern.
+        # LIKE knows the cases of ASCII alone. GLOB is slow to start with a choice, so each has a pattern.
         rest = "".join(_one_of(_cases(character)) for character in text[1:])
         test, patterns = "GLOB :{}", [f"*{_one_of(first)}{rest}*" for first in _cases(text[0])]
     named = {f"word{len(values) + number}": pattern for number, pattern in enumerate(patterns)}

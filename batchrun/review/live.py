@@ -28,7 +28,7 @@ def live_status(folder: JobFolder, batch: str) -> Live:
         return {"in_flight": [], "waiting": None, "rate": None, "seconds_left": None, "stopping": False}
     since = max(time.time() - written["at"], 0)
     if since > SILENT_AFTER:
-        silence = f"the run's process, which has stood still for {_duration(since)}"
+        silence = f"the run's process, which has stood still for {whole_seconds(since)}"
         written |= {"waiting": silence, "rate": 0.0, "seconds_left": None}
     rows = (RowInFlight(*row) for row in written["in_flight"])
     return {
@@ -37,17 +37,27 @@ def live_status(folder: JobFolder, batch: str) -> Live:
     }
 
 
-def pace_text(rate: float, seconds_left: float | None) -> str:
-    left = "time left unknown" if seconds_left is None else f"{_duration(seconds_left)} left"
-    if not rate:
-        return left
+def live_totals(folder: JobFolder, batch: str) -> Live:
+    """The summary's `counts` and `cost_usd` as a run has them, which saves reading every row. Else empty."""
+    written = StatusFile(folder).read()
+    if not written or written["batch"] != batch:
+        return {}
+    return {name: written[name] for name in ("counts", "cost_usd")}
+
+
+def rate_text(rate: float) -> str:
     if rate >= 1:
-        return f"{rate:,.{0 if rate >= 100 else 1}f} rows/s, {left}"
-    return f"{rate * 60:.1f} rows/min, {left}" if rate * 60 >= 1 else f"{rate * 3600:.1f} rows/h, {left}"
+        return f"{rate:,.{0 if rate >= 100 else 1}f} rows/s"
+    return f"{rate * 60:.1f} rows/min" if rate * 60 >= 1 else f"{rate * 3600:.1f} rows/h"
+
+
+def pace_text(rate: float, seconds_left: float | None) -> str:
+    left = "time left unknown" if seconds_left is None else f"{whole_seconds(seconds_left)} left"
+    return f"{rate_text(rate)}, {left}" if rate else left
 
 
 def step_text(row: RowInFlight) -> str:
-    return f"{one_line(row.step, 24)}, {'waiting, ' if row.waiting else ''}{_duration(row.seconds)}"
+    return f"{one_line(row.step, 24)}, {'waiting, ' if row.waiting else ''}{whole_seconds(row.seconds)}"
 
 
 def row_text(row: RowInFlight, width: int) -> str:
@@ -89,5 +99,5 @@ def live_lines(live: Live, width: int) -> dict[str, list[str]]:
     }
 
 
-def _duration(seconds: float) -> str:
+def whole_seconds(seconds: float) -> str:
     return show_duration(max(math.ceil(seconds), 1))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from ..review.live import rate_text, whole_seconds
 from ..text import dollars, inert, one_line, plural
 from . import wording
 
@@ -65,6 +66,8 @@ def _environment() -> jinja2.Environment:
         "one_line": one_line,
         "share": wording.share,
         "duration": wording.duration,
+        "whole_seconds": whole_seconds,
+        "rate": rate_text,
         "clock": wording.clock,
     }
     return environment

@@ -203,7 +203,7 @@ def test_a_retry_asks_first_and_runs_only_the_rows_that_were_shown(page, run, pr
     batchrun.resolve("1", batch, done=False)
     yes = asked.find(r'name="confirmed" value="(\w+)"')[0]
     late = page.post(f"{at}/retry", cause=cause, confirmed=yes)
-    assert late.status == 409 and "Retry 2 rows? The rows have changed" in late.text
+    assert late.status == 409 and "Retry 2 rows? Things have changed" in late.text
     assert set(project.ran().values()) == {1}
 
     project.write("mended", "")
@@ -235,6 +235,26 @@ def test_rows_in_doubt_and_denials(page, run, project):
     page.get(f"{at}/rows/1", until="denied by a person: --too much")
     assert batchrun.load(batch).counts["succeeded"] == 1
     assert project.ran() == {"doubt": 1}
+
+
+def test_a_run_is_watched_and_stopped(page, home, project):
+    project.code("def task(row):\n    ran(row['id'])\n    return row['id'] == '2' and hold()")
+    project.input(rows(5))
+    project.job(name="watched", limits={"concurrency": 1}, stop={"grace": "1h"})
+    process, at = project.start("run", "job.yaml", "--state", home / "batches"), "/jobs/watched/latest"
+    wait_until(lambda: "2" in project.ran())
+    overview = page.get(at, until="Oldest in flight Step For 2 task")
+    assert "2 of 5 rows have a result" in overview.text and overview.keys == ["2"]
+    assert "running 2 row 2" in page.get(f"{at}/rows", until="5 rows").text
+    page.get(f"{at}/rows/3", until="In flight for")
+
+    page.confirm(f"{at}/stop", "Stop the run?")
+    page.get(at, until="The run is stopping")
+    assert process.poll() is None
+    page.confirm(f"{at}/stop", "The calls of 1 row are cut off", now="yes")
+    assert process.wait() == 143
+    assert "Run 3 pending rows" in page.get(at).text
+    assert "No run is at work" in page.post(f"{at}/stop").text
 
 
 def test_the_browser_is_opened_and_a_run_outlasts_the_page(project):

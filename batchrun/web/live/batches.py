@@ -21,7 +21,7 @@ from ...text import one_line
 from ..items import brief_input
 from ..page import causes_of, charts_of
 from ..sample import kind_counts
-from .visit import ROWS_SHOWN, BatchVisit, Visit
+from .visit import ROWS_SHOWN, BatchVisit, Visit, up_to_date
 
 BATCHES_OF_EACH_JOB = 5
 BATCHES_SHOWN = 30
@@ -36,15 +36,16 @@ def jobs(visit: Visit) -> web.Response:
     most = BATCHES_SHOWN if name else BATCHES_OF_EACH_JOB
     folders = [find_job(visit, name)] if name else jobs_in(visit.site.state)
     listed = [_job(visit, folder, start, most) for folder in folders]
-    return visit.page("jobs.html", jobs=listed, only=name, state_folder=str(visit.site.state))
+    return visit.page(
+        "jobs.html", jobs=listed, kind_counts=kind_counts, only=name, state_folder=str(visit.site.state)
+    )
 
 
 def _job(visit: Visit, folder: JobFolder, start: int, most: int) -> dict[str, Any]:
     def read(db: Checkpoint) -> Iterator[dict[str, Summary]]:
         found: dict[str, Summary] = {}
         for batch in find_batches(db)[start : start + most]:
-            summary = summarize(folder, db, batch)
-            found = found | {batch.name: summary | {"kinds": kind_counts(summary)}}
+            found = found | {batch.name: summarize(folder, db, batch)}
             yield found
 
     try:
@@ -52,6 +53,7 @@ def _job(visit: Visit, folder: JobFolder, start: int, most: int) -> dict[str, An
         summaries = visit.ready(folder, visit.start(folder, ("list", start, most), read)).value or {}
     except (UsageError, WriteError) as error:  # One damaged checkpoint must not hide the other jobs.
         return {"name": folder.name, "error": str(error)}
+    summaries = {name: up_to_date(folder, summary) for name, summary in summaries.items()}
     return {
         "name": folder.name,
         "error": None,

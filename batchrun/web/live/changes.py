@@ -11,6 +11,7 @@ from ... import jsontext
 from ...checkpoint import outcomes
 from ...checkpoint.search import results_at
 from ...errors import PERSON_TYPES, UsageError
+from ...review.live import live_status
 from ...sinks.failures import write_failures
 from ...sinks.results import Result
 from ...text import one_line, plural
@@ -32,12 +33,14 @@ class Change:
     given: str = ""
     rows: Sequence[Result] = ()
     notes: Sequence[str] = ()
+    # The holder of the job's lock, where the change is meant for one run alone.
+    run: str | None = None
 
     @property
     def digest(self) -> str:
         """A person's yes is for exactly what they were shown."""
         shown = [(row.row, row.status, row.error) for row in self.rows]
-        return jsontext.digest([self.title, shown, self.notes])
+        return jsontext.digest([self.title, shown, self.notes, self.run])
 
 
 def carry_out(at: BatchVisit) -> web.Response:
@@ -66,7 +69,7 @@ def carry_out(at: BatchVisit) -> web.Response:
     if change.warning and "confirmed" not in form:
         return ask(200, "")
     if change.warning and form["confirmed"] != change.digest:
-        return ask(409, "The rows have changed since you were asked, so nothing was done. Look again.")
+        return ask(409, "Things have changed since you were asked, so nothing was done. Look again.")
     command = at.visit.site.commands.start(at.folder, change.title, change.words, change.given)
     command.ended.wait(PATIENCE)
     if command.was_refused:
@@ -135,6 +138,21 @@ def _resume(at: BatchVisit) -> Change:
     return Change(f"Run {plural(pending, 'pending row')}", _COSTS, ["resume", at.reference])
 
 
+def _stop(at: BatchVisit) -> Change:
+    live = live_status(at.folder, at.batch.name)
+    if live["rate"] is None:
+        raise UsageError("No run is at work on this batch now, so nothing was done.")
+    title, options = "Stop the run", []
+    warning = "No new call starts, and those in flight get time to finish. The other rows can be run later."
+    if "now" in at.visit.given:
+        title, options = "Stop the run at once", ["--now"]
+        warning = (
+            f"The calls of {plural(len(live['in_flight']), 'row')} are cut off. "
+            "They may have to be paid for again, and an action that is under way is left in doubt."
+        )
+    return Change(title, warning, ["stop", *options, "--", at.folder.name], run=at.folder.holder())
+
+
 def _resolve(at: BatchVisit, verdict: str, warning: str) -> Change:
     rows = _chosen(at, lambda row: row.status == "failed", "has failed")
     words = ["resolve", f"--{verdict}", "--", *(row.key for row in rows), at.reference]
@@ -154,6 +172,7 @@ _CHANGES: dict[str, Callable[[BatchVisit], Change]] = {
     "retry": _retry,
     "again": _run_again,
     "resume": _resume,
+    "stop": _stop,
     "done": lambda at: _resolve(at, "done", "You are saying that it has happened. It will not be run again."),
     "skip": lambda at: _resolve(at, "skip", "It is left undone, and no longer counts as failed."),
     "approve": lambda at: _decide(

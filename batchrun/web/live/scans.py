@@ -9,6 +9,7 @@ from typing import Any
 
 from ...checkpoint.database import Checkpoint, open_checkpoint
 from ...checkpoint.folder import JobFolder
+from ...checkpoint.live import StatusFile
 
 # Gives a fuller value each time.
 type Reader[T] = Callable[[Checkpoint], Iterator[T]]
@@ -32,13 +33,18 @@ def stamp_of(folder: JobFolder) -> str | None:
     return ",".join(f"{file.st_mtime_ns}-{file.st_size}" for file in files if file.st_size)
 
 
+def _writer(folder: JobFolder) -> tuple[str | None, bool]:
+    """Who holds the job, and whether they are running rows, rather than reading or writing files."""
+    return folder.holder(), StatusFile(folder).read() is not None
+
+
 class Scan[T]:
     def __init__(self, folder: JobFolder, read: Reader[T], earlier: Scan[T] | None) -> None:
         self.value: T | None = None
         self.is_complete = False
         # The last complete one, which screens show until this one is.
         self.earlier = earlier
-        self.stamp, self.is_during_run = stamp_of(folder), folder.is_locked()
+        self.stamp, self.writer = stamp_of(folder), _writer(folder)
         self.asked_at = self.rested_at = time.monotonic()
         self.error: Exception | None = None
         self.ended = threading.Event()
@@ -90,5 +96,5 @@ def _will_do(scan: Scan[Any], folder: JobFolder, may_rest: bool) -> bool:
     if not scan.is_complete:
         return False
     if folder.is_locked():
-        return may_rest and scan.is_during_run and time.monotonic() < scan.rested_at
+        return may_rest and scan.writer == _writer(folder) and time.monotonic() < scan.rested_at
     return scan.stamp is not None and scan.stamp == stamp_of(folder)

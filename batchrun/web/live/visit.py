@@ -15,6 +15,7 @@ from ...checkpoint.folder import JobFolder
 from ...checkpoint.search import RowFilter
 from ...errors import UsageError
 from ...review.causes import cause_id
+from ...review.live import live_status, live_totals
 from ...review.summary import Summary, summarize
 from ..templating import assets, render
 from .commands import Commands
@@ -115,12 +116,16 @@ class BatchVisit:
                 summary = summarize(self.folder, db, self.batch)
             yield summary
 
-        return self.ready(self.start("summary", read), patience).value
+        summary = self.ready(self.start("summary", read), patience).value
+        return summary and up_to_date(self.folder, summary)
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> web.Response:
         is_held = self.folder.is_locked()
         state = "interrupted" if self.batch.state == "running" and not is_held else self.batch.state
+        live = live_status(self.folder, self.batch.name)
         shared = {
+            "live": live,
+            "in_flight": {row["row"]: row for row in live["in_flight"]},
             "job": self.folder.name,
             "batch": self.batch,
             "state": state,
@@ -133,6 +138,18 @@ class BatchVisit:
         if state == "partial" and (summary := values.get("summary")):
             shared["state"] = summary["state"]
         return self.visit.page(template, status, **shared | values)
+
+
+def up_to_date(folder: JobFolder, summary: Summary) -> Summary:
+    """During a run the rows are seldom counted, so the run's own counts take the place of those.
+
+    The scan's summary is changed in place, or the counts would go back when the run ends.
+    """
+    summary |= live_totals(folder, summary["batch"])
+    # These are part of a count, which may have fallen since.
+    summary["fallbacks"] = min(summary["fallbacks"], summary["counts"]["retried"])
+    summary["needs_approval"] = min(summary["needs_approval"], summary["counts"]["failed"])
+    return dict(summary)
 
 
 def link_to(*path: object, **query: object) -> str:
