@@ -18,6 +18,7 @@ from ..job.row import Row, find_column
 from ..layout import Layout
 from ..sources.attached import attachments_of
 from ..sources.copies import STDIN, Data, storable_path
+from ..sources.folder import find_file_set
 from ..sources.registry import copy_input
 from ..sources.rows import check_no_rows, input_digest, read_rows, with_keys_in_digests
 from . import earlier_work, guards, naming
@@ -56,7 +57,12 @@ def from_input(
             )
         lineage = earlier
     latest = batches.latest_batch(db, name)
-    with copy_input(data, settings, job.source.folder) as source:
+    unpatched = None
+    if latest and job.settings.task.workspace == "git" and isinstance(data, Path) and find_file_set(data):
+        from .stale_patches import rows_before_patches
+
+        unpatched = rows_before_patches(db, latest, plan, is_redo=choices.redo)
+    with copy_input(data, settings, job.source.folder, unpatched) as source:
         digest, attached = input_digest(source, settings), attachments_of(job)
         if choices.redo:
             of_this_input = batches.latest_batch(db, name, input_digest=digest)

@@ -1,15 +1,40 @@
-"""Which results still hold after the repository has moved on to another commit."""
+"""Which results still hold after patches were applied, or the repository has moved to another commit."""
 
 import functools
 import os
+from pathlib import Path
+from typing import Any
 
 from .. import jsontext
 from ..checkpoint import batches, snapshots
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
+from ..sources.folder import EarlierRows
 from ..text import plural
-from ..workspaces.git import GitWorkspaces
+from ..workspaces.git import Applied, GitWorkspaces
 from .plan import Plan
+
+
+def rows_before_patches(db: Checkpoint, latest: StoredBatch, plan: Plan, *, is_redo: bool) -> EarlierRows:
+    """In a folder input, applying the job's patches changes the rows. That must not run them again."""
+    repository = plan.workspaces
+    assert isinstance(repository, GitWorkspaces)
+    rows, earlier = dict[Path, dict[str, Any]](), dict[Path, dict[str, Any] | None]()
+    uncommitted = set[Path]()
+    for text, patch in snapshots.of_lineage(db, latest.lineage_id):
+        row = jsontext.loads(text)
+        if "sha256" not in row or not isinstance(row.get("path"), str):
+            continue  # It is from another kind of input.
+        rows[own_file := (plan.job.source.folder / row["path"]).resolve()] = row
+        for file, applied in repository.applied_files(patch):
+            if applied is Applied.UNTRACKED:
+                earlier[file] = None
+            elif applied is Applied.UNCOMMITTED:
+                uncommitted.add(file)
+            # A row that is to run again starts from the commit, and so has to be what that has.
+            elif file == own_file and not is_redo:
+                earlier[file] = row
+    return earlier | {file: rows[file] for file in uncommitted if file in rows}
 
 
 def reopen_stale(

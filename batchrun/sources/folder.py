@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -32,6 +32,10 @@ _SCRATCH = re.compile(
     r"|.*\.(part|partial|filepart|crdownload|download|opdownload|aria2|!qb|!ut|tmp|temp|swp)",
     re.IGNORECASE,
 )
+
+
+# By a file's full path, an earlier row whose content to give it, or None to leave the file out.
+EarlierRows = Mapping[Path, dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,9 @@ class FolderSource(Source):
     name, unit, key_column = "folder", "file", "name"
     lists_files = True
 
+    def __init__(self, earlier: EarlierRows | None = None) -> None:
+        self._earlier = earlier or {}
+
     def copy(self, data: Any, settings: InputSettings, job_folder: Path, copier: Copier) -> InputCopy:
         if settings.format:
             raise UsageError(
@@ -111,7 +118,7 @@ class FolderSource(Source):
                 "Name one file, or remove input.format."
             )
         files = find_file_set(data) or FileSet(data, ("**",))
-        return copier.copy_chunks(_listing(files, job_folder, settings.encoding))
+        return copier.copy_chunks(_listing(files, job_folder, settings.encoding, self._earlier))
 
     def read(self, copy: InputCopy, settings: InputSettings) -> Table:
         layout = Layout("csv", ["path", "name", "stem", "size", "sha256"])
@@ -127,13 +134,15 @@ class FolderSource(Source):
         return layout, records()
 
 
-def _listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[bytes]:
+def _listing(files: FileSet, job_folder: Path, encoding: str, earlier: EarlierRows) -> Iterator[bytes]:
     """A line of JSON for each file: its row, and what is wrong with it. Dates have no part in it."""
-    if not (names := files.names()) and not files.is_only_empty():
+    root = files.root.resolve()
+    before = {os.path.relpath(path, root): row for path, row in earlier.items() if files.would_hold(path)}
+    names = sorted({*files.names(), *before} - {name for name, row in before.items() if row is None})
+    if not names and not files.is_only_empty():
         raise UsageError(
             f"No file matches {files.root.joinpath(*files.pattern)} (hidden ones aside). Check the path."
         )
-    root = files.root.resolve()
     # Commands run in the job's folder. A leading "./" keeps them from taking "-x" for an option.
     prefix = os.path.relpath(root, job_folder.resolve())
     prefix = f"./{prefix}" if prefix.startswith("-") else prefix
@@ -146,7 +155,10 @@ def _listing(files: FileSet, job_folder: Path, encoding: str) -> Iterator[bytes]
         try:
             file = os.path.join(root, name)
             read = functools.partial(_content, file, encoding)
-            row |= read_finished(file, read) if is_recent(file) else read()
+            if was := before.get(name):
+                row |= {column: was[column] for column in ("size", "sha256", "text") if column in was}
+            else:
+                row |= read_finished(file, read) if is_recent(file) else read()
         except OSError as error:
             problem = f"{row['path']} cannot be read: {error.strerror}"
         yield jsontext.encode([row, problem]) + b"\n"

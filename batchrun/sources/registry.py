@@ -9,7 +9,7 @@ from ..job.input_settings import InputSettings
 from ..plugins import Registry
 from ..sinks.extras import naming_missing_extra
 from .copies import STDIN, Copier, Data
-from .folder import FolderSource, find_file_set
+from .folder import EarlierRows, FolderSource, find_file_set
 from .source import Input, Source
 
 SOURCES = Registry(
@@ -38,10 +38,12 @@ _REMEDIES = {
 
 
 @contextmanager
-def copy_input(data: Data, settings: InputSettings, job_folder: Path) -> Iterator[Input]:
+def copy_input(
+    data: Data, settings: InputSettings, job_folder: Path, earlier: EarlierRows | None = None
+) -> Iterator[Input]:
     """A folder's paths are given from `job_folder`, and any state folder is left out."""
     name = _name_of(data)
-    source = _source_for(data, name, settings)
+    source = _source_for(data, name, settings, earlier)
     with Copier(name) as copier:
         copy = source.copy(data, settings, job_folder, copier)
         if not settings.format and (format := source.real_format(copy, settings)):
@@ -55,7 +57,7 @@ def _name_of(data: Data) -> str:
     return "standard input" if data == STDIN else str(data)
 
 
-def _source_for(data: Data, name: str, settings: InputSettings) -> Source:
+def _source_for(data: Data, name: str, settings: InputSettings, earlier: EarlierRows | None) -> Source:
     if settings.format and settings.format not in SOURCES:
         hint = SOURCES.hint(settings.format)
         raise UsageError(f"input.format is {settings.format!r}, which is no format. {hint}")
@@ -64,7 +66,7 @@ def _source_for(data: Data, name: str, settings: InputSettings) -> Source:
 
         return ObjectsSource()
     if data != STDIN and find_file_set(data):
-        return FolderSource()
+        return FolderSource(earlier)
     return _load(settings.format or _format_by_extension(data), name)
 
 

@@ -5,10 +5,13 @@ only its objects. Patches are made in a further clone, the store, so nothing tha
 repository affects them.
 """
 
+import enum
+import functools
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import UsageError
@@ -23,6 +26,15 @@ _GIT = ("git", "--no-optional-locks", *(word for setting in _SETTINGS for word i
 _APPLY = ("apply", "--whitespace=nowarn")
 _IDENTITY = {"user.name": "batchrun", "user.email": "batchrun@localhost"}
 NAMES_SHOWN = 3
+
+
+class Applied(enum.Enum):
+    """How far a patch's change to a file has got in the user's repository."""
+
+    UNCOMMITTED = enum.auto()
+    # Like UNCOMMITTED, for a file that the patch creates.
+    UNTRACKED = enum.auto()
+    COMMITTED = enum.auto()
 
 
 class GitWorkspaces(Workspaces):
@@ -158,6 +170,35 @@ class GitWorkspaces(Workspaces):
             names = self._text(self._store, "ls-files", "-z")
         changed = set(filter(None, names.split("\0")))
         return changed | {os.path.relpath(name, self._subfolder) for name in changed}
+
+    def applied_files(self, patch: bytes) -> Iterator[tuple[Path, Applied]]:
+        """Those that have the patch's change in the checkout, and no other change that is committed."""
+        for part in re.split(rb"(?m)^(?=diff --git )", patch)[1:]:
+            if not (blobs := re.search(rb"(?m)^index (\w+)\.\.(\w+)", part)):
+                continue  # Only the file's mode changes.
+            old, new = blobs[1].decode(), blobs[2].decode()
+            try:
+                listed = self._text(
+                    self._checkout, *_APPLY, "--reverse", "--check", "--numstat", "-z", given=part
+                )
+            except OSError:
+                continue
+            name = listed.removesuffix("\0").split("\t", 2)[2]
+            if not (blob := self._blobs.get(name)):
+                if not old.strip("0"):
+                    yield self._checkout / name, Applied.UNTRACKED
+            elif blob.startswith(old):
+                yield self._checkout / name, Applied.UNCOMMITTED
+            elif blob.startswith(new):
+                yield self._checkout / name, Applied.COMMITTED
+
+    @functools.cached_property
+    def _blobs(self) -> dict[str, str]:
+        """The id of each file's content in the commit."""
+        entries = self._text(self._checkout, "ls-tree", "-r", "-z", self.commit).split("\0")
+        return {
+            name: about.split()[2] for about, name in (entry.split("\t", 1) for entry in entries if entry)
+        }
 
     def _text(self, folder: Path, *words: str | Path, given: bytes = b"", check: bool = True) -> str:
         """Run git before the event loop has started. Raises OSError."""

@@ -196,6 +196,32 @@ def test_a_new_commit_runs_only_the_rows_whose_files_it_has_changed(project, rep
     assert not (repo / "batches/job/workspaces").exists()
 
 
+def test_applying_the_patches_of_a_folders_rows_does_not_run_them_again(project, repo):
+    project.write("é.txt", "e\n")
+    commit()
+    script = """echo {{ name }} >> "$OUT/calls"
+        case {{ stem }} in a) echo new >> a.txt; echo new >> b.txt;;
+        c) mv c.txt d.txt;; é) echo new >> é.txt;; esac"""
+    calls = repo.parent / "calls"
+
+    def runs(**settings):
+        calls.write_text("")
+        job = {"name": "job", "task": {"workspace": "git", "command": sh(script)}}
+        return batchrun.run(job, "*.txt", state="../state", **settings), sorted(calls.read_text().split())
+
+    first, _ = runs()
+    git("apply", *first.files["patches"].iterdir())
+    batch, ran = runs()
+    assert not ran and batch.id == first.id
+    commit()
+    assert runs()[1] == ["b.txt", "d.txt"]  # One was changed by another row, and one is new.
+    assert runs()[1] == []
+    project.write("a.txt", "rewritten\n")
+    assert runs()[1] == ["a.txt"]
+    batch, _ = runs(redo=True)
+    assert read_csv(batch.files["results"])[-1]["size"] == str(len("e\nnew\n"))
+
+
 def test_a_patch_that_no_longer_applies_is_made_again_though_its_row_names_no_file(project, repo):
     task = {"command": sh("echo new >> a.txt")}
     run(task, rows(1))
