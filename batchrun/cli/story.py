@@ -6,7 +6,7 @@ from datetime import datetime
 from .. import jsontext
 from ..events import RowInFlight
 from ..policy.suggestions import suggestion
-from ..review.live import step_text
+from ..review.live import key_text, step_text
 from ..review.narrative import EventLine, narrate
 from ..review.story import Story
 from ..text import one_line, plural
@@ -26,10 +26,11 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
     task, lines, usage, outcome, changes = narrate(story)
     source = f", from fallback {story['fallback']}" if story["fallback"] else ""
     attempts = plural(story["attempts"], "attempt")
+    key = key_text(story["key"])
     if in_flight := story.get("in_flight"):
-        yield f"{story['key']}: in flight (row {story['row']:,}, {step_text(RowInFlight(**in_flight))})"
+        yield f"{key}: in flight (row {story['row']:,}, {step_text(RowInFlight(**in_flight))})"
     else:
-        yield f"{story['key']}: {story['status']} (row {story['row']:,}, {attempts}{source})"
+        yield f"{key}: {story['status']} (row {story['row']:,}, {attempts}{source})"
     yield labelled("Input", jsontext.as_text(story["input"]))
     if task and not brief:
         yield labelled("Task", task)

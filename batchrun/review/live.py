@@ -2,6 +2,7 @@
 
 import math
 import time
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..checkpoint.folder import JobFolder
 from ..checkpoint.live import StatusFile
 from ..events import RowInFlight
 from ..job.values import show_duration
-from ..text import inert, one_line
+from ..text import one_line
 
 # A run that has not written its status for this many seconds is suspended or frozen.
 SILENT_AFTER = 10.0
@@ -63,13 +64,22 @@ def step_text(row: RowInFlight) -> str:
 def row_text(row: RowInFlight, width: int) -> str:
     """A long key loses its middle, since paths and addresses differ at their ends."""
     step = step_text(row)
-    room = max(width - len(step) - 3, 12)
-    key = row.key if len(row.key) <= 2 * room else row.key[:room] + row.key[-room:]
-    key = inert(key).replace("\n", r"\n").replace("\t", r"\t")
-    if len(key) > room:
-        kept = (room - 3) // 2
-        key = f"{key[:kept]}...{key[-kept:]}"
-    return f"{key} ({step})"
+    room = max(width - _columns(step) - 3, 12)
+    key = key_text(row.key if len(row.key) <= 2 * room else row.key[:room] + row.key[-room:])
+    shown, kept = key, (room - 3) // 2
+    while _columns(shown) > room:
+        shown, kept = f"{key[:kept]}...{key[-kept:]}", kept - 1
+    return f"{shown} ({step})"
+
+
+def key_text(key: str) -> str:
+    """On one line, and with no character that turns round the text after it."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in key)
+
+
+def _columns(text: str) -> int:
+    """On a terminal, where a character of Chinese or Japanese takes two."""
+    return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in text)
 
 
 def rows_text(rows: Sequence[RowInFlight], width: int) -> str:
@@ -79,7 +89,7 @@ def rows_text(rows: Sequence[RowInFlight], width: int) -> str:
     named: list[str] = []
     for row in rows[:ROWS_LISTED]:
         text = row_text(row, room)
-        if named and len(", ".join([*named, text])) > room:
+        if named and _columns(", ".join([*named, text])) > room:
             break
         named.append(text)
     return line + ", ".join(named if len(named) == len(rows) else [*named, "..."])

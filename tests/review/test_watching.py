@@ -167,3 +167,8 @@ def test_long_keys_keep_their_ends_their_step_and_their_age_within_the_line():
     line = rows_text(long, 80)
     assert len(line) <= 80 and line.startswith("9 in flight: https://")
     assert line.endswith("x/0.pdf (task, 2m5s), ...")
+
+
+def test_a_key_of_wide_or_turning_characters_leaves_the_age_readable():
+    line = rows_text([RowInFlight("語" * 50 + "\u202e", "task", 5, 1, False)], 80)
+    assert len(line) + line.count("語") <= 80 and line.endswith(r"語\u202e (task, 5s)")
