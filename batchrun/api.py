@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .alerts.failed_starts import source_named, source_of, telling_of_failure
+from .alerts.watch import Watch, setup_problems
 from .batch import Batch, PathLike
 from .checkpoint import outcomes, staging, submissions
 from .checkpoint.batches import StoredBatch, find_batches, source_plugins
@@ -18,7 +20,6 @@ from .checkpoint.queue import Selection
 from .engine import admission, earlier_work, mail, naming
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
-from .engine.notify import is_news, notify
 from .engine.plan import Plan
 from .engine.session import Request, run_batch
 from .errors import Interrupted, UsageError
@@ -77,11 +78,15 @@ def run(
     `concurrency`.
     """
     choices = Choices(batch, keep=keep, redo=redo, go_back=go_back, take_over=take_over)
-    plan, rows, folder = _prepare(job, data, state, settings, choices)
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
-    request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    with telling_of_failure(lambda: source_of(job, path).with_settings(settings), state, "run", input=path):
+        plan, rows, folder = _prepare(job, data, state, settings, choices)
+        request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
     frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr, call-overload]
-    return _work(folder, plan, lambda db: (_from_input(db, plan, rows, request.choices), request), frame)
+    return _work(
+        folder, plan, "run", lambda db: (_from_input(db, plan, rows, request.choices), request), frame
+    )
 
 
 def resume(
@@ -234,6 +239,8 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
 def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **settings: Any) -> dict[str, Any]:
     """What `run` would find and how it would treat errors. Nothing is called or stored."""
     plan, rows, folder = _prepare(job, data, state, settings, choices)
+    if problems := list(setup_problems(plan.job.settings.notify, plan.job.source.folder, is_thorough=True)):
+        raise UsageError("\n".join(problems))
     with open_checkpoint(folder.checkpoint) as db, db.transaction():
         candidate = _from_input(db, plan, rows, choices, always_stage=True)
         if db.is_copy:
@@ -257,6 +264,7 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
         "approve": plan.job.settings.task.approve or False,
         **{section: vars(getattr(plan.job.settings, section)) for section in ("stop", "breaker", "limits")},
         "worst_case": {"calls": calls, "seconds": seconds},
+        "notify": [{"to": each.name, "when": each.when} for each in plan.job.settings.notify],
     }
 
 
@@ -367,7 +375,8 @@ def _continue(
     settings: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Batch:
-    folder, stored = _locate(batch, state)
+    with telling_of_failure(lambda: source_named(batch), state, request.command):
+        folder, stored = _locate(batch, state)
     settings = {**(settings or {}), **keywords}
     source = batch._source if isinstance(batch, Batch) else None
     source = (
@@ -391,13 +400,15 @@ def _continue(
             f"{fixed[0]} cannot change in a batch that has been read. Give it to `run`, "
             "which starts a new one."
         )
-    plan = Plan(load_job(source.with_settings(settings)).renamed(folder.name))
+    with telling_of_failure(lambda: source.with_settings(settings), state, request.command, folder=folder):
+        plan = Plan(load_job(source.with_settings(settings)).renamed(folder.name))
     request = _with_targets(
         dataclasses.replace(request, progress=progress, waits=wait), output, log, plan.job, stored.input_path
     )
     return _work(
         folder,
         plan,
+        request.command,
         lambda db: (admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)),
         batch._frame if isinstance(batch, Batch) else None,
     )
@@ -406,10 +417,12 @@ def _continue(
 def _work(
     folder: JobFolder,
     plan: Plan,
+    command: str,
     find: Callable[[Checkpoint], tuple[admission.Candidate, Request]],
     frame: Any = None,
 ) -> Batch:
-    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
+    watch = Watch(folder.name, folder, plan.job.settings.notify, plan.job.source.folder, command)
+    with watch.holding(folder), open_checkpoint(folder.checkpoint, write=True) as db:
         mail.take_in(db)
         candidate, request = find(db)
         if request.output or request.log:
@@ -419,22 +432,19 @@ def _work(
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
         _tell(notes if request.progress else ())
         with (
-            _listening(request) as listener,
+            _listening(request, watch) as listener,
             run_batch(folder, db, plan, candidate, request, listener) as ending,
         ):
             summary = finish(folder, db, ending)
+            watch.finished(db, ending, summary)
         afterwards = ending.notes + [
             f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
             for name in submissions.left_behind(db, summary["batch"])
         ]
         _tell(afterwards if request.progress else ())
         notes += afterwards
-    # After the lock is gone, so that the command may start a run of its own.
-    is_worth_telling = is_news(summary) and not ending.stays_stopped
-    if is_worth_telling and plan.job.settings.notify and (problem := notify(plan.job, summary)):
-        notes.append(problem)
-        _tell([problem])
-    batch = Batch(folder, summary, plan.job.source, notes)
+    batch = Batch(folder, summary, plan.job.source, notes + watch.problems)
+    batch.news = watch.news
     if frame is not None or request.command == "run":
         batch._remember(frame)
     if ending.signals:
@@ -443,8 +453,8 @@ def _work(
 
 
 @contextlib.contextmanager
-def _listening(request: Request) -> Iterator[Listener]:
-    listeners: list[Listener] = [Progress(sys.stderr)] if request.progress else []
+def _listening(request: Request, watch: Watch) -> Iterator[Listener]:
+    listeners: list[Listener] = [watch, Progress(sys.stderr)] if request.progress else [watch]
     with contextlib.ExitStack() as stack:
         if request.log:
             listeners.append(stack.enter_context(contextlib.closing(EventLog(request.log))))

@@ -36,6 +36,8 @@ class Batch:
         self._frame: pd.DataFrame | None = None
         # What the run had to say besides its outcomes, such as the cells that an edited file changed.
         self.notes = list(notes)
+        # What the run has found that is worth an alert, a sentence each.
+        self.news: list[str] = []
         self.summary = summary
         self.id: str = summary["batch"]
         self.job: str = summary["job"]

@@ -36,8 +36,15 @@ class UsageError(Exception):
     """Bad usage, job or input. Nothing was run."""
 
 
+class FileError(UsageError):
+    """The job's file, or one that an option names, cannot be opened. The command itself may be right."""
+
+
 class JobLocked(Exception):
     """Another run holds this job."""
+
+    # None where it is a process of an earlier run that cannot be ended.
+    held_since: float | None = None
 
 
 class WriteError(Exception):

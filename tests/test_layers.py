@@ -21,6 +21,7 @@ LAYERS = [
     "finish",
     "publish",
     "web",
+    "alerts",
     "review",
     "exports",
     "engine",
@@ -39,9 +40,9 @@ LAYERS = [
     "plugin_guard",
     "layout",
     "marks",
+    "streams",
     "text",
     "jsontext",
-    "streams",
     "events",
     "errors",
 ]

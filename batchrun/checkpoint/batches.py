@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import jsontext
+from ..job.load import JobSource
 from ..job.settings import WorkspaceKind
 from ..layout import Layout
+from ..policy.setting_secrets import without_secrets
 from .database import Checkpoint
 
 GOOD = "('succeeded', 'retried')"
@@ -74,6 +76,14 @@ def update_batch(db: Checkpoint, batch: StoredBatch, **values: Any) -> StoredBat
         assignments = ", ".join(f"{column} = :{column}" for column in values)
         db.execute(f"UPDATE batches SET {assignments} WHERE id = :id", {**stored, "id": batch.id})
     return dataclasses.replace(batch, **values)
+
+
+def storable_job(source: JobSource) -> str | None:
+    """None where the job holds Python objects, which only the program that made them has."""
+    try:
+        return jsontext.dumps(without_secrets(jsontext.loads(jsontext.dumps(vars(source)))))
+    except TypeError, ValueError:
+        return None
 
 
 def last_use(db: Checkpoint) -> float:

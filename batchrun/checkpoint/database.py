@@ -141,6 +141,12 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
 def _make_current(db: Checkpoint, version: int) -> None:
     """In one transaction, so that a kill or a full disk leaves the checkpoint as it was."""
     db.execute("PRAGMA journal_mode = WAL")
+    # Format 1 stored a job's secrets. VACUUM clears the space that it has freed, and secure_delete what the
+    # migration frees. In this order, no kill can leave an upgraded file that still has them.
+    may_hold_secrets = version == 1 and not db.is_copy
+    if may_hold_secrets:
+        db.execute("PRAGMA secure_delete = ON")
+        db.execute("VACUUM")
     with db.transaction():
         if version == 1:
             # Imported only when needed: sqlite-utils brings pandas with it.
@@ -150,6 +156,8 @@ def _make_current(db: Checkpoint, version: int) -> None:
         else:
             create_missing(db)
         db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    if may_hold_secrets:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _address(path: Path, write: bool) -> str:

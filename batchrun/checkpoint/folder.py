@@ -84,6 +84,7 @@ class JobFolder:
         return self.path / "checkpoint.db"
 
     def create(self) -> None:
+        _refuse_network(self.path)
         state = self.path.parent
         # A folder that the user filled is theirs; then only the job's own is closed and ignored.
         private = self.path if _has_other_files(state) else state
@@ -99,7 +100,6 @@ class JobFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The lock dies with the process, and no child inherits it. Nothing of an earlier run is alive."""
-        _refuse_network(self.path)
         with _held_guard:
             if self.path in _held:
                 raise self._busy(_held[self.path])
@@ -139,10 +139,13 @@ class JobFolder:
         return UsageError(f"{self.path} cannot be used: {error.strerror}. Name a folder with --state DIR.")
 
     def _busy(self, holder: str) -> JobLocked:
-        return JobLocked(
+        error = JobLocked(
             f"Job {self.name!r} is held by another run ({self.describe(holder)}). "
             "`batchrun status` shows its progress, and `batchrun stop` ends it."
         )
+        with suppress(OSError):
+            error.held_since = (self.path / "lock").stat().st_mtime
+        return error
 
     def is_locked(self) -> bool:
         return self.holder() is not None

@@ -10,6 +10,7 @@ from typing import Any
 from sqlite_utils import Database
 
 from .. import jsontext
+from ..policy.setting_secrets import address_without_secrets, without_secrets
 from .keys import CONTENT_KEY, content_idempotency_key, step_idempotency_key
 from .schema import create_missing
 
@@ -25,6 +26,7 @@ def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
     db.table("submitted").drop_index("submitted_by_token")
     db.table("events").drop_index("events_by_work")
     db.table("_sqlite_migrations").drop(ignore=True)
+    _remove_secrets(db)
     for name in _RESHAPED:
         db.rename_table(name, f"old_{name}")
     create_missing(checkpoint)
@@ -39,6 +41,14 @@ def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
     _move_actions(db, job_name)
     for name in _RESHAPED:
         db.table(f"old_{name}").drop()
+
+
+def _remove_secrets(db: Database) -> None:
+    for batch in list(db.table("batches").rows_where("job NOT NULL")):
+        job = without_secrets(jsontext.loads(batch["job"]))
+        db.table("batches").update(batch["id"], {"job": jsontext.dumps(job)})
+    db.register_function(address_without_secrets)
+    db.execute("UPDATE submissions SET address = address_without_secrets(address)")
 
 
 def _describe_batches(db: Database) -> None:

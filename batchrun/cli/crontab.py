@@ -1,5 +1,6 @@
 """A crontab line that does what the same words do in this terminal."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -12,7 +13,8 @@ from typing import Any
 from ..checkpoint.folder import find_state
 from ..errors import UsageError
 from ..job import command_line
-from ..job.load import Job, load_job
+from ..job.load import Job, JobSource, load_job, salvage
+from ..job.request_headers import VARIABLE
 from ..job.resolve import every_task
 from ..job.settings import PluginTaskSettings
 from ..models.providers import variables_read
@@ -54,23 +56,21 @@ def crontab_line(
     for name in ("output", "log"):
         if flags[name] not in (None, "-"):
             check_target(Path(flags[name]), f"--{name}", kept)
-    for option, path in (("--env-file", env_file), ("--output", flags["output"])):
-        if path:
-            kept.append(Kept(Path(path), f"the {option}"))
-    check_target(log, "--log-file", kept)
+    check_log_file(log, job.source, data, env_file, flags["output"])
     if not log.parent.is_dir():
         raise UsageError(f"--log-file {log} is in a folder that does not exist, so cron would run nothing.")
     named = {*paths, env_file, flags["output"], flags["log"], flags["state"]} - {None, "-"}
     arguments = [os.path.abspath(word) if word in named else word for word in words]
     arguments += [] if flags["state"] else ["--state", str(state)]
+    arguments += ["--log-file", str(log)]
     script = Path(sys.executable).with_name("batchrun")
     program = [str(script)] if script.is_file() else [sys.executable, "-m", "batchrun"]
     homes = [home for home in dict.fromkeys(_program_homes(job)) if home not in _CRONS_PATH]
     search = f"PATH={shlex.quote(':'.join([*homes, *_CRONS_PATH]))} " if homes else ""
-    command = (
-        f"cd {shlex.quote(os.getcwd())} && {search}{shlex.join([*program, 'run', *arguments])} >> "
-        f"{shlex.quote(str(log))} 2>&1"
-    )
+    command = f"cd {shlex.quote(os.getcwd())} && {search}{shlex.join([*program, 'run', *arguments])}"
+    # cron mails whatever is printed, which is to be only trouble.
+    if flags["as_json"] or flags["output"] == "-":
+        command += f" >> {shlex.quote(str(log))}"
     if re.search(r"[\x00-\x1f\\]", command) or len(command) > LONGEST_COMMAND:
         raise UsageError(
             f"cron cannot take line breaks, backslashes or over {LONGEST_COMMAND} characters. Move "
@@ -80,12 +80,28 @@ def crontab_line(
     tasks = list(every_task(job.settings.task, job.fallbacks))
     needed = {name for task in tasks if task.model for name in variables_read(task)}
     needed.update(*(task.variables for task in tasks if isinstance(task, PluginTaskSettings)))
+    for recipient in job.settings.notify:
+        needed.update(VARIABLE.findall(" ".join([recipient.url, *recipient.command])))
+    if not job.settings.notify:
+        advice.append("Trouble goes only to cron's mail. If nobody reads that, give the job a `notify`.")
     if not env_file and (keys := sorted(needed)):
         advice.append(
             f"cron will not have {', '.join(keys)}. Put NAME=value in a file, and add --env-file FILE."
         )
     # To cron, a bare % ends the command.
     return f"{_checked(schedule)} " + command.replace("%", r"\%"), advice
+
+
+def check_log_file(
+    log: Path, source: JobSource, data: str | None, env_file: str | None, output: str | None
+) -> None:
+    """The job may be broken, which is for the log to record."""
+    written = {key: salvage(source, key) for key in ("input", "task", "fallback", "errors")}
+    kept = [*inputs(data), *job_files(dataclasses.replace(source, written=written))]
+    for option, path in (("--env-file", env_file), ("--output", output)):
+        if path:
+            kept.append(Kept(Path(path), f"the {option}"))
+    check_target(log, "--log-file", kept)
 
 
 def _checked(schedule: str) -> str:
@@ -109,7 +125,7 @@ def _checked(schedule: str) -> str:
 
 def _program_homes(job: Job) -> Iterator[str]:
     tasks = list(every_task(job.settings.task, job.fallbacks))
-    commands = [job.settings.notify, *(task.command for task in tasks)]
+    commands = [each.command for each in job.settings.notify] + [task.command for task in tasks]
     commands += [task.api_key_command for task in tasks]
     commands += [tool.mcp.command for task in tasks for tool in task.tools if tool.mcp]
     for command in filter(None, commands):

@@ -44,15 +44,17 @@ def status(batch: str | None, state: str | None, as_json: bool) -> None:
     \b
     batchrun status triage --json
     """
+    from ..alerts.failed_starts import standing
     from ..checkpoint.outcomes import event_totals
     from ..review.live import live_status
     from ..review.summary import summarize
     from . import render
+    from .alert_lines import alert_lines, or_failed_start
 
-    with _opened(batch, state) as (folder, db, stored):
+    with or_failed_start(batch, state, as_json), _opened(batch, state) as (folder, db, stored):
         summary = summarize(folder, db, stored) | {"events": event_totals(db, stored)}
-        summary |= live_status(folder, stored.name)
-    say_json(summary) if as_json else say(render.summary_lines(summary))
+        summary |= live_status(folder, stored.name) | standing(folder)
+    say_json(summary) if as_json else say([*alert_lines(folder), *render.summary_lines(summary)])
 
 
 @click.command("list")

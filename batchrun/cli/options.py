@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..errors import UsageError, WriteError
+from ..errors import FileError, UsageError, WriteError
 
 _BEGAN = time.time()
 # Each of these flags sets one job key.
@@ -62,7 +62,7 @@ def load_env_file(path: str) -> None:
         )
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", "it is not UTF-8 text")
-        raise UsageError(
+        raise FileError(
             f"--env-file {path} cannot be read: {reason}. It needs lines of NAME=value."
         ) from None
 
@@ -123,7 +123,7 @@ running = together(
         is_flag=True,
         help="With task.via: batch, submit or collect, then exit.",
     ),
-    click.option("-q", "--quiet", is_flag=True, help="Print only on a stop or new failures."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only what is worth an alert."),
     state,
     as_json,
 )

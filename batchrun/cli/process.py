@@ -14,9 +14,9 @@ from typing import Any, TextIO
 import click
 
 from ..errors import Interrupted, JobLocked, UsageError, WriteError
-from ..streams import guard_streams, outlet
+from ..streams import guard_streams, outlet, restore_stderr, warn
 
-_EXIT_CODES = {UsageError: 2, WriteError: 3, JobLocked: 75}
+JOB_LOCKED = 75
 
 
 class Commands(click.Group):
@@ -26,16 +26,38 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         signal.signal(signal.SIGTERM, _interrupt)
         guard_streams(stdout_holds_data=True)
+        # The words are looked at, as a command with a bad option never gets to read its --json.
+        wants_json, stdout = "--json" in ctx.args, outlet(os.dup(1), holds_data=False)
         try:
             code = super().invoke(ctx) or 0
-        except (UsageError, WriteError, JobLocked) as error:
-            remedy = f" {error.remedy}, and run it again." if isinstance(error, WriteError) else ""
-            say([f"Error: {error}{remedy}"], sys.stderr)
-            code = _EXIT_CODES[type(error)]
+        except click.UsageError as error:
+            if wants_json:
+                _say_error_json(UsageError(error.format_message()), stdout)
+            raise
+        except UsageError as error:
+            warn([f"Error: {error}"])
+            if wants_json:
+                _say_error_json(error, stdout)
+            code = 2
+        except WriteError as error:
+            warn([f"Error: {error} {error.remedy}, and run it again."])
+            code = 3
+        except JobLocked as error:
+            warn([f"Error: {error}"])
+            code = JOB_LOCKED
         except KeyboardInterrupt as interrupt:
             code = signal_exit_code(interrupt)
+        except Exception:
+            restore_stderr()  # for its traceback
+            raise
         _bound_the_exit(code)
         ctx.exit(code)
+
+
+def _say_error_json(error: UsageError, stdout: TextIO) -> None:
+    from ..review.summary import error_summary
+
+    say_json(error_summary(error), stdout)
 
 
 def _interrupt(number: int, frame: object) -> None:

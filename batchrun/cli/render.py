@@ -270,6 +270,7 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
     ]
     given += [f"{name} {value:g}" for name, value in limits.items() if value and name != "concurrency"]
     yield from _labelled("Limits", [", ".join(given)])
+    yield from _labelled("Notify", [f"{each['to']}, when: {each['when']}" for each in forecast["notify"]])
     yield (
         f"  Worst case for one item: {plural(worst['calls'], 'call')} and "
         f"{show_duration(worst['seconds'])}, rate limits and outages aside"

@@ -1,15 +1,18 @@
 """The commands that do work."""
 
+import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import UsageError, WriteError
+from ..errors import FileError, JobLocked, UsageError, WriteError
+from ..streams import divert_stderr, warn
 from . import options
-from .process import lasting_imports, reserve_stdout, say, say_json, signal_exit_code
+from .process import JOB_LOCKED, lasting_imports, reserve_stdout, say, say_json, signal_exit_code
 
 if TYPE_CHECKING:
     from ..api import Batch
@@ -27,9 +30,10 @@ def _carry_out(
     as_json: bool,
     output: str | None,
     quiet: bool,
+    log_file: str | None = None,
     **flags: Any,
 ) -> int:
-    from ..engine.notify import is_news
+    from ..alerts.watch import is_attended, is_brief_overlap
     from ..executors.children import claim_process
     from ..review.summary import no_batch_summary
     from . import render
@@ -43,14 +47,24 @@ def _carry_out(
     try:
         batch = work(*arguments, output=None if output == "-" else output, progress=not quiet, **flags)
         code = _exit_code(batch.summary, batch.counts["failed"] > 0)
+    except JobLocked as error:
+        # Otherwise a job that runs often would send cron's mail at each overlap.
+        if not (quiet or log_file) or is_attended() or not is_brief_overlap(error):
+            raise
+        if log_file:
+            say([str(error)], sys.stderr)
+        return JOB_LOCKED
     except (KeyboardInterrupt, WriteError) as error:
         if not isinstance(error, KeyboardInterrupt) or not getattr(error, "batch", None):
             if as_json:
                 say_json(no_batch_summary(error), stdout)
             raise
         batch, code = error.batch, signal_exit_code(error)  # type: ignore[attr-defined]
-    if not quiet or code > 1 or is_news(batch.summary):
-        say(render.summary_lines(batch.summary, time.monotonic() - began), sys.stderr)
+    lines = render.summary_lines(batch.summary, time.monotonic() - began)
+    if batch.news and (quiet or log_file):
+        warn([*batch.news, *lines])
+    elif not quiet or code > 1:
+        say(lines, sys.stderr)
     if as_json:
         say_json(batch.summary, stdout)
     elif output == "-":
@@ -58,9 +72,28 @@ def _carry_out(
     return code
 
 
+@contextlib.contextmanager
+def _telling_of_missing_files(
+    paths: tuple[str | None, ...], state: str | None, command: str
+) -> Iterator[None]:
+    """These are opened before the API is called, which tells of every later failure to start."""
+    from ..alerts.failed_starts import source_named, source_of, telling_of_failure
+
+    try:
+        yield
+    except FileError:
+        source = source_named(paths[0] if paths else "job.yaml")
+        data = Path(paths[0]) if paths and paths[0] and not source else None
+        with telling_of_failure(lambda: source or source_of({}, data), state, command, input=data):
+            raise
+
+
 @click.command()
 @options.job_and_input
 @options.running
+@click.option(
+    "--log-file", metavar="FILE", type=options.PATH, help="Append all messages here, and print only alerts."
+)
 @click.option("--batch", metavar="NAME", help="Separate work that reuses nothing; {date} stands for today.")
 @options.changed_task
 @click.option("--go-back", is_flag=True, help="The task is an earlier one again: go on from its results.")
@@ -84,9 +117,17 @@ def run(dry_run: bool, **flags: Any) -> int:
         from ..engine.choices import Choices
         from . import render
 
-    job, data = options.take_job(flags)
     if not dry_run:
+        with _telling_of_missing_files(flags["paths"], flags["state"], "run"):
+            env_file = flags["env_file"]
+            job, data = options.take_job(flags)
+            if flags["log_file"]:
+                from .crontab import check_log_file
+
+                check_log_file(Path(flags["log_file"]), job, data, env_file, flags["output"])
+                divert_stderr(flags["log_file"])
         return _carry_out(api.run, job, data, **flags)
+    job, data = options.take_job(flags)
     stdout = reserve_stdout()
     choices = Choices(
         flags["batch"], **{name: flags[name] for name in ("keep", "redo", "go_back", "take_over")}
@@ -110,7 +151,8 @@ def resume(batch: str | None, **flags: Any) -> int:
     """
     from .. import api
 
-    settings = options.take_settings(flags)
+    with _telling_of_missing_files((batch,), flags["state"], "resume"):
+        settings = options.take_settings(flags)
     return _carry_out(api.resume, batch, **flags, settings=settings)
 
 

@@ -71,6 +71,7 @@ class Plan:
         names += [name for task in tasks if isinstance(task, PluginTaskSettings) for name in task.variables]
         names += [member.api_key_env for task in tasks for member in task.endpoints]
         names += [name for task in tasks for tool in task.tools if tool.mcp for name in tool.mcp.variables]
+        names += [name for recipient in settings.notify for name in recipient.variables]
         self.redactor = Redactor(os.environ, set(filter(None, names)))
         for route in self.routes:
             if route.endpoint.is_model:

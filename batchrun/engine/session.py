@@ -147,7 +147,7 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         batch,
         **{} if ending.stays_stopped else {"state": "running", "stop_reason": None, "stop_message": None},
         signature=job.signature,
-        job=job.source.to_json(),
+        job=batches.storable_job(job.source),
         fields=list((job.settings.task.output or {}).get("properties", ())),
         output_path=output and str(output),
         workspace=job.settings.task.workspace,

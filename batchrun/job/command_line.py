@@ -5,7 +5,9 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from .. import jsontext
 from ..errors import Failure, UsageError
+from . import values as v
 from .jinja import JINJA
 from .row import Row
 from .shell_script import by_reference, commands_in, script_position
@@ -16,6 +18,15 @@ from .value_guard import check_folder, check_options, marking_template, may_offe
 JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}
 _SCRIPT_JINJA = JINJA.overlay(finalize=mark)
+
+
+def as_written(value: Any, where: str) -> Any:
+    if not isinstance(value, list | tuple) or not value:
+        return v.check(v.Text, value, where)
+    for index, argument in enumerate(value):
+        if not isinstance(argument, str | int | float):
+            raise v.bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
+    return tuple(jsontext.as_text(argument) for argument in value)
 
 
 def split(command: str | tuple[str, ...], where: str) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """From a job file, or the same settings as flags, to a validated Job."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import jsontext
-from ..errors import UsageError
+from ..errors import FileError, UsageError
 from . import command_line
 from . import values as v
 from .code import label
@@ -19,6 +20,7 @@ from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
 from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
 from .settings import FallbackSettings, Settings
+from .stored import refuse_missing_secrets
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name", "sheet", "records"}
@@ -41,7 +43,12 @@ class JobSource:
     @classmethod
     def from_file(cls, path: Path) -> JobSource:
         if not path.is_file():
-            raise UsageError(f"There is no job file {path}. `batchrun init` writes one.")
+            raise FileError(f"There is no job file {path}. `batchrun init` writes one.")
+        return cls.at(path)
+
+    @classmethod
+    def at(cls, path: Path) -> JobSource:
+        """The file need not be there."""
         return cls(path.absolute().parent.resolve(), job_name(path.stem), path.absolute())
 
     @classmethod
@@ -71,13 +78,6 @@ class JobSource:
     def overridden(self, overrides: Mapping[str, Any]) -> JobSource:
         earlier = {key: value for key, value in self.overrides.items() if key not in overrides}
         return dataclasses.replace(self, overrides={**earlier, **overrides})
-
-    def to_json(self) -> str | None:
-        """None where the job holds Python objects, which only the program that made them has."""
-        try:
-            return jsontext.dumps(vars(self))
-        except TypeError, ValueError:
-            return None
 
     @classmethod
     def from_json(cls, text: str) -> JobSource:
@@ -164,13 +164,12 @@ def load_job(source: JobSource) -> Job:
         raw: Any = source.written
         for path, value in source.overrides.items():
             raw = _with_value(raw, path.split("."), value, path)
+        refuse_missing_secrets(raw)
         settings = v.check(Settings, raw, "")
         task = resolve_task(settings.task, raw.get("task") or {}, "task")
         settings = dataclasses.replace(settings, task=task)
         if settings.limits.tpm and not any(part.model for part in parts_of(task)):
             raise UsageError("limits.tpm needs a `model`: only then are tokens known. Use limits.rpm.")
-        if settings.notify:
-            command_line.split(settings.notify, "notify")
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
         for part in every_task(task, fallbacks):
             for key in ("prompt", "system"):
@@ -180,6 +179,25 @@ def load_job(source: JobSource) -> Job:
         message = f"{error}{name_clashes(RESERVED_KEYS)}"
         raise UsageError(f"{source.file.name}: {message}" if source.file else message) from None
     return Job(settings.name or source.name, source, settings, fallbacks)
+
+
+def salvage(source: JobSource, key: str) -> Any:
+    """What a job that may be broken has under one of its top keys; None if that cannot be read."""
+    raw: Any = source.written
+    if source.file and os.path.isfile(source.file):
+        raw = {}
+        with contextlib.suppress(OSError, UsageError):
+            try:
+                raw = _read_file(source.file)
+            except UsageError:
+                text = source.file.read_text("utf-8-sig", "replace")
+                if section := re.search(rf"^{key}:\s.*(\n([ \t#-].*)?$)*", text, re.MULTILINE):
+                    raw = _parse_yaml(section[0], key)
+    with contextlib.suppress(UsageError):
+        for path, value in source.overrides.items():
+            if path.partition(".")[0] == key:
+                raw = _with_value(raw, path.split("."), value, path)
+    return raw.get(key)
 
 
 def parse_override(assignment: str) -> tuple[str, Any]:

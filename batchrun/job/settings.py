@@ -16,6 +16,7 @@ from . import command_line
 from . import values as v
 from .input_settings import InputSettings
 from .kinds import plugin_keys
+from .notify_settings import NotifySettings, notify_settings
 from .output import output_schema
 from .plugin_options import credential_variables
 from .request_headers import VARIABLE, Headers
@@ -82,22 +83,13 @@ def _params(value: Any, where: str) -> dict[str, Any]:
     return params
 
 
-def _command(value: Any, where: str) -> Any:
-    if not isinstance(value, list | tuple) or not value:
-        return v.check(Text, value, where)
-    for index, argument in enumerate(value):
-        if not isinstance(argument, str | int | float):
-            raise v.bad(f"{where}.{index}", argument, 'text: write "{{ name }}" in quotes')
-    return tuple(jsontext.as_text(argument) for argument in value)
-
-
 def _check(value: Any, where: str) -> Code | tuple[str, ...]:
     """A function, or a command's words. A colon may be in either, as in `npm run test:unit`."""
     if callable(value) or (isinstance(value, str) and re.fullmatch(r"(.+\.py|[\w.-]+):[\w.]+", value)):
         return value  # type: ignore[no-any-return]
     if not isinstance(value, str | list | tuple) or not value:
         raise v.bad(where, value, "file.py:function, module:function or a command")
-    return command_line.split(_command(value, where), where)
+    return command_line.split(command_line.as_written(value, where), where)
 
 
 def _concurrency(value: Any, where: str) -> Any:
@@ -145,7 +137,7 @@ def _as_written(value: Any, where: str) -> Any:
 
 
 CodeName = Annotated[Code, _code]
-Command = Annotated[str | tuple[str, ...], _command]
+Command = Annotated[str | tuple[str, ...], command_line.as_written]
 Variable = Annotated[str, _variable]
 RawSection = Annotated[dict[str, Any], v.mapping]
 FolderName = Annotated[
@@ -452,4 +444,4 @@ class Settings:
     results: ResultSettings = ResultSettings()
     # One of executors.EXECUTORS, which checks it.
     executor: Text = "thread"
-    notify: Command | None = None
+    notify: Annotated[tuple[NotifySettings, ...], notify_settings] = ()

@@ -14,7 +14,7 @@ _COLUMN_NAME = re.compile(r"(SORT|PRIMARY|PARTITION|FOREIGN)_KEY$|KEY_(COLUMN|FI
 _PATH = re.compile(r"(?!(?=.*[A-Z])[A-Za-z0-9+/=]{32,}$)(~|\.{0,2})/")
 _LABEL = r"(?:api[_-]?key|token|password|secret)"
 # Each has one group: the text before the secret, which stays.
-_SHAPES = [
+SHAPES = [
     re.compile(shape)
     for shape in (
         # A digit, capital or star tells a key from a name such as hf_hub_download_to_cache.
@@ -34,7 +34,7 @@ TRACEBACK_LIMIT = 20_000
 SEARCHED = 500_000
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     # Short values and paths are settings, and hiding them would garble errors.
     is_setting = len(value) < 8 or _PATH.match(value) or _COLUMN_NAME.search(name)
     return bool(_SECRET_NAME.search(name)) and not is_setting
@@ -58,7 +58,7 @@ class Redactor:
         self._values = {
             spelling
             for name, padded in environment.items()
-            if (len(value := padded.strip()) >= SHORTEST_KEY and name in key_names) or _is_secret(name, value)
+            if (len(value := padded.strip()) >= SHORTEST_KEY and name in key_names) or is_secret(name, value)
             for spelling in _spellings(value)
         }
         self._compile()
@@ -81,7 +81,7 @@ class Redactor:
 
     def _text(self, text: str) -> str:
         text = self._known.sub("[redacted]", text)
-        for shape in _SHAPES:
+        for shape in SHAPES:
             text = shape.sub(r"\1[redacted]", text)
         return text.encode(errors="backslashreplace").decode()
 

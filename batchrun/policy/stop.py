@@ -14,7 +14,7 @@ from ..job.values import show_duration
 
 # Unless the job says, no fewer items than this are judged.
 FEWEST_ITEMS = 20
-_CHANCE = 0.005
+CHANCE = 0.005
 
 
 class StopReason(enum.StrEnum):
@@ -117,14 +117,14 @@ class FailureRate(StartOrder):
         share = self.failures(span) / span.size
         if share <= self._threshold:
             return False
-        if not self._allows_for_chance or _chance_of(share, span.size, self._threshold) < _CHANCE:
+        if not self._allows_for_chance or chance_of(share, span.size, self._threshold) < CHANCE:
             return True
         # A full window is taken at its word if the whole run so far agrees with it.
         whole = Span(1, span.last, self._rank(span.last))
         return span.size == self._window and self.failures(whole) / whole.size > self._threshold
 
 
-def _chance_of(share: float, size: int, rate: float) -> float:
+def chance_of(share: float, size: int, rate: float) -> float:
     """At most this often do `size` items that fail at `rate` show a share so high (Chernoff's bound)."""
     if rate == 0:
         return 0.0

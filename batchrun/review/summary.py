@@ -11,7 +11,9 @@ from ..checkpoint.folder import JobFolder
 from ..checkpoint.journal import spending_of
 from ..checkpoint.outcomes import Totals
 from ..checkpoint.submissions import standing
+from ..errors import JobLocked, UsageError, WriteError
 from ..events import STATUSES
+from ..policy.setting_secrets import message_without_secrets
 from ..workspaces.kept import FORMS
 from .provenance import provenance
 
@@ -64,6 +66,13 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "input_notes": batch.layout.notes,
         "needs_approval": count_waiting(db, batch) if totals.counts["failed"] else 0,
     }
+
+
+def error_summary(error: BaseException) -> Summary:
+    """For a command that could not do its work."""
+    is_explained = isinstance(error, UsageError | WriteError | JobLocked)
+    message = str(error) if is_explained else f"{type(error).__name__}: {error}"
+    return {"state": "error", "error": message_without_secrets(message)}
 
 
 def no_batch_summary(error: BaseException) -> Summary:

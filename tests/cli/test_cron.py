@@ -75,8 +75,8 @@ def test_nightly_runs_pay_only_for_new_rows_and_notify_only_on_news(project, ser
     assert (len(server.prompts), len(server.calls)) == (80, 84)
     news = [json.loads(line) for line in (project.folder / "news").read_text().splitlines()]
     nights = [(summary["counts"]["total"] // 10, summary["new_failures"]) for summary in news]
-    assert nights == [(3, 1), (6, 0), (8, 1)]
-    assert (project.folder / "job.log").read_text().count("job: batch") == 3
+    assert nights == [(3, 1), (5, 0), (6, 0), (8, 1)]
+    assert (project.folder / "job.log").read_text().count("job: batch") == 4
     assert query(project, "SELECT (SELECT count(*) FROM contents), count(input) FROM items") == [(80, 0)]
     assert server.calls[-1].headers["Authorization"] == "Bearer sk-0123456789abcdef0123"
 

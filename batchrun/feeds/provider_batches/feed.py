@@ -12,6 +12,7 @@ from ...errors import TRANSIENT_TYPES, Failure, UsageError
 from ...events import Wait, WaitKind
 from ...limits.control import RunStopped, Waiter
 from ...policy.backoff import backoff
+from ...policy.setting_secrets import address_without_secrets
 from ...policy.stop import FEWEST_ITEMS, Stop, StopReason
 from ...policy.suggestions import suggestion
 from ...tasks.prompt.task import PromptTask
@@ -36,7 +37,7 @@ class ProviderBatchFeed(Feed):
         super().__init__(queue, run.control)
         db, batch = run.db, run.batch
         addresses = {submission.address for submission in submissions.open_submissions(db, batch)}
-        if not task or addresses - {str(task.model.transport.url)}:
+        if not task or addresses - {address_without_secrets(str(task.model.transport.url))}:
             raise UsageError(
                 "Rows of this batch were submitted to another provider's batch API. Put the task back "
                 "to collect them, or start again with --redo."

@@ -12,6 +12,7 @@ from ...errors import TRANSIENT_TYPES, Failure
 from ...limits.control import RunStopped
 from ...models.batch_apis import QueueFull, Remote, batch_api
 from ...models.model import Model
+from ...policy.setting_secrets import address_without_secrets
 from .files import for_upload, lines_of, scratch_file
 from .run_state import RunState
 from .size_limit import SubmissionLimit
@@ -26,7 +27,7 @@ class Provider:
     def __init__(self, run: RunState, model: Model, on_closed: Callable[[dict[int, bool]], None]) -> None:
         """`on_closed` gets the rows of each submission that is over, each with whether it has a reply."""
         self._run, self._db, self._batch, self._on_closed = run, run.db, run.batch, on_closed
-        self.api, self._address = batch_api(model), str(model.transport.url)
+        self.api, self._address = batch_api(model), address_without_secrets(str(model.transport.url))
         self.limit = SubmissionLimit(run.db, run.batch, self._address, model.deployment.model)
         self.open = submissions.open_submissions(run.db, run.batch)
         # How many submissions in a row have brought no reply.

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from ...checkpoint.folder import JobFolder
 from ...errors import UsageError
+from ...streams import ATTENDED
 
 OUTPUT_SHOWN = 4000
 
@@ -41,7 +42,12 @@ class Command:
                 stdin.write(given.encode())
                 stdin.seek(0)
                 self.process = subprocess.Popen(
-                    line, stdin=stdin, stdout=self._printed, stderr=self._printed, start_new_session=True
+                    line,
+                    stdin=stdin,
+                    stdout=self._printed,
+                    stderr=self._printed,
+                    start_new_session=True,
+                    env={**os.environ, ATTENDED: "1"},
                 )
         except (OSError, ValueError) as error:
             raise UsageError(
