@@ -72,7 +72,8 @@ def from_other_commits(
 def of_lineage(db: Checkpoint, lineage_id: int) -> Iterator[tuple[str, bytes]]:
     """The row's JSON and the patch of each good result in these batches, the oldest first."""
     query = f"""SELECT json_patch(input, coalesce(ignored, '{{}}')), content
-        FROM results r CROSS JOIN snapshots s ON s.work_id = r.work_id AND stage = 'outcome' AND s.run_id = r.run_id
+        FROM results r CROSS JOIN snapshots s
+        ON s.work_id = r.work_id AND stage = 'outcome' AND s.run_id = r.run_id
         WHERE batch_id IN (SELECT id FROM batches WHERE lineage_id = ?) AND status IN {GOOD} AND kind = 'git'
         GROUP BY r.work_id ORDER BY r.run_id"""
     return db.execute(query, (lineage_id,))
