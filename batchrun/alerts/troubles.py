@@ -74,7 +74,10 @@ def of_run(summary: Summary, night: Night, usual_fallbacks: float, command: str)
     if summary["state"] == "stopped":
         # A run that got further before it stopped is news again.
         key = f"stop {summary['stop_reason']} {counts['total'] - counts['pending']}"
-        remedy = "failures" if summary["stop_reason"] in ("failure_rate", "max_failures") else "resume"
+        remedy = "resume"
+        if summary["stop_reason"] in ("failure_rate", "max_failures"):
+            # Rows that end on a fallback's value count towards the rate, but are no failures.
+            remedy = "failures" if counts["failed"] else "status"
         yield Trouble(
             key, f"The run stopped early. {one_line(summary['stop_message'], 2 * _LINE)}", (remedy,)
         )

@@ -169,6 +169,12 @@ def test_a_jump_in_fallbacks_is_news_and_their_usual_share_is_not(project, hook)
     assert (hook.take(), hook.take("ping")) == ([], [])  # The same trouble, on the same day.
 
 
+def test_a_stop_with_no_failed_row_does_not_point_to_the_failures(project, hook):
+    project.job(notify=NOTIFY, errors=[{"when": "Permanent", "then": "fallback"}], fallback=[{"value": "x"}])
+    assert night(project, saying("bad", 200)).state == "stopped"
+    assert "Next: batchrun status job" in alert(hook)
+
+
 def test_rows_that_wait_for_a_person_are_told_of_once(project, hook):
     project.job({"idempotent": False, "approve": "text == 'big'"}, notify=NOTIFY)
     waiting = saying("big", 1, start=9)
