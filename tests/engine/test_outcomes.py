@@ -41,7 +41,7 @@ def test_each_status_and_every_failed_attempt_is_kept(project):
         ("retried", "3", ""),
         ("failed", "3", "Transient: blip 3"),
         ("skipped", "1", "Skip: not ours"),
-        ("failed", "1", "ZeroDivisionError: integer division or modulo by zero"),
+        ("failed", "1", "ZeroDivisionError: division by zero"),
         ("skipped", "0", "Skip: skip_if: id == '5'"),
     ]
     assert project.ran() == {"0": 1, "1": 3, "2": 3, "3": 1, "4": 1}

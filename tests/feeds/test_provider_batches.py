@@ -235,7 +235,8 @@ def test_a_budget_holds(project, provider):
 
 def test_replies_that_have_used_up_the_budget_are_all_judged(project, provider):
     set_up(project, provider, count=400, limits={"max_cost": 0.004, "concurrency": 1})
-    batch = batchrun.run("job.yaml")
+    while (batch := batchrun.run("job.yaml", wait=False)).state != "stopped":
+        pass
     assert (batch.stop_reason, batch.summary["submitted"]) == ("max_cost", 0)
     assert batch.counts["succeeded"] == len(provider.calls) + provider.submitted.total()
 
