@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from .alerts.failed_starts import source_named, source_of, telling_of_failure
 from .alerts.watch import Watch, setup_problems
 from .batch import Batch, PathLike
-from .checkpoint import outcomes, staging, submissions
+from .checkpoint import staging, submissions
 from .checkpoint.batches import StoredBatch, find_batches, source_plugins
 from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
 from .engine import admission, earlier_work, mail, naming
+from .engine.answers import rows_answered
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
 from .engine.plan import Plan
@@ -29,7 +30,6 @@ from .finish import finish
 from .job import values
 from .job.input_settings import InputSettings
 from .job.load import Job, JobSource, is_job_file, load_job
-from .publish import publish
 from .review import picking, policy
 from .review.edits import read_edits
 from .review.event_log import EventLog
@@ -148,24 +148,26 @@ def resolve(
     key: str | Iterable[str] = (),
     batch: Batch | PathLike | None = None,
     *,
-    done: bool,
+    done: bool | None = None,
     output: Any = None,
     error: str | Iterable[str] = (),
+    undo: bool = False,
     state: State = None,
 ) -> Batch:
-    """A person's verdict on failed items, by key or by error type: done, with this output, or skipped."""
-    from .engine.resolve import resolve_items
+    """A person's word on rows, by key or by error type. It works on any row, and during a run.
 
-    keys, errors = _one_or_many(key), _one_or_many(error)
+    `output` is their answer, and `undo` takes one back. Without either, the rows are `done` or skipped.
+    """
+    from .decisions import hand_in
+    from .engine.resolve import rulings_on, word_for
+
+    keys, errors, word = _one_or_many(key), _one_or_many(error), word_for(done, output, undo)
     if not (keys or errors):
         raise UsageError("Name the rows to resolve: one or more keys, or an error type as in --error Repeat.")
     folder, stored = _locate(batch, state)
-    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
-        mail.take_in(db)
-        notes = resolve_items(db, stored, keys, errors, done=done, output=output)
-        (stored,) = find_batches(db, id=stored.id)
-        summary = publish(folder, db, stored, outcomes.totals(db, stored))
-    return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
+    with open_checkpoint(folder.checkpoint) as db, db.transaction():
+        rulings, notes = rulings_on(db, stored, keys, errors, word, output)
+    return _as_it_stands(folder, stored, batch, notes + hand_in(folder, stored, rulings))
 
 
 def approve(
@@ -211,6 +213,12 @@ def _decide(
         )
     folder, stored = _locate(batch, state)
     notes = decide(folder, stored, keys, is_approved=is_approved, reason=reason)
+    return _as_it_stands(folder, stored, batch, notes)
+
+
+def _as_it_stands(
+    folder: JobFolder, stored: StoredBatch, batch: Batch | PathLike | None, notes: list[str]
+) -> Batch:
     with open_checkpoint(folder.checkpoint) as db:
         summary = summarize(folder, db, find_batches(db, id=stored.id)[0])
     return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
@@ -245,7 +253,8 @@ def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **set
         candidate = _from_input(db, plan, rows, choices, always_stage=True)
         if db.is_copy:
             earlier_work.store_replies(db, plan, candidate.today.version)
-        counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today)
+        answered = rows_answered(db, plan.job, candidate.lineage.name, candidate.layout)
+        counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today, answered)
         store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
         replays = StoredReplies(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
         model_calls = forecast_calls(plan, replays, staging.rows_to_do(db))

@@ -1,17 +1,17 @@
-"""`approve` and `deny`: a person's verdict on actions that wait for one, during a run or after it."""
+"""`approve`, `deny` and `resolve`: a person's word on rows, during a run or after it."""
 
 import contextlib
 import time
 from collections.abc import Collection
 from pathlib import Path
 
-from .checkpoint import approvals, outcomes
+from .checkpoint import approvals, outcomes, resolutions
 from .checkpoint.actions import ActionState
 from .checkpoint.approvals import Question
-from .checkpoint.batches import StoredBatch, find_batches
+from .checkpoint.batches import StoredBatch, find_batches, latest_batch, lineage_of
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder
-from .checkpoint.inbox import Inbox, Verdict
+from .checkpoint.inbox import Inbox, Resolution, Ruling, Verdict
 from .engine import mail
 from .errors import JobLocked, UsageError
 from .publish import publish
@@ -20,6 +20,7 @@ from .text import one_line, plural
 # How long a run is given to take a verdict in, in seconds. It may be reading its input.
 HANDOVER_TIME = 5.0
 _ROWS_LISTED = 10
+_BUSY = "The job is busy. The verdict is kept, and counts once a run has taken it in."
 
 
 def decide(
@@ -44,8 +45,27 @@ def decide(
     notes = [f"{plural(len(chosen), 'row')} {word}."]
     notes += [one_line(f"{each.key}: {each.message}", 300) for each in chosen[:_ROWS_LISTED] if each.message]
     if not is_recorded:
-        notes.append("The job is busy. The verdict is kept, and counts once a run has taken it in.")
+        notes.append(_BUSY)
     return notes
+
+
+def hand_in(folder: JobFolder, batch: StoredBatch, rulings: list[Ruling]) -> list[str]:
+    """Have the rulings of `resolve` recorded, all in one transaction. Returns what more there is to say."""
+    if not rulings:
+        return []
+    if not _deliver(folder, batch, Inbox(folder.path).put(Resolution(batch.name, rulings))):
+        return [_BUSY]
+    with open_checkpoint(folder.checkpoint) as db:
+        now = {each.row: each for each in resolutions.targets(db, batch, "row", [r.row for r in rulings])}
+    if missed := [
+        now[each.row].key for each in rulings if not resolutions.has_taken_effect(each, now[each.row])
+    ]:
+        raise UsageError(
+            f"{one_line(', '.join(missed), 200)} could not be resolved, as a run had gone on with "
+            f"{'it' if len(missed) == 1 else 'them'}; `batchrun show KEY` tells how. "
+            f"{plural(len(rulings) - len(missed), 'other row')} got the verdict."
+        )
+    return []
 
 
 def _chosen(db: Checkpoint, batch: StoredBatch, keys: Collection[str]) -> list[Question]:
@@ -82,7 +102,10 @@ def _deliver(folder: JobFolder, batch: StoredBatch, message: Path) -> bool:
         ):
             mail.take_in(db)
             (batch,) = find_batches(db, id=batch.id)
-            publish(folder, db, batch, outcomes.totals(db, batch))
+            # The latest batch may have the same rows, and its files are the ones that people read.
+            latest = latest_batch(db, lineage_of(db, batch).name)
+            for each in [batch, latest] if latest and latest != batch else [batch]:
+                publish(folder, db, each, outcomes.totals(db, each))
             break
         if time.monotonic() > deadline:
             return False

@@ -54,6 +54,8 @@ class Event(NamedTuple):
     message: str | None = None
     traceback: str | None = None
     decision: DecisionName | None = None
+    # The one that was rejected; or as JSON, the result that a person's word has done away with.
+    answer: str | None = None
 
 
 class WaitKind(enum.Enum):

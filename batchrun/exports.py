@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .checkpoint import outcomes, snapshots
+from .checkpoint import answers, outcomes, snapshots
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint
+from .checkpoint.versions import TaskFacts, task_facts
 from .errors import UsageError
 from .sinks.registry import SINKS, sink_for
 from .sinks.results import Columns, Result, Results
@@ -25,6 +26,8 @@ class StoredResults(Results):
         self._db, self._batch, self._status = db, batch, status
         self.layout, self.is_exact = batch.layout, batch.is_exact
         self.extra = {FORMS[batch.workspace].field: self._kept_path} if batch.workspace else {}
+        if answered := answers.answered_rows(db, batch):
+            self.extra = {**self.extra, "by": functools.partial(_giver, answered, task_facts(db))}
 
     def _kept_path(self, result: Result) -> str | None:
         if not snapshots.is_kept(self._db, self._batch, result.row):
@@ -44,10 +47,19 @@ class StoredResults(Results):
         return outcomes.result_columns(self._db, self._batch, self.extra)
 
 
+def _giver(answered: set[int], tasks: dict[str, TaskFacts], result: Result) -> str | None:
+    """A person, a fallback or the task's model. A function or a command with no model has no such name."""
+    if result.row in answered:
+        return "person"
+    if result.output is None or not result.version:
+        return None
+    return result.fallback or tasks[result.version].model
+
+
 def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> int:
     """Returns how many cells were escaped."""
-    results = StoredResults(db, batch, status)
     with db.transaction():
+        results = StoredResults(db, batch, status)
         sink_for(path).save(path, results)
     return results.escaped
 
@@ -56,8 +68,8 @@ def export(file: TextIO, format: str, db: Checkpoint, batch: StoredBatch, status
     """To a stream, which gets no byte-order mark. Returns how many cells were escaped."""
     if format not in SINKS:
         raise UsageError(f"--format cannot be {format!r}. {SINKS.hint(format)}")
-    results = StoredResults(db, batch, status)
     with db.transaction():
+        results = StoredResults(db, batch, status)
         file.writelines(_text(format, results))
     return results.escaped
 

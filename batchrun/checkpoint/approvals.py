@@ -12,7 +12,8 @@ from .database import Checkpoint
 from .inbox import Verdict
 
 # A condition on an action `a` and its work `w`. A verdict may be changed until its row has gone on.
-_IS_OPEN = """CASE a.state WHEN 'asked' THEN w.error_type = 'NeedsApproval'
+_IS_OPEN = """w.id NOT IN (SELECT work_id FROM answered) AND CASE a.state
+    WHEN 'asked' THEN w.error_type = 'NeedsApproval'
     ELSE a.state IN ('approved', 'denied') AND w.status = 'pending' END"""
 
 

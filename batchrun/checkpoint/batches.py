@@ -15,6 +15,8 @@ from ..policy.setting_secrets import without_secrets
 from .database import Checkpoint
 
 GOOD = "('succeeded', 'retried')"
+# In a query of `work`: a person's answer, or else the task's output.
+RESULT_OF_WORK = "coalesce((SELECT output FROM answered WHERE work_id = work.id), work.output)"
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,8 @@ def good_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     """Rows that a provider is working on count too: they are paid for."""
     query = f"""SELECT coalesce(s.version, r.version), count(*)
         FROM results r LEFT JOIN submitted s USING (work_id)
-        WHERE batch_id = ? AND (r.status IN {GOOD} OR s.version IS NOT NULL) GROUP BY 1"""
+        WHERE batch_id = ? AND (r.status IN {GOOD} OR s.version IS NOT NULL) AND given_by IS NULL
+        GROUP BY 1"""
     return dict(db.execute(query, (batch.id,)))
 
 

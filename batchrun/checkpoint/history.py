@@ -1,11 +1,11 @@
 """Questions that people ask of a checkpoint."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from sqlite_utils import Database
 
-from .. import jsontext
+from . import answers
 from .batches import StoredBatch
 from .database import Checkpoint
 from .snapshots import Snapshot, of_outcome
@@ -25,13 +25,6 @@ class History:
     def items(self, key: str) -> list[Record]:
         """More than one only where the input repeats a key."""
         return list(self._db["results"].rows_where("batch_id = ? AND key = ?", [self._batch_id, key], "row"))
-
-    def failed_items(self, keys: Collection[str]) -> list[Record]:
-        """All, or those with one of these keys. Each also has its content's `digest`."""
-        where = "batch_id = ? AND status = 'failed' AND (? OR key IN (SELECT value FROM json_each(?)))"
-        select = "*, (SELECT digest FROM contents WHERE id = content_id) AS digest"
-        values = [self._batch_id, not keys, jsontext.dumps(list(keys))]
-        return list(self._db["results"].rows_where(where, values, "row", select))
 
     def row(self, number: int) -> list[Record]:
         return list(self._db["results"].rows_where("batch_id = ? AND row = ?", [self._batch_id, number]))
@@ -67,6 +60,9 @@ class History:
     def snapshot(self, item: Record) -> Snapshot | None:
         """Of its workspace, as it ended."""
         return of_outcome(self._checkpoint, self._batch, item["row"])
+
+    def replaced_output(self, item: Record) -> str | None:
+        return answers.replaced_output(self._checkpoint, item["work_id"])
 
     def task(self, item: Record) -> TaskFacts | None:
         """The one that gave the item's outcome."""

@@ -5,6 +5,7 @@ or the next writer takes in. To add a kind, add its class to `Message` and its h
 """
 
 import contextlib
+import enum
 import os
 import secrets
 import time
@@ -14,6 +15,7 @@ import msgspec
 
 from ..errors import UsageError, WriteError
 from ..sinks.atomic import replacing
+from .actions import Action
 
 
 class Verdict(msgspec.Struct, tag="verdict"):
@@ -25,8 +27,35 @@ class Verdict(msgspec.Struct, tag="verdict"):
     questions: list[tuple[int, float]]
 
 
+class Word(enum.StrEnum):
+    """What a person can say of a row."""
+
+    ANSWER = "answered"
+    UNDO = "unanswered"
+    DONE = "done"
+    SKIP = "skipped"
+
+
+class Ruling(msgspec.Struct):
+    row: int
+    word: Word
+    # JSON.
+    output: str | None
+    # Of the outcome that the person saw. Only an answer counts for a later one too.
+    finished_at: float | None
+    # The row's actions that it changes, as they are to be.
+    actions: list[Action]
+
+
+class Resolution(msgspec.Struct, tag="resolution"):
+    """From `resolve`."""
+
+    batch: str
+    rulings: list[Ruling]
+
+
 # A kill may have a message taken in twice, so the second time must change nothing.
-Message = Verdict
+Message = Verdict | Resolution
 
 
 class Inbox:
@@ -48,7 +77,8 @@ class Inbox:
 
     def read(self, path: Path) -> Message:
         try:
-            return msgspec.json.decode(path.read_bytes(), type=Message)
+            message: Message = msgspec.json.decode(path.read_bytes(), type=Message)
+            return message
         except (OSError, msgspec.DecodeError) as error:
             raise UsageError(
                 f"{path} cannot be read: {error}. Delete it, and give its command again."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .. import jsontext
 from ..events import Event, Listener
 from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
-from .batches import GOOD
+from .batches import GOOD, RESULT_OF_WORK
 from .calls import DROP_CALL, PUT_CALL, REUSE_CALL, Asker
 from .database import Checkpoint
 from .snapshots import FORGET_SNAPSHOT, PUT_SNAPSHOT, Snapshot, Stage, after_last_step
@@ -215,7 +215,7 @@ def last_good_output(db: Checkpoint, key: str, step: str | None, since: float) -
         f"""SELECT output FROM steps WHERE work_id IN {keyed}
         AND name = ?3 AND state = 'done' AND NOT provisional AND at >= ?2 ORDER BY at DESC"""
         if step
-        else f"""SELECT output FROM work WHERE id IN {keyed}
+        else f"""SELECT {RESULT_OF_WORK} FROM work WHERE id IN {keyed}
         AND status IN {GOOD} AND NOT provisional AND finished_at >= ?2 ORDER BY finished_at DESC"""
     )
     found = db.execute(f"{query} LIMIT 1", (key, since, step) if step else (key, since)).fetchone()

@@ -25,6 +25,7 @@ def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:
     db.table("steps").drop_index("actions")
     db.table("submitted").drop_index("submitted_by_token")
     db.table("events").drop_index("events_by_work")
+    db.execute("DROP VIEW results")
     db.table("_sqlite_migrations").drop(ignore=True)
     _remove_secrets(db)
     for name in _RESHAPED:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from .. import jsontext
 from ..events import STATUSES
 from ..sinks.results import Columns, ExtraFields, Result
-from .batches import StoredBatch
+from . import answers
+from .batches import RESULT_OF_WORK, StoredBatch
 from .database import Checkpoint
 from .versions import task_facts
 
@@ -29,7 +30,8 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
     # Failures are news until a run has ended and reported them, so a killed run's count for the next.
     (reported,) = db.execute(
         """SELECT coalesce(max(id), 0) FROM runs
-        WHERE ended_at IS NOT NULL AND id < (SELECT max(id) FROM runs WHERE batch_id = ?)""",
+        WHERE ended_at IS NOT NULL AND command != 'resolve'
+        AND id < (SELECT max(id) FROM runs WHERE batch_id = ?)""",
         (batch.id,),
     ).fetchone()
     by_status = ", ".join(f"count(*) FILTER (WHERE status = '{status}')" for status in STATUSES[1:])
@@ -41,7 +43,8 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
         (reported, batch.id),
     ).fetchone()
     counts = {"total": total, **dict(zip(STATUSES, [total - sum(sums), *sums], strict=True))}
-    return Totals(counts, fallbacks, new, jsontext.digest([counts, changes, batch.fields]))
+    stamp = jsontext.digest([counts, changes, batch.fields, *answers.stamp(db, batch)])
+    return Totals(counts, fallbacks, new, stamp)
 
 
 def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:
@@ -61,14 +64,18 @@ def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str, st
 
 
 def output_of(db: Checkpoint, work_id: int | None) -> str | None:
-    found = db.execute("SELECT output FROM work WHERE id = ?", (work_id,)).fetchone()
+    found = db.execute(f"SELECT {RESULT_OF_WORK} FROM work WHERE id = ?", (work_id,)).fetchone()
     return found[0] if found else None
+
+
+def has_events(db: Checkpoint, work_id: int) -> bool:
+    return db.has("SELECT 1 FROM events WHERE work_id = ?", (work_id,))
 
 
 def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     """How many good results each task has given, the most first."""
     query = """SELECT version, count(*) FROM results WHERE batch_id = ? AND output IS NOT NULL
-        GROUP BY 1 ORDER BY 2 DESC"""
+        AND given_by IS NULL GROUP BY 1 ORDER BY 2 DESC"""
     return dict(db.execute(query, (batch.id,)))
 
 

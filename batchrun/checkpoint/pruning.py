@@ -32,6 +32,7 @@ _DELETIONS = (
                 AND NOT EXISTS (SELECT 1 FROM steps WHERE work_id = work.id)))""",
     # The ids of deleted work may be given out again.
     f"UPDATE actions SET work_id = NULL WHERE work_id IN {_UNSEEN} AND work_id NOT IN (SELECT id FROM work)",
+    "DELETE FROM answered WHERE work_id NOT IN (SELECT id FROM work)",
     "DELETE FROM snapshots WHERE work_id NOT IN (SELECT id FROM work)",
     "UPDATE calls SET work_id = NULL WHERE work_id NOT IN (SELECT id FROM work)",
     f"DELETE FROM calls WHERE {_USELESS_CALL}",
@@ -42,6 +43,7 @@ _DELETIONS = (
         AND (output IS NULL OR fallback IS NOT NULL OR steps.kind = 'step'))""",
     f"DELETE FROM events WHERE work_id IN {_UNSEEN}",
     """DELETE FROM contents WHERE id NOT IN (SELECT content_id FROM work
+        UNION ALL SELECT content_id FROM answers
         UNION ALL SELECT content_id FROM fixes UNION ALL SELECT content_id FROM identities)""",
     "DELETE FROM lineages WHERE id NOT IN (SELECT lineage_id FROM batches UNION SELECT lineage_id FROM work)",
     "DROP TABLE temp.unseen",

@@ -52,7 +52,8 @@ class Selection:
                 (self.fallbacks, "fallback IS NOT NULL"),
                 (self.rows is not None, "row IN (SELECT value FROM json_each(:rows))"),
             ]
-            return " AND ".join([may_run, *(condition for chosen, condition in choices if chosen)])
+            conditions = (condition for chosen, condition in choices if chosen)
+            return " AND ".join([may_run, "given_by IS NULL", *conditions])
         if self.failed:
             return f"status = 'pending' OR (status = 'failed' AND {may_run})"
         return "status = 'pending'"
@@ -144,6 +145,21 @@ class Queue:
         with self._db.transaction():
             self._db.executemany("INSERT INTO queue (queued_row) VALUES (?)", zip(rows))
         self.remaining += len(rows)
+
+    def drop(self, work_ids: Collection[int]) -> int:
+        """Take out the rows that have this work and are still to come. Returns how many there were."""
+        settled = set(work_ids)
+        page = deque(queued for queued in self._page if queued.work_id not in settled)
+        with self._db.transaction():
+            unread = self._db.execute(
+                """DELETE FROM queue WHERE position > ? AND queued_row IN (
+                    SELECT row FROM items INDEXED BY items_by_work
+                    WHERE batch_id = ? AND work_id IN (SELECT value FROM json_each(?)))""",
+                (self._read_to, self.batch_id, jsontext.dumps(list(settled))),
+            )
+        dropped, self._page = unread.rowcount + len(self._page) - len(page), page
+        self.remaining -= dropped
+        return dropped
 
     def rows_left_out(self, work_ids: Collection[int]) -> list[int]:
         """The rows of the batch that have this work, and that are not still to come from the queue."""

@@ -17,7 +17,9 @@ CREATE TABLE tasks (
     fingerprint TEXT UNIQUE,   -- null for a task from format 1, until it runs again
     parts TEXT NOT NULL,       -- JSON: a digest of each part, to say what changed
     model TEXT,
-    description TEXT
+    description TEXT,
+    output_schema TEXT,        -- JSON: what a person's answer has to fit
+    has_attachments INTEGER NOT NULL DEFAULT 0
 );
 
 CREATE TABLE lineages (
@@ -131,6 +133,31 @@ CREATE TABLE fixes (
     input TEXT NOT NULL,       -- JSON
     PRIMARY KEY (content_id, occurrence)
 );
+
+CREATE TABLE answers (
+    -- Results that people have given. These outlive every batch.
+    id INTEGER PRIMARY KEY,
+    scope TEXT NOT NULL,       -- the name from --batch, else ''
+    content_id INTEGER NOT NULL REFERENCES contents,  -- of the row as it was last seen
+    occurrence INTEGER,
+    input TEXT NOT NULL,       -- JSON: that row, with the columns that it has had before
+    layout TEXT NOT NULL,      -- a digest of the format and the columns that it was last seen with
+    output TEXT NOT NULL,      -- JSON
+    replaced TEXT,             -- JSON: what the task had given
+    at REAL NOT NULL
+);
+
+CREATE INDEX answers_by_content ON answers (content_id);
+
+CREATE TABLE answered (
+    -- The work whose outcome an answer overrules, with the latest wording of it that its task allows.
+    work_id INTEGER PRIMARY KEY REFERENCES work,
+    answer_id INTEGER NOT NULL REFERENCES answers,
+    output TEXT NOT NULL,
+    at REAL NOT NULL
+);
+
+CREATE INDEX answered_by_answer ON answered (answer_id);
 
 CREATE TABLE steps (
     -- The finished pieces of an item.
@@ -286,26 +313,29 @@ CREATE TABLE events (
     wait REAL,
     message TEXT,
     traceback TEXT,
-    decision TEXT              -- after a failure: retry, wait, fall back, fail, skip, stop, ask and so on
+    decision TEXT,             -- after a failure: retry, wait, fall back, fail, skip, stop, ask and so on
+    answer TEXT                -- that was rejected, or as JSON, the result that a person's word did away with
 );
 
 CREATE INDEX events_by_work ON events (work_id);
 
 CREATE VIEW results AS
 SELECT i.batch_id, i.row, i.line, i.key,
-    iif(i.outdated_run = w.run_id, 'pending', w.status) AS status,
+    CASE WHEN a.work_id THEN 'succeeded' WHEN i.outdated_run = w.run_id THEN 'pending' ELSE w.status END
+        AS status,
     coalesce(i.input, (SELECT input FROM contents WHERE id = w.content_id)) AS input,
     i.ignored,
-    iif(i.outdated_run = w.run_id, NULL, w.output) AS output,
+    iif(a.work_id OR i.outdated_run = w.run_id, a.output, w.output) AS output,
     w.attempts,
-    iif(i.outdated_run = w.run_id, NULL, w.fallback) AS fallback,
-    w.step,
-    iif(i.outdated_run = w.run_id, NULL, w.error_type) AS error_type,
-    iif(i.outdated_run = w.run_id, NULL, w.error) AS error,
-    w.provisional, w.version, w.finished_at, w.input_tokens, w.output_tokens, w.cached_tokens, w.cost_usd,
+    iif(a.work_id OR i.outdated_run = w.run_id, NULL, w.fallback) AS fallback,
+    iif(a.work_id, NULL, w.step) AS step,
+    iif(a.work_id OR i.outdated_run = w.run_id, NULL, w.error_type) AS error_type,
+    iif(a.work_id OR i.outdated_run = w.run_id, NULL, w.error) AS error,
+    w.provisional, iif(a.work_id, NULL, w.version) AS version,
+    w.finished_at, w.input_tokens, w.output_tokens, w.cached_tokens, w.cost_usd,
     w.seconds, i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
-    w.status AS work_status
-FROM items i CROSS JOIN work w ON w.id = i.work_id
+    w.status AS work_status, iif(a.work_id, 'person', NULL) AS given_by
+FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.work_id = w.id
 """
 
 

@@ -26,7 +26,7 @@ FORGET_SNAPSHOT = "DELETE FROM snapshots WHERE work_id = ? AND stage = ?"
 _OF_RESULTS = """results r CROSS JOIN snapshots s
     ON s.work_id = r.work_id AND stage = 'outcome' AND s.run_id = r.run_id
     WHERE batch_id = :batch AND status != 'pending'"""
-_KEPT = f"{_OF_RESULTS} AND status IN {GOOD} AND kind = :kind AND length(content) > 0"
+_KEPT = f"{_OF_RESULTS} AND work_status IN {GOOD} AND kind = :kind AND length(content) > 0"
 
 
 def after_last_step(db: Checkpoint, work_id: int) -> Snapshot | None:

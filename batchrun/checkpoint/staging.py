@@ -117,8 +117,10 @@ def staged_good_by_version(db: Checkpoint, lineage: Lineage) -> dict[str, int]:
     return dict(db.execute(query, {"lineage": lineage.id}))
 
 
-def forecast(db: Checkpoint, lineage: Lineage, stored: StoredBatch | None, today: Today) -> Forecast:
-    """Also notes each row's kind, for `rows_to_do`."""
+def forecast(
+    db: Checkpoint, lineage: Lineage, stored: StoredBatch | None, today: Today, answered: list[int]
+) -> Forecast:
+    """`answered` are the rows with a person's answer. Also notes each row's kind, for `rows_to_do`."""
     db.execute(
         f"""CREATE TEMP TABLE forecast AS SELECT s.row, CASE
             WHEN verdict = 'Skip' THEN 'skipped'
@@ -134,6 +136,10 @@ def forecast(db: Checkpoint, lineage: Lineage, stored: StoredBatch | None, today
             w.id IN (SELECT work_id FROM submitted) AS is_submitted
         FROM {_MATCHED}""",
         {"lineage": lineage.id, "batch": stored.id if stored else None, **today._asdict()},
+    )
+    db.execute(
+        "UPDATE forecast SET kind = 'reused' WHERE row IN (SELECT value FROM json_each(?))",
+        (jsontext.dumps(answered),),
     )
     kinds = db.execute("SELECT kind, count(*) FROM forecast GROUP BY 1")
     return Forecast(**dict.fromkeys(Forecast._fields, 0) | dict(kinds))

@@ -1,6 +1,6 @@
 """The versions of a job's task, which say what made each result."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import jsontext
 from ..job.load import Job
@@ -13,6 +13,20 @@ class TaskFacts(NamedTuple):
     version: str
     model: str | None
     task: str | None
+
+
+class AnswerTerms(NamedTuple):
+    """What a task means for the answers of people."""
+
+    schema: dict[str, Any] | None
+    # Then two rows that read the same may still differ.
+    has_attachments: bool
+
+
+def answer_terms(db: Checkpoint, version: str) -> AnswerTerms:
+    query = "SELECT output_schema, has_attachments FROM tasks WHERE version = ?"
+    schema, has_attachments = db.execute(query, (version,)).fetchone()
+    return AnswerTerms(jsontext.loads(schema or "null"), bool(has_attachments))
 
 
 def known_version(db: Checkpoint, job: Job) -> str | None:
@@ -34,9 +48,10 @@ def is_from_format_1(db: Checkpoint, version: str) -> bool:
 
 
 def put_task(db: Checkpoint, version: str, job: Job) -> None:
+    parts, schema = jsontext.dumps(job.parts), jsontext.dumps(job.output_schema)
     db.execute(
-        "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?)",
-        (version, job.fingerprint, jsontext.dumps(job.parts), job.model, job.description),
+        "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (version, job.fingerprint, parts, job.model, job.description, schema, job.has_attachments),
     )
 
 

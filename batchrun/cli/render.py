@@ -84,6 +84,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     notes = [(summary["reused"], "reused from earlier batches"), (summary["fallbacks"], "from a fallback")]
     notes.append((summary["submitted"], "with the provider's batch API"))
     notes.append((summary["needs_approval"], "waiting for approval"))
+    notes.append((summary["by_person"], "answered by a person"))
     if 0 < summary["new_failures"] < counts["failed"]:
         notes.append((summary["new_failures"], "newly failed"))
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])

@@ -194,8 +194,9 @@ def retry(batch: str | None, **flags: Any) -> int:
 @options.keys
 @click.option("--error", multiple=True, metavar="TYPE", help="Every item that failed with this type.")
 @click.option("--done", is_flag=True, help="It did happen, or you have done it by hand.")
-@click.option("--output", metavar="JSON", help="With --done, the result to record.")
+@click.option("--output", metavar="JSON", help="Your answer, which takes the place of the task's.")
 @click.option("--skip", is_flag=True, help="Leave it undone.")
+@click.option("--undo", is_flag=True, help="Take your answer back.")
 @options.state
 @options.as_json
 def resolve(
@@ -204,21 +205,24 @@ def resolve(
     done: bool,
     output: str | None,
     skip: bool,
+    undo: bool,
     state: str | None,
     as_json: bool,
 ) -> int:
-    """Give your verdict on failed items.
+    """Give your own answer or verdict for any items, during a run too.
+
+    An answer is marked `person`, and stands for as long as its row is unchanged.
 
     \b
-    batchrun resolve T-1041 --done --output '{"refund": "re_81"}'
+    batchrun resolve T-1041 --output '{"team": "billing"}'
     batchrun resolve T-1042 T-1077 --skip
     batchrun resolve --error Repeat --done
     """
     from .. import api, jsontext
     from . import render
 
-    if done == skip or (skip and output is not None):
-        raise UsageError("Give either --done, with or without --output, or --skip.")
+    if done and skip:
+        raise UsageError("Give either --done or --skip.")
     try:
         value = None if output is None else jsontext.loads(output)
     except ValueError, RecursionError:
@@ -226,7 +230,8 @@ def resolve(
             f"--output {output} is not JSON. Text needs its own quotes: --output '\"text\"'."
         ) from None
     keys, batch = options.keys_and_batch(words, state, needs_key=not error)
-    resolved = api.resolve(keys, batch, done=done, output=value, error=error, state=state)
+    is_done = done if done or skip else None
+    resolved = api.resolve(keys, batch, done=is_done, output=value, error=error, undo=undo, state=state)
     summary = resolved.summary
     say([*resolved.notes, *render.summary_lines(summary)], sys.stderr)
     if as_json:

@@ -1,109 +1,177 @@
-"""`resolve`: a person's word on failed rows."""
+"""`resolve`: turn a person's word on rows into a message for the job's writer. Nothing is written here."""
 
 import shlex
-import time
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..checkpoint import batches, identities, input_rows, outcomes
+from .. import jsontext
+from ..checkpoint import batches, identities, input_rows, outcomes, versions
 from ..checkpoint.actions import Action, ActionState, ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
-from ..checkpoint.history import History, Record
-from ..checkpoint.journal import Journal
+from ..checkpoint.inbox import Ruling, Word
+from ..checkpoint.resolutions import Target, targets
 from ..errors import Failure, UsageError
-from ..events import Event, EventKind
 from ..job.storable import storable
+from .answers import judge_for
+
+_SAID = {
+    Word.ANSWER: "answered by a person",
+    Word.UNDO: "back with the task's own outcome",
+    Word.DONE: "marked done",
+    Word.SKIP: "marked skipped",
+}
 
 
-def resolve_items(
+def word_for(done: bool | None, output: Any, undo: bool) -> Word:
+    match None if done is None else bool(done), output is not None, bool(undo):
+        case (True | None, True, False):
+            return Word.ANSWER
+        case (None, False, True):
+            return Word.UNDO
+        case (True, False, False):
+            return Word.DONE
+        case (False, False, False):
+            return Word.SKIP
+    raise UsageError("Give one of --output with your answer, --done, --skip and --undo.")
+
+
+def rulings_on(
     db: Checkpoint,
     batch: StoredBatch,
     keys: Collection[str],
     errors: Collection[str],
-    *,
-    done: bool,
+    word: Word,
     output: Any,
-) -> list[str]:
-    """Those that match every choice that is made. Returns what to say of it."""
-    items, unfinished = _chosen(History(db, batch), batch, keys, errors), []
-    try:
-        given = None if output is None else storable(output)
-    except Failure as failure:
-        raise UsageError(f"--output: {failure.message}.") from None
-    with db.transaction():
-        input_rows.use_batch(db, batch)
-        identities.link_rows(db, batches.lineage_of(db, batch).name, batch.layout)
-        store = ActionStore(db)
-        journal = Journal(db, batches.begin_run(db, batch, "resolve"), batch.version)
-        for item in items:
-            actions = store.actions(item["row"])
-            if done:
-                _mark_done(db, journal, item, actions, given)
-            else:
-                _mark_skipped(journal, item, actions)
-            if done and given is None and any(_is_open(item, a) and a.kind != "task" for a in actions):
-                unfinished.append(item["key"])
-            action = f"marked {'done' if done else 'skipped'} by hand"
-            journal.event(Event(EventKind.RESOLVE, "task", action, time.time(), item["work_id"], item["key"]))
-        journal.commit()
-        batches.end_run(db, journal.run_id)
-    db.sync()
-    subject = f"{items[0]['key']} is" if len(items) == 1 else f"{len(items):,} rows are"
-    notes = [f"{subject} marked {'done' if done else 'skipped'}."]
+) -> tuple[list[Ruling], list[str]]:
+    """For the rows that match every choice that is made. Also returns what to say of it."""
+    given = _checked(db, batch, output) if word is Word.ANSWER else None
+    chosen, store = _chosen(db, batch, keys, errors, word), _actions_of(db, batch)
+    rulings, unfinished = [], []
+    for target in chosen:
+        actions = store.actions(target.row)
+        if word is Word.DONE and target.output is not None:
+            # To call a result done is to vouch for it.
+            rulings.append(_ruling(db, target, actions, Word.ANSWER, target.output))
+            continue
+        rulings.append(_ruling(db, target, actions, word, given))
+        if word is Word.DONE and any(_is_open(target, each) and each.kind != "task" for each in actions):
+            unfinished.append(target.key)
+    subject = f"{chosen[0].key} is" if len(chosen) == 1 else f"{len(chosen):,} rows are"
+    notes = [f"{subject} {_SAID[word]}."]
     if unfinished:
-        choices = shlex.join(word for key in unfinished for word in ("--key", key))
+        choices = shlex.join(part for key in unfinished for part in ("--key", key))
         notes.append(
             f"Steps after the action have not run. To run them, but not the action: batchrun retry {choices}"
         )
-    return notes
+    return rulings, notes
 
 
-def _is_asked(item: Record, action: Action) -> bool:
-    is_this_rows = action.work_id == item["work_id"] and item["error_type"] == "NeedsApproval"
-    return action.state is ActionState.ASKED and is_this_rows
+def rulings_for_answers(db: Checkpoint, batch: StoredBatch, outputs: Mapping[int, str]) -> list[Ruling]:
+    """`outputs` are by row, as JSON that has been checked."""
+    store = _actions_of(db, batch)
+    return [
+        _ruling(db, target, store.actions(target.row), Word.ANSWER, outputs[target.row])
+        for target in targets(db, batch, "row", outputs)
+    ]
 
 
-def _is_open(item: Record, action: Action) -> bool:
-    return action.state is ActionState.INTENDED or _is_asked(item, action)
+def _actions_of(db: Checkpoint, batch: StoredBatch) -> ActionStore:
+    input_rows.use_batch(db, batch)
+    identities.link_rows(db, batches.lineage_of(db, batch).name, batch.layout)
+    return ActionStore(db)
+
+
+def _checked(db: Checkpoint, batch: StoredBatch, output: Any) -> str:
+    try:
+        text = storable(output)
+    except Failure as failure:
+        raise UsageError(f"--output: {failure.message}.") from None
+    if problem := judge_for(versions.answer_terms(db, batch.version).schema)(jsontext.loads(text)):
+        raise UsageError(f"--output does not fit task.output: {problem}. Nothing was recorded.")
+    return text
 
 
 def _chosen(
-    history: History, batch: StoredBatch, keys: Collection[str], errors: Collection[str]
-) -> list[Record]:
-    failed = history.failed_items(keys)
-    # An input may repeat a key. Its first failed row is the one that is meant.
-    by_key = {item["key"]: item for item in reversed(failed)}
-    for key in keys:
-        if key not in by_key:
-            items = history.items(key)
-            state = f"is {items[0]['status']}, not failed" if items else f"is not in batch {batch.name}"
-            raise UsageError(f"Key {key!r} {state}. `batchrun failures` lists the keys that can be resolved.")
-    chosen = [by_key[key] for key in dict.fromkeys(keys)] if keys else failed
-    if errors and not (chosen := [item for item in chosen if item["error_type"] in errors]):
+    db: Checkpoint, batch: StoredBatch, keys: Collection[str], errors: Collection[str], word: Word
+) -> list[Target]:
+    chosen = _by_key(db, batch, keys, word) if keys else targets(db, batch, "error_type", errors)
+    if errors:
+        chosen = [each for each in chosen if each.status == "failed" and each.error_type in errors]
+    if not chosen:
         raise UsageError(
             f"No such row of batch {batch.name} has failed as {' or '.join(errors)}. "
             "`batchrun failures` lists the types."
         )
+    for target in chosen:
+        if word is Word.UNDO and not target.given_by:
+            raise UsageError(
+                f"Key {target.key!r} has no answer by a person to take back. To run it again, use "
+                "`batchrun retry --key`."
+            )
     return chosen
 
 
-def _mark_done(
-    db: Checkpoint, journal: Journal, item: Record, actions: Sequence[Action], given: str | None
-) -> None:
-    if given is None and item["error_type"] == "Repeat":
-        given = _earlier_result(db, actions)
-    for action in _now_done(item, actions):
+def _by_key(db: Checkpoint, batch: StoredBatch, keys: Collection[str], word: Word) -> list[Target]:
+    found = defaultdict(list)
+    for target in targets(db, batch, "key", keys):
+        found[target.key].append(target)
+    for key in keys:
+        if key not in found:
+            raise UsageError(
+                f"Key {key!r} is not in batch {batch.name}. `batchrun failures` lists the failed ones."
+            )
+
+    def is_meant(target: Target) -> bool:
+        """An input may repeat a key."""
+        return bool(target.given_by) if word is Word.UNDO else target.status == "failed"
+
+    return [next(filter(is_meant, found[key]), found[key][0]) for key in dict.fromkeys(keys)]
+
+
+def _ruling(
+    db: Checkpoint, target: Target, actions: Sequence[Action], word: Word, output: str | None
+) -> Ruling:
+    if word is Word.DONE and target.error_type == "Repeat":
+        output = _earlier_result(db, actions)
+    if word is Word.SKIP:
+        changed = _skipped(target, actions)
+    elif word is Word.UNDO:
+        changed = _without_answer(target, actions)
+    elif target.output is None:
+        changed = _done(target, actions, output)
+    else:
+        changed = _without_answer(target, actions, instead=output)
+    return Ruling(target.row, word, output, target.finished_at, list(changed))
+
+
+def _is_asked(target: Target, action: Action) -> bool:
+    is_this_rows = action.work_id == target.work_id and target.error_type == "NeedsApproval"
+    return action.state is ActionState.ASKED and is_this_rows
+
+
+def _is_open(target: Target, action: Action) -> bool:
+    return action.state is ActionState.INTENDED or _is_asked(target, action)
+
+
+def _done(target: Target, actions: Sequence[Action], output: str | None) -> Iterator[Action]:
+    for action in _now_done(target, actions):
         if action.kind == "task":
-            journal.put_action(action._replace(state=ActionState.CONFIRMED, output=given))
+            yield action._replace(state=ActionState.CONFIRMED, output=output)
         elif action.state is ActionState.HELD:
-            journal.put_action(action._replace(state=ActionState.WAIVED))
+            yield action._replace(state=ActionState.WAIVED)
         else:  # the person's output is the item's, and so no tool's or step's
-            journal.put_action(action._replace(state=ActionState.CONFIRMED))
-    status = "retried" if item["attempts"] > 1 else "succeeded"
-    journal.good(
-        item["work_id"], (item["attempts"], 0, 0, 0, None, None), status, given or "null", None, False
-    )
+            yield action._replace(state=ActionState.CONFIRMED)
+
+
+def _without_answer(
+    target: Target, actions: Sequence[Action], instead: str | None = None
+) -> Iterator[Action]:
+    """An action that was settled with an answer stays done, but must not give that answer again."""
+    for action in actions:
+        if target.given_by and action.state is ActionState.CONFIRMED and action.output == target.output:
+            yield action._replace(output=instead)
 
 
 def _earlier_result(db: Checkpoint, actions: Sequence[Action]) -> str | None:
@@ -115,18 +183,18 @@ def _earlier_result(db: Checkpoint, actions: Sequence[Action]) -> str | None:
     return None
 
 
-def _now_done(item: Record, actions: Sequence[Action]) -> Iterator[Action]:
+def _now_done(target: Target, actions: Sequence[Action]) -> Iterator[Action]:
     """The actions that a later run of this row must take for done."""
     finished = {action.name for action in actions if action.has_happened}
     for action in actions:
-        is_this_rows = action.work_id == item["work_id"]
+        is_this_rows = action.work_id == target.work_id
         match action.state:
             case ActionState.INTENDED:
                 # The person has seen the row as it is now, so an edit since the doubt asks nothing more.
-                yield action._replace(row=item["input"], row_digest=item["digest"])
-            case ActionState.HELD if item["error_type"] == "Repeat":
+                yield action._replace(row=target.input, row_digest=target.digest)
+            case ActionState.HELD if target.error_type == "Repeat":
                 yield action
-            case ActionState.ASKED if _is_asked(item, action):
+            case ActionState.ASKED if _is_asked(target, action):
                 yield action
             case ActionState.NOT_DONE if is_this_rows and action.name not in finished:
                 yield action
@@ -134,14 +202,11 @@ def _now_done(item: Record, actions: Sequence[Action]) -> Iterator[Action]:
                 yield action
 
 
-def _mark_skipped(journal: Journal, item: Record, actions: Sequence[Action]) -> None:
+def _skipped(target: Target, actions: Sequence[Action]) -> Iterator[Action]:
     """A doubt stays on record, since skipping does not say whether it happened."""
     for action in actions:
-        if action.state is ActionState.HELD and item["error_type"] == "Repeat":
-            journal.put_action(action._replace(state=ActionState.DECLINED))
-        elif _is_asked(item, action):
-            journal.put_action(action._replace(state=ActionState.DENIED))
-    reason = f"resolved by hand after {item['error_type']}"
-    journal.no_result(
-        item["work_id"], (item["attempts"], 0, 0, 0, None, None), "skipped", "Skip", reason, False
-    )
+        if action.state is ActionState.HELD and target.error_type == "Repeat":
+            yield action._replace(state=ActionState.DECLINED)
+        elif _is_asked(target, action):
+            yield action._replace(state=ActionState.DENIED)
+    yield from _without_answer(target, actions)

@@ -20,7 +20,6 @@ from ..errors import WriteError
 from ..events import Listener, Listeners
 from ..feeds.feed import Feed
 from ..feeds.provider_batches.takeover import take_over_requests
-from ..job.resolve import parts_of
 from ..job.settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.control import Control
@@ -29,6 +28,7 @@ from ..policy.stop import Stop, StopReason
 from ..tasks.prompt.replies import StoredReplies
 from . import driver, function_steps, workspace_plan
 from .admission import Candidate, admit
+from .answers import carry_answers
 from .choices import Choices
 from .deadlines import Deadlines
 from .forecast import repeat_notes
@@ -108,6 +108,7 @@ def run_batch(
             ending = Ending(batch, run_id, signals, _stays_stopped(batch, plan, request))
             try:
                 ending.batch = _prepare(folder, db, plan, ending, request)
+                ending.notes += _carry_answers(db, ending, candidate, request)
                 if ending.stays_stopped:
                     ending.stop = Stop(StopReason.FAILURE_RATE, batch.stop_message or "")
                 else:
@@ -158,6 +159,15 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
     return batch
 
 
+def _carry_answers(db: Checkpoint, ending: Ending, candidate: Candidate, request: Request) -> list[str]:
+    keeps = request.choices.keep or candidate.lineage.kept_for == ending.batch.version
+    journal = Journal(db, ending.run_id, ending.batch.version)
+    with db.transaction():
+        _, notes = carry_answers(db, ending.batch, keeps=keeps, journal=journal)
+        journal.commit()
+    return notes
+
+
 def _run(
     folder: JobFolder,
     db: Checkpoint,
@@ -195,7 +205,7 @@ def _run(
         job.settings.task.on_change,
         request.selection.overruled,
         {(step.kind, step.name): step.code_digest for step in plan.steps if step.acts},
-        has_attachments=any(part.attachments for part in parts_of(job.settings.task)),
+        has_attachments=job.has_attachments,
         approval_rules=job.approval_rules,
         has_denials=store.has_denials(),
     )

@@ -1,6 +1,6 @@
 """A feed says which rows run next. This one gives them in the input's order; others build on it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..checkpoint.queue import Queue, QueuedItem
 from ..checkpoint.submissions import BatchReply
@@ -33,6 +33,11 @@ class Feed:
         """Rows that a person has just let go on. They have waited already, so they come first."""
         self._queue.add_in_front(rows)
         self.size += len(rows)
+        self._control.wake()
+
+    def drop(self, work_ids: Collection[int]) -> None:
+        """Work that a person has just settled. If it runs all the same, their answer still stands."""
+        self.size -= self._queue.drop(work_ids)
         self._control.wake()
 
     @property

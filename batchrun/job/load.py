@@ -127,6 +127,16 @@ class Job:
         return ", ".join(models) or None
 
     @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """Of a row's result, which in a sequence is the last step's."""
+        task = self.settings.task
+        return task.output or (task.steps[-1].output if task.steps else None)
+
+    @property
+    def has_attachments(self) -> bool:
+        return any(part.attachments for part in parts_of(self.settings.task))
+
+    @property
     def description(self) -> str:
         """The task in a few words. A command's arguments are left out, as they may hold a secret."""
         task = self.settings.task

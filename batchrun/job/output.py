@@ -70,6 +70,14 @@ def output_schema(value: Any, where: str) -> dict[str, Any]:
     return value
 
 
+def schema_problem(validator: Any, value: Any) -> str | None:
+    """Why jsonschema's validator turns the value down, if it does."""
+    from jsonschema.exceptions import best_match
+
+    error = best_match(validator.iter_errors(value))
+    return f"{error.json_path.replace('$', 'output', 1)}: {error.message}" if error else None
+
+
 def _is_schema(value: dict[str, Any]) -> bool:
     """Fields may be called `type`, `items` or `description`, so a keyword alone does not decide."""
     if value.keys() & {"$schema", "$ref", "$defs", "anyOf", "oneOf", "allOf"} or value.keys() == {"enum"}:

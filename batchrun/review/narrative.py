@@ -8,7 +8,7 @@ from .. import jsontext
 from ..checkpoint.actions import ActionState
 from ..events import EventKind
 from ..job.values import show_duration
-from ..text import usage_line
+from ..text import one_line, usage_line
 from .provenance import task_text
 from .story import Story
 
@@ -51,10 +51,13 @@ class Narrative(NamedTuple):
 def narrate(story: Story) -> Narrative:
     timed: list[tuple[str, Line | EventLine]] = [(line.at, line) for line in _event_lines(story["events"])]
     timed += [(step["at"], line) for step in story["steps"] for line in _step_lines(step)]
+    lines = [line for _, line in sorted(timed, key=lambda entry: entry[0])]
+    if story.get("replaced") is not None:
+        lines.append(Line("Before", _shown(story["replaced"])))
     usage = usage_line(story["tokens"], story["cost_usd"])
     return Narrative(
         task=task_text(story) if story["version"] and story["status"] != "pending" else None,
-        lines=[line for _, line in sorted(timed, key=lambda entry: entry[0])],
+        lines=lines,
         usage=Line(*usage) if usage else None,
         outcome=_outcome(story),
         changes=_changes(story),
@@ -99,7 +102,7 @@ def _sentence(event: dict[str, Any]) -> str:
     if event["kind"] == EventKind.FALLBACK:
         return f"fallback {step}: {action}"
     if not event["error_type"]:
-        return f"{step}: {action}"
+        return f"{step}: {action}" + (f"; it was {one_line(event['answer'], 300)}" if event["answer"] else "")
     if event["error_type"] == "NeedsApproval":
         return f"{step}: asks for approval: {event['message']}"
     attempt = f", attempt {event['attempt']}" if event["attempt"] else ""

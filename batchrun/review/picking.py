@@ -1,9 +1,10 @@
 """The rows that `retry` is asked for."""
 
+import shlex
 from collections.abc import Collection
 
 from .. import jsontext
-from ..checkpoint import outcomes
+from ..checkpoint import outcomes, resolutions
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.queue import Selection
@@ -59,6 +60,12 @@ def check_selection(db: Checkpoint, batch: StoredBatch, selection: Selection) ->
             )
         if not can_run[key]:
             raise UsageError(f"Key {key!r} was turned away as the input was read. Fix its row and use `run`.")
+    for target in resolutions.targets(db, batch, "key", selection.keys) if selection.keys else ():
+        if target.given_by:
+            raise UsageError(
+                f"Key {target.key!r} has a person's answer, which no run replaces. To take it back first: "
+                f"batchrun resolve {shlex.quote(target.key)} --undo"
+            )
     present = [kind for kind, *_ in outcomes.commonest_errors(db, batch, -1)] if selection.errors else []
     for kind in selection.errors:
         if kind not in present and kind not in ERROR_TYPES and not kind.endswith(("Error", "Exception")):

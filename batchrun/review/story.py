@@ -40,8 +40,15 @@ def story_of(history: History, item: dict[str, Any]) -> Story:
         "events": [_public(event) for event in history.events(item)],
         "model": task and task.model,
         "task": task and task.task,
+        **_answer(history, item),
         **_workspace(history.snapshot(item)),
     }
+
+
+def _answer(history: History, item: Record) -> Record:
+    if not item["given_by"]:
+        return {}
+    return {"by": item["given_by"], "replaced": jsontext.loads(history.replaced_output(item) or "null")}
 
 
 def _workspace(snapshot: Snapshot | None) -> Record:

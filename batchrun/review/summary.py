@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import outcomes
+from ..checkpoint import answers, outcomes
 from ..checkpoint.approvals import count_waiting
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
@@ -40,6 +40,7 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         state = "interrupted"
     elif state == "partial" and not totals.counts["pending"]:  # a later batch did the rest
         state = "complete"
+    answered = len(answers.answered_rows(db, batch))
     errors = outcomes.commonest_errors(db, batch, ERRORS_LISTED) if totals.counts["failed"] else []
     return {
         "batch": batch.name,
@@ -61,10 +62,11 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "cost_usd": spending.cost_usd and round(spending.cost_usd, 10),
         "files": {name: str(path) for name, path in batch_files(folder, batch).items()},
         "replayed": spending.replayed,
-        **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"]),
+        **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"] - answered),
         "escaped": batch.escaped or 0,
         "input_notes": batch.layout.notes,
         "needs_approval": count_waiting(db, batch) if totals.counts["failed"] else 0,
+        "by_person": answered,
     }
 
 
@@ -94,4 +96,5 @@ def no_batch_summary(error: BaseException) -> Summary:
         "escaped": 0,
         "input_notes": [],
         "needs_approval": 0,
+        "by_person": 0,
     }

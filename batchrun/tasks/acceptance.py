@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import jsontext
 from ..errors import Failure
-from ..job.output import ClassSchema, Shorthand
+from ..job.output import ClassSchema, Shorthand, schema_problem
 from ..job.settings import TaskSettings
 from ..job.storable import storable
 from . import json_answers
@@ -48,10 +48,7 @@ class Acceptance:
         if isinstance(self._schema, ClassSchema):
             return storable(self._schema.validated(text))
         if self._schema and not self._validator.is_valid(stored := jsontext.loads(text)):
-            from jsonschema.exceptions import best_match
-
-            error = best_match(self._validator.iter_errors(stored))
-            raise Failure("Invalid", f"{error.json_path.replace('$', 'output', 1)}: {error.message}")
+            raise Failure("Invalid", schema_problem(self._validator, stored) or "")
         return text
 
     def _read(self, text: str) -> str:

@@ -58,6 +58,9 @@ class ProviderBatchFeed(Feed):
         """Most of its rows make no live call, so they would tell nothing."""
         return False
 
+    def drop(self, work_ids: Collection[int]) -> None:
+        """Its rows may be with the provider, or on their way there, so their replies are still collected."""
+
     def reply_for(self, queued: QueuedItem) -> BatchReply | None:
         return submissions.reply_for(self._run.db, queued.work_id)
 
