@@ -17,7 +17,7 @@ from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
-from .engine import admission, earlier_work, mail, naming
+from .engine import admission, earlier_work, inbox_reader, naming
 from .engine.answers import rows_answered
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
@@ -158,8 +158,8 @@ def resolve(
 
     `output` is their answer, and `undo` takes one back. Without either, the rows are `done` or skipped.
     """
-    from .decisions import hand_in
     from .engine.resolve import rulings_on, word_for
+    from .resolving import hand_in
 
     keys, errors, word = _one_or_many(key), _one_or_many(error), word_for(done, output, undo)
     if not (keys or errors):
@@ -178,7 +178,7 @@ def approve(
     state: State = None,
 ) -> Batch:
     """Let the actions go ahead that these rows wait with, or that all do. It works during a run."""
-    return _decide(key, batch, state, all, is_approved=True, reason=None)
+    return _approve_or_deny(key, batch, state, all, is_approved=True, reason=None)
 
 
 def deny(
@@ -192,10 +192,10 @@ def deny(
     """As `approve`, but the actions stay undone. A model that has asked for one is told the reason."""
     if reason:
         reason = values.check(values.Text, reason, "--reason").encode(errors="replace").decode()
-    return _decide(key, batch, state, all, is_approved=False, reason=reason)
+    return _approve_or_deny(key, batch, state, all, is_approved=False, reason=reason)
 
 
-def _decide(
+def _approve_or_deny(
     key: str | Iterable[str],
     batch: Batch | PathLike | None,
     state: State,
@@ -204,7 +204,7 @@ def _decide(
     is_approved: bool,
     reason: str | None,
 ) -> Batch:
-    from .decisions import decide
+    from .approvals import approve_or_deny
 
     keys = _one_or_many(key)
     if bool(keys) == is_for_all:
@@ -212,7 +212,7 @@ def _decide(
             "Name the rows by key, or give --all for every row that needs approval, but not both."
         )
     folder, stored = _locate(batch, state)
-    notes = decide(folder, stored, keys, is_approved=is_approved, reason=reason)
+    notes = approve_or_deny(folder, stored, keys, is_approved=is_approved, reason=reason)
     return _as_it_stands(folder, stored, batch, notes)
 
 
@@ -432,7 +432,7 @@ def _work(
 ) -> Batch:
     watch = Watch(folder.name, folder, plan.job.settings.notify, plan.job.source.folder, command)
     with watch.holding(folder), open_checkpoint(folder.checkpoint, write=True) as db:
-        mail.take_in(db)
+        inbox_reader.take_in(db)
         candidate, request = find(db)
         if request.output or request.log:
             _check_targets(request, earlier_inputs(db))

@@ -100,7 +100,7 @@ class Status(NamedTuple):
     finished: int
     waiting: Wait | None
     cost_usd: float | None
-    # The rows that this run is to do in all. A person's verdict can add to them.
+    # The rows that this run is to do in all. Approvals can add to them.
     to_do: int
     # The oldest first.
     in_flight: Sequence[RowInFlight]

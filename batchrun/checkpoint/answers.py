@@ -71,7 +71,8 @@ def put(db: Checkpoint, batch: StoredBatch, row: int, work_id: int, output: str)
         """INSERT INTO answers (id, scope, content_id, input, layout, output, replaced, at)
         SELECT :id, l.name, content_id, '{}', '', :output, work.output, :now
         FROM work JOIN lineages l ON l.id = lineage_id WHERE work.id = :work
-        ON CONFLICT DO UPDATE SET output = :output, at = :now, replaced = coalesce(excluded.replaced, replaced)
+        ON CONFLICT DO UPDATE SET output = :output, at = :now,
+            replaced = coalesce(excluded.replaced, replaced)
         RETURNING id""",
         values | {"id": answer_id},
     ).fetchone()

@@ -1,4 +1,4 @@
-"""The actions that wait for approval, and a person's verdict on them."""
+"""The actions that wait for approval, and the approvals and denials that they get."""
 
 import time
 from collections.abc import Collection
@@ -9,9 +9,9 @@ from ..events import EventKind
 from .actions import ActionState
 from .batches import StoredBatch
 from .database import Checkpoint
-from .inbox import Verdict
+from .inbox import Approval
 
-# A condition on an action `a` and its work `w`. A verdict may be changed until its row has gone on.
+# A condition on an action `a` and its work `w`. A person may change their mind until the row has gone on.
 _IS_OPEN = """w.id NOT IN (SELECT work_id FROM answered) AND CASE a.state
     WHEN 'asked' THEN w.error_type = 'NeedsApproval'
     ELSE a.state IN ('approved', 'denied') AND w.status = 'pending' END"""
@@ -41,12 +41,12 @@ def count_waiting(db: Checkpoint, batch: StoredBatch) -> int:
     return int(db.execute(query, (batch.id,)).fetchone()[0])
 
 
-def record_verdict(db: Checkpoint, verdict: Verdict, running: Collection[int]) -> list[int]:
+def record(db: Checkpoint, approval: Approval, running: Collection[int]) -> list[int]:
     """Returns the work that was waiting, and is now pending. Work that is `running` is left as it is."""
-    state = ActionState.APPROVED if verdict.is_approved else ActionState.DENIED
-    said = f"{state} by a person" + (f": {verdict.reason}" if verdict.reason else "")
+    state = ActionState.APPROVED if approval.is_approved else ActionState.DENIED
+    said = f"{state} by a person" + (f": {approval.reason}" if approval.reason else "")
     reopened = []
-    for action_id, asked_at in verdict.questions:
+    for action_id, asked_at in approval.questions:
         found = db.execute(
             f"""SELECT w.id, w.status, w.run_id, label FROM actions a CROSS JOIN work w ON w.id = work_id
             WHERE a.id = ? AND a.at = ? AND a.state != ? AND {_IS_OPEN}""",
@@ -56,7 +56,7 @@ def record_verdict(db: Checkpoint, verdict: Verdict, running: Collection[int]) -
             continue
         work_id, status, run_id, label = found
         db.execute(
-            "UPDATE actions SET state = ?, reason = ? WHERE id = ?", (state, verdict.reason, action_id)
+            "UPDATE actions SET state = ?, reason = ? WHERE id = ?", (state, approval.reason, action_id)
         )
         # It goes with the run that asked. A run of its own would pass for one that has reported failures.
         db.execute(
@@ -85,16 +85,16 @@ def _reopen(db: Checkpoint, work_ids: list[int]) -> None:
     )
 
 
-def without_verdict(db: Checkpoint, questions: Collection[Question], verdict: ActionState) -> list[Question]:
-    """Those that a verdict has come too late for."""
+def missed(db: Checkpoint, questions: Collection[Question], wanted: ActionState) -> list[Question]:
+    """Those that an approval or a denial has come too late for."""
     query = "SELECT id, at FROM actions WHERE state = ? AND id IN (SELECT value FROM json_each(?))"
     ids = jsontext.dumps([each.action_id for each in questions])
 
     def now_in(state: ActionState) -> set[tuple[int, float]]:
         return set(db.execute(query, (state, ids)))
 
-    if verdict is ActionState.DENIED:
-        denied = now_in(verdict)
+    if wanted is ActionState.DENIED:
+        denied = now_in(wanted)
         return [each for each in questions if (each.action_id, each.asked_at) not in denied]
     # A run may have used an approval already, and then its action is in a later state.
     unapproved = now_in(ActionState.ASKED) | now_in(ActionState.DENIED)

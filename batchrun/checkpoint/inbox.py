@@ -1,7 +1,8 @@
 """How a command reaches a job whose checkpoint another process may be writing.
 
 Only the holder of the job's lock writes to the checkpoint. Others leave a message in a file, which the run
-or the next writer takes in. To add a kind, add its class to `Message` and its handling to engine/mail.py.
+or the next writer takes in. To add a kind, add its class to `Message` and its handling to
+engine/inbox_reader.py.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from ..sinks.atomic import replacing
 from .actions import Action
 
 
-class Verdict(msgspec.Struct, tag="verdict"):
+class Approval(msgspec.Struct, tag="approval"):
     """From `approve` or `deny`."""
 
     is_approved: bool
@@ -55,7 +56,7 @@ class Resolution(msgspec.Struct, tag="resolution"):
 
 
 # A kill may have a message taken in twice, so the second time must change nothing.
-Message = Verdict | Resolution
+Message = Approval | Resolution
 
 
 class Inbox:

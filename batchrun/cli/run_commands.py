@@ -209,7 +209,7 @@ def resolve(
     state: str | None,
     as_json: bool,
 ) -> int:
-    """Give your own answer or verdict for any items, during a run too.
+    """Give your own answer for any items, or mark them done or skipped. It works during a run.
 
     An answer is marked `person`, and stands for as long as its row is unchanged.
 

@@ -15,9 +15,9 @@ from ..limits.control import RunStopped
 from ..limits.endpoints import Endpoints
 from ..policy.stop import Stop, StopReason
 from .fallbacks import run_step
+from .inbox_reader import InboxReader
 from .intake import intake_for
 from .item import Item
-from .mail import Mail
 from .row_workspace import RowWorkspace
 from .run import Run
 from .step_run import StepRun, step_of
@@ -27,8 +27,8 @@ WATCH_INTERVAL = 0.05
 
 
 class Scheduler:
-    def __init__(self, run: Run, tally: Tally, mail: Mail | None = None) -> None:
-        self.run, self._tally, self._mail = run, tally, mail
+    def __init__(self, run: Run, tally: Tally, inbox: InboxReader | None = None) -> None:
+        self.run, self._tally, self._inbox = run, tally, inbox
         self._control, self._feed, plan = run.control, run.feed, run.plan
         self._endpoints = Endpoints(
             plan.endpoints,
@@ -207,9 +207,9 @@ class Scheduler:
         self._now = now
         self.run.deadlines.enforce(now)
         self.run.pause.watch(now)
-        if self._mail and not self._over.done() and self._mail.has_come:
+        if self._inbox and not self._over.done() and self._inbox.has_messages:
             self._commit()
-            self._mail.take_in(self._running)
+            self._inbox.take_in(self._running)
         self._waiting = self._waiting_for(now)
         if not self._control.stop and (stop := self._reason_to_stop(now)):
             self._control.halt(stop)

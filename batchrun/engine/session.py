@@ -32,7 +32,7 @@ from .answers import carry_answers
 from .choices import Choices
 from .deadlines import Deadlines
 from .forecast import repeat_notes
-from .mail import Mail
+from .inbox_reader import InboxReader
 from .meter import Meter
 from .plan import Plan
 from .processes import ending_its_processes
@@ -240,9 +240,9 @@ def _run(
         listener = Listeners([listener, StatusFile(folder)])
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
         takes_any_row = not (request.selection.is_picked or request.selection.limit or feed.brings_replies)
-        mail = Mail(db, run, queue, tally, adds_rows=takes_any_row)
+        inbox = InboxReader(db, run, queue, tally, adds_rows=takes_any_row)
         try:
-            scheduler = Scheduler(run, tally, mail)
+            scheduler = Scheduler(run, tally, inbox)
             driver.drive(loop, scheduler, ending.signals, StopRequest(folder), db.sync, listener)
             journal.commit()
             ending.stop = tally.final(control.stop)

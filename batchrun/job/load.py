@@ -130,7 +130,7 @@ class Job:
     def output_schema(self) -> dict[str, Any] | None:
         """Of a row's result, which in a sequence is the last step's."""
         task = self.settings.task
-        return task.output or (task.steps[-1].output if task.steps else None)
+        return task.output or (task.steps[-1].task.output if task.steps else None)
 
     @property
     def has_attachments(self) -> bool:

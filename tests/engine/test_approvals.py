@@ -343,7 +343,7 @@ def test_the_progress_bar_makes_room_for_rows_that_a_verdict_adds():
 
 
 def test_a_verdict_that_nobody_has_taken_in_is_kept_for_the_next_run(project, monkeypatch):
-    monkeypatch.setattr("batchrun.decisions.HANDOVER_TIME", 0)
+    monkeypatch.setattr("batchrun.handover.HANDOVER_TIME", 0)
     batch = run(PAY, amounts(200))
     with JobFolder(batch.files["checkpoint"].parent).locked():
         assert "The job is busy" in batchrun.approve("a", batch).notes[-1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..checkpoint import approvals, batches, outcomes, resolutions
 from ..checkpoint.database import Checkpoint
-from ..checkpoint.inbox import Inbox, Resolution, Verdict
+from ..checkpoint.inbox import Approval, Inbox, Resolution
 from ..checkpoint.queue import Queue
 from .answers import carry_answers
 from .item import Item
@@ -30,8 +30,8 @@ def take_in(db: Checkpoint, running: Collection[int] | None = None) -> Effects:
     for path in inbox.files():
         with db.transaction():
             match inbox.read(path):
-                case Verdict() as verdict:
-                    effects.reopened += approvals.record_verdict(db, verdict, running or ())
+                case Approval() as approval:
+                    effects.reopened += approvals.record(db, approval, running or ())
                 case Resolution() as resolution:
                     effects.settled += _resolve(db, resolution, running)
                     effects.has_resolutions = True
@@ -51,7 +51,7 @@ def _resolve(db: Checkpoint, resolution: Resolution, running: Collection[int] | 
     return settled
 
 
-class Mail:
+class InboxReader:
     """The inbox of a run that is under way."""
 
     def __init__(self, db: Checkpoint, run: Run, queue: Queue, tally: Tally, *, adds_rows: bool) -> None:
@@ -60,7 +60,7 @@ class Mail:
         self._inbox, self._adds_rows = Inbox(db.path.parent), adds_rows
 
     @property
-    def has_come(self) -> bool:
+    def has_messages(self) -> bool:
         return bool(self._inbox.files())
 
     def take_in(self, running: Collection[Item]) -> None:

@@ -1,0 +1,117 @@
+"""A person's answers: they stand over the task's, for as long as the row is unchanged."""
+
+import json
+from collections import Counter
+
+import pytest
+from project import nonzero, read_csv, read_json_lines, rows, wait_until
+
+import batchrun
+from batchrun import UsageError
+
+TEAMS = {"team": ["billing", "tech", "other"]}
+CODE = """
+def task(row):
+    ran(row["id"])
+    if row["text"] == "slow":
+        hold()
+    if row["text"] == "bad":
+        raise batchrun.PermanentError("no")
+    return {"team": "other"}
+"""
+
+
+@pytest.fixture(autouse=True)
+def job(project):
+    project.code(CODE)
+    project.input(rows(5))
+    project.job({"output": TEAMS})
+
+
+def answer(key, team):
+    return batchrun.resolve(key, output={"team": team})
+
+
+def by_person(batch=None):
+    results = read_csv((batch or batchrun.load()).files["results"])
+    return {row["id"]: row["team"] for row in results if row.get("_by") == "person"}
+
+
+def test_an_answer_is_marked_keeps_the_tasks_in_the_history_and_can_be_taken_back(project):
+    before = batchrun.run("job.yaml").files["results"].read_bytes()
+    assert b"_by" not in before
+    assert project.json("resolve", "1", "--output", '{"team": "tech"}')["by_person"] == 1
+    assert by_person() == {"1": "tech"}
+    batchrun.load().export("out.jsonl")
+    assert [line["by"] for line in read_json_lines("out.jsonl")] == [None, "person", None, None, None]
+    story = project.cli("show", "1").stdout
+    assert "answered by a person" in story and '{"team":"other"}' in story and '"tech"' in story
+    with pytest.raises(UsageError, match="resolve 1 --undo"):
+        batchrun.retry(key="1")
+
+    project.cli("resolve", "1", "--undo")
+    assert batchrun.load().files["results"].read_bytes() == before
+    assert project.ran().total() == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"output": {"team": "sales"}}, "output.team: 'sales' is not one of"),
+        ({"output": {"team": "tech"}, "undo": True}, "Give one of"),
+        ({"undo": True}, "no answer by a person"),
+    ],
+)
+def test_a_bad_answer_changes_nothing(arguments, said):
+    batchrun.run("job.yaml")
+    with pytest.raises(UsageError, match=said):
+        batchrun.resolve("1", **arguments)
+    assert not by_person()
+
+
+def test_answers_outlive_a_redo_a_new_task_a_new_column_and_prune_but_not_an_edit(project):
+    batchrun.run("job.yaml")
+    answer(["1", "2"], "tech")
+    assert by_person(batchrun.run("job.yaml", redo=True)) == {"1": "tech", "2": "tech"}
+    project.code(CODE.replace('"other"', '"billing"'))
+    assert project.run("--redo")["by_person"] == 2
+    project.input([row | {"region": "north"} for row in rows(5)])
+    assert project.run("--dry-run")["rows"]["reused"] == 2
+    project.run()
+    project.cli("prune", "--keep", "1")
+    project.input([row | {"region": "south" if row["id"] == "2" else "north"} for row in rows(6)])
+    project.run()
+    assert by_person() == {"1": "tech"}
+    assert (project.ran()["0"], project.ran()["1"], project.ran()["2"]) == (4, 1, 2)
+
+    assert batchrun.resolve("1", undo=True).counts["pending"] == 1
+    project.run()
+    assert read_csv(batchrun.load().files["results"])[1]["team"] == "billing"
+
+
+def test_an_answer_that_a_new_schema_forbids_is_set_aside_until_it_fits_again(project):
+    batchrun.run("job.yaml")
+    answer("1", "tech")
+    answer("2", "billing")
+    project.job({"output": {"team": ["billing", "other"]}})
+    batch = batchrun.run("job.yaml", redo=True)
+    assert "no longer allows a person's answer in 1 row (1: output.team" in batch.notes[-1]
+    assert by_person() == {"2": "billing"} and read_csv(batch.files["results"])[1]["team"] == "other"
+    assert '{"team":"tech"}' in project.cli("show", "1").stdout
+
+    project.job({"output": {"team": ["billing", "tech", "other", "sales"]}})
+    assert by_person(batchrun.run("job.yaml", redo=True)) == {"1": "tech", "2": "billing"}
+
+
+def test_a_run_takes_answers_in_and_overwrites_none(project):
+    texts = ["good", "bad", "slow", "queued", "queued"]
+    project.input([{"id": str(number), "text": text} for number, text in enumerate(texts)])
+    project.job({"output": TEAMS}, limits={"concurrency": 1})
+    running = project.start()
+    wait_until(lambda: project.ran()["2"])
+    assert answer(["0", "1", "2", "3"], "tech").state == "running"
+    project.write("go", "")
+    summary = json.loads(running.communicate()[0])
+    assert (running.returncode, nonzero(summary["counts"])) == (0, {"succeeded": 5})
+    assert by_person() == dict.fromkeys("0123", "tech")
+    assert project.ran() == Counter("0124")
