@@ -56,6 +56,8 @@ class Identity(RuleBasedStateMachine):
         self.state = tempfile.mkdtemp()
         self.version = self.runs = 0
         self.batch = self.latest = None
+        # A person's answers are for every lineage.
+        self.answered = set()
         # The latest first.
         self.lineages = [Lineage(0, is_open_redo=False)]
         self.use(self.lineages[0])
@@ -76,7 +78,7 @@ class Identity(RuleBasedStateMachine):
 
     def good_versions(self, texts):
         outcomes = filter(None, (self.outcome(texts, item) for item in self.items(texts)))
-        return {found.version for found in outcomes if found.status == "good"}
+        return {found.version for found in outcomes if found.status == "good" and not found.by_hand}
 
     def is_guarded(self):
         latest = next(filter(None, map(self.good_versions, reversed(self.batches))), set())
@@ -87,6 +89,8 @@ class Identity(RuleBasedStateMachine):
         return [(text, texts[:index].count(text)) for index, text in enumerate(texts)]
 
     def outcome(self, texts, item):
+        if item in self.answered:
+            return Outcome("good", "by hand", self.version, False, 0, True)
         found = self.work.get(item)
         is_outdated = found in self.batches[texts] if texts in self.batches else found and found.could_pass
         return None if is_outdated else found
@@ -199,10 +203,11 @@ class Identity(RuleBasedStateMachine):
             self.results[index]["key"], self.batch, done=done, output="by hand" if done else None
         )
         self.runs += 1
-        verdict = ("good", "by hand") if done else ("skipped", None)
-        self.work[self.items(self.latest)[index]] = Outcome(
-            *verdict, self.batch_version, False, self.runs, True
-        )
+        item = self.items(self.latest)[index]
+        if done:
+            self.answered.add(item)
+        else:
+            self.work[item] = Outcome("skipped", None, self.batch_version, False, self.runs, True)
         self.compare()
 
     @precondition(lambda self: self.batch)
