@@ -6,7 +6,7 @@ Each member has a pacer of its own. A call goes to a member that has room, so a 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ..errors import Failure
+from ..errors import SETUP_TYPES, Failure
 from ..events import EventKind, Wait
 from ..job.settings import MAX_CONCURRENCY, BreakerSettings
 from ..policy.rate_headers import Allowance
@@ -102,7 +102,11 @@ class PoolPacer(Pacing):
     def enter(self, now: float, counted: bool = True, failed_at: Mapping[int, float] = NO_FAILURES) -> Permit:
         too_slow, _ = self._near_the_end()
         ready = (member for opens, member in self._openings(failed_at) if opens <= now)
-        member = min(ready, key=lambda each: (each.latency >= too_slow, each.load()))
+        # A server that fails at once always has the least load, and would get every retry.
+        member = min(
+            ready,
+            key=lambda each: (each.latency >= too_slow, failed_at.get(each.number, -math.inf), each.load()),
+        )
         self.busy += 1
         permit = member.pacer.enter(now, counted)
         permit.member = member.number
@@ -119,7 +123,8 @@ class PoolPacer(Pacing):
         self.busy -= 1
         member = self.members[permit.member]
         member.pacer.leave(permit, now, failure, outage)
-        if not outage:
+        # A member that refuses every call says nothing about the rows that have failed at the others.
+        if not (outage or (failure and failure.type in SETUP_TYPES)):
             self.silence.answered(permit.started)
         if not failure:
             latency = now - permit.started

@@ -190,6 +190,12 @@ def test_a_usage_limit_puts_out_one_key_until_its_wait_is_over_and_pauses_the_jo
     assert min(sum(now > 100 for now in server.answers) for server in (first, second)) > 20
 
 
+def test_a_small_batch_waits_for_a_key_at_its_limit_while_the_other_member_is_down(run):
+    servers = [failing(UNAVAILABLE), failing(NO_CREDIT, end=60)]
+    batch = run(servers, 5, errors=[{"when": "Quota", "then": "pause", "wait": "3s"}])
+    assert len(servers[1].answers) == 5 and not batch.counts["failed"]
+
+
 def test_concurrency_is_for_the_pool_and_rpm_for_each_member(run):
     servers = [Server(10, 99) for _ in range(3)]
     run(servers, 6, concurrency=5, members=[{"concurrency": 1}])
