@@ -48,6 +48,8 @@ class Watch:
             waiting = Wait(WaitKind.ROUTINE, "calls in flight, before it stops")
         elif slow_rows and not waiting:
             waiting = Wait(WaitKind.ROUTINE, plural(slow_rows, "slow row"))
-        if is_stopping or (waiting and waiting.kind in _OPEN_ENDED):
+        # With no other row to go by, an outage of the last few looks like any wait to retry.
+        all_wait = sum(1 for row in status.in_flight if row.waiting) == status.to_do - status.finished > 0
+        if is_stopping or all_wait or (waiting and waiting.kind in _OPEN_ENDED):
             seconds_left = None
         return status._replace(waiting=waiting, rate=rate, seconds_left=seconds_left, is_stopping=is_stopping)

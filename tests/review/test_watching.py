@@ -149,14 +149,17 @@ def test_the_log_names_a_row_that_hangs_and_gives_no_time_left(project, monkeypa
     assert nonzero(batch.counts) == {"succeeded": 2}
 
 
-def test_a_pause_has_no_time_left(project):
-    project.input(rows(3))
+@pytest.mark.parametrize(
+    ("rule", "count", "wait"), [({"then": "pause"}, 3, "usage limit"), ({"attempts": 2}, 2, "to retry")]
+)
+def test_a_pause_or_a_wait_of_all_the_last_rows_has_no_time_left(project, rule, count, wait):
+    project.input(rows(count))
     project.code('def task(row):\n    return 1 / (1 - int(row["id"]))')
-    rule = {"when": "ZeroDivisionError", "then": "pause", "wait": "1h"}
+    rule = {"when": "ZeroDivisionError", "wait": "1m", **rule}
     project.job(errors=[rule], limits={"concurrency": 1})
     with ThreadPoolExecutor() as pool:
         running = pool.submit(batchrun.run, "job.yaml")
-        wait_until(lambda: "usage limit" in (live(project)["waiting"] or ""))
+        wait_until(lambda: wait in (live(project)["waiting"] or ""))
         status = live(project)
         batchrun.stop()
     assert status["seconds_left"] is None and isinstance(running.exception(), batchrun.Interrupted)
