@@ -30,9 +30,8 @@ class StoredResults(Results):
             self.extra = {**self.extra, "by": functools.partial(_giver, answered, task_facts(db))}
 
     def _kept_path(self, result: Result) -> str | None:
-        if not snapshots.is_kept(self._db, self._batch, result.row):
-            return None
-        return str(kept_path(self._db, self._batch, result.key))
+        kept = next(snapshots.kept(self._db, self._batch, result.row), None)
+        return str(kept_path(self._db, self._batch, kept)) if kept else None
 
     def __iter__(self) -> Iterator[Result]:
         return outcomes.results(self._db, self._batch, self._status)

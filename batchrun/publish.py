@@ -22,8 +22,8 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
         failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
         with replacing(paths["failures"]) as file:
             write_failures(file, failed, batch.layout)
-    if batch.workspace:
-        write_kept(db, batch)
+    if batch.workspace and write_kept(db, batch):
+        is_stale = True  # The results name each patch, and one that has been committed moves.
     escaped = batch.escaped if sink_for(paths["results"]).escapes_formulas else 0
     if is_stale or escaped is None or not paths["results"].exists():
         escaped = export_to(paths["results"], db, batch)

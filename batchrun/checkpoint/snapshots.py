@@ -19,6 +19,15 @@ class Snapshot(NamedTuple):
     content: bytes
 
 
+class Kept(NamedTuple):
+    """A row that has a patch or a folder among its batch's files."""
+
+    row: int
+    key: str
+    finished_at: float
+    is_committed: bool
+
+
 PUT_SNAPSHOT = """INSERT OR REPLACE INTO snapshots (work_id, stage, run_id, kind, base, content)
     VALUES (?, ?, ?, ?, ?, ?)"""
 FORGET_SNAPSHOT = "DELETE FROM snapshots WHERE work_id = ? AND stage = ?"
@@ -41,17 +50,12 @@ def of_outcome(db: Checkpoint, batch: StoredBatch, row: int) -> Snapshot | None:
     return Snapshot(*found) if found else None
 
 
-def is_kept(db: Checkpoint, batch: StoredBatch, row: int) -> bool:
-    """Whether the row has a patch or a folder among the batch's files."""
-    query = f"SELECT 1 FROM {_KEPT} AND row = :row"
-    return db.has(query, {"batch": batch.id, "kind": batch.workspace, "row": row})
-
-
-def kept(db: Checkpoint, batch: StoredBatch) -> Iterator[tuple[int, str, float]]:
-    """The number, the key and the time of each such row."""
-    return db.execute(
-        f"SELECT row, key, finished_at FROM {_KEPT}", {"batch": batch.id, "kind": batch.workspace}
-    )
+def kept(db: Checkpoint, batch: StoredBatch, row: int | None = None) -> Iterator[Kept]:
+    """Of all rows, or of this one."""
+    query = f"SELECT row, key, finished_at, kind = 'git' AND base IS NULL FROM {_KEPT}"
+    if row is not None:
+        query += " AND row = :row"
+    return map(Kept._make, db.execute(query, {"batch": batch.id, "kind": batch.workspace, "row": row}))
 
 
 def keys_with_snapshots(db: Checkpoint, batch: StoredBatch) -> Iterator[str]:

@@ -21,27 +21,34 @@ class _Form(NamedTuple):
 
 
 FORMS = {"git": _Form("patch", "patches", ".patch"), "empty": _Form("files", "files", "")}
+# Apart from the others, so that `git apply patches/*.patch` does not meet them again.
+_COMMITTED = _Form("patch", "patches/committed", ".patch")
 _TEMPORARY = ".writing"
 
 
-def kept_path(db: Checkpoint, batch: StoredBatch, key: str) -> Path:
-    return _path(db, batch, key, FORMS[batch.workspace or ""])
+def kept_path(db: Checkpoint, batch: StoredBatch, kept: snapshots.Kept) -> Path:
+    return _path(db, batch, kept.key, _COMMITTED if kept.is_committed else FORMS[batch.workspace or ""])
 
 
 def _path(db: Checkpoint, batch: StoredBatch, key: str, form: _Form) -> Path:
     return db.path.parent / batch.name / form.folder / (name_for(key) + form.suffix)
 
 
-def write_kept(db: Checkpoint, batch: StoredBatch) -> None:
-    """Each gets its outcome's date. So a person's changes to one stay until the row has a newer outcome."""
-    current = set()
-    for row, key, finished_at in snapshots.kept(db, batch):
-        current.add(path := kept_path(db, batch, key))
-        if not path.exists() or path.stat().st_mtime < finished_at - 0.001:
-            snapshot = snapshots.of_outcome(db, batch, row)
+def write_kept(db: Checkpoint, batch: StoredBatch) -> bool:
+    """Returns whether any was written.
+
+    Each gets its outcome's date. So a person's changes to one stay until the row has a newer outcome.
+    """
+    current, has_written = set(), False
+    for kept in snapshots.kept(db, batch):
+        current.add(path := kept_path(db, batch, kept))
+        if not path.exists() or path.stat().st_mtime < kept.finished_at - 0.001:
+            snapshot = snapshots.of_outcome(db, batch, kept.row)
             assert snapshot
-            _write(path, snapshot, finished_at)
+            _write(path, snapshot, kept.finished_at)
+            has_written = True
     remove_kept(db, batch, but=current)
+    return has_written
 
 
 def _write(path: Path, snapshot: snapshots.Snapshot, date: float) -> None:
@@ -67,7 +74,7 @@ def _write(path: Path, snapshot: snapshots.Snapshot, date: float) -> None:
 
 def remove_kept(db: Checkpoint, batch: StoredBatch, but: Collection[Path] = ()) -> None:
     """A person's own files stay."""
-    for form in FORMS.values():
+    for form in (_COMMITTED, *FORMS.values()):
         if (folder := db.path.parent / batch.name / form.folder).is_dir():
             paths = (_path(db, batch, key, form) for key in snapshots.keys_with_snapshots(db, batch))
             remove(folder / _TEMPORARY, *(path for path in paths if path not in but))

@@ -36,7 +36,7 @@ def changes(batch):
     """By key, the lines that each row's patch adds."""
     batch.export(out := batch.files["summary"].with_name("out.jsonl"))
     patches = {line["key"]: line["patch"] for line in read_json_lines(out)}
-    assert set(batch.files["patches"].glob("*")) == set(map(Path, filter(None, patches.values())))
+    assert set(batch.files["patches"].rglob("*.patch")) == set(map(Path, filter(None, patches.values())))
     return {key: path and added(Path(path).read_text()) for key, path in patches.items()}
 
 
@@ -182,7 +182,8 @@ def test_a_new_commit_runs_only_the_rows_whose_files_it_has_changed(project, rep
     assert ran == ["conflict", "new", "read"] and batch.summary["reused"] == 2
     assert nonzero(batch.counts) == {"succeeded": 5}
     assert changes(batch) == {**{key: ["new"] for key in (*files, "new")}, "read": None}
-    git("apply", *(batch.files["patches"] / f"{key}.patch" for key in ("conflict", "alone", "new")))
+    git("apply", *batch.files["patches"].glob("*.patch"))
+    assert (repo / "a.txt").read_text() == "a\nnew\n"
     commit()
     data.pop(3)
     assert runs()[1] == []
@@ -214,6 +215,9 @@ def test_applying_the_patches_of_a_folders_rows_does_not_run_them_again(project,
     batch, ran = runs()
     assert not ran and batch.id == first.id
     commit()
+    batch = batchrun.resume(batch, keep=True)
+    named = {row["name"]: row["_patch"] for row in read_csv(batch.files["results"])}
+    assert named["a.txt"] == str(batch.files["patches"] / "committed/a.txt.patch")
     assert runs()[1] == ["b.txt", "d.txt"]  # One was changed by another row, and one is new.
     assert runs()[1] == []
     project.write("a.txt", "rewritten\n")
