@@ -122,7 +122,8 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     """Each command, and what it is for."""
     counts, steps = summary["counts"], []
     if summary["needs_approval"]:
-        steps.append((_command(summary, "failures"), "see what would be done"))
+        others = " and why the others failed" if counts["failed"] > summary["needs_approval"] else ""
+        steps.append((_command(summary, "failures"), f"see what would be done{others}"))
         steps += _verdicts(summary, "KEY")
     if summary["state"] == "running":
         return steps

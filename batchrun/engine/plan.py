@@ -61,7 +61,10 @@ class Plan:
         # The job's own task.
         self.step = self._step("task", settings.task, Place("task", "task", rules), job.fallbacks, "fallback")
         self._endpoint_plan.hold_to_budget(self.routes)
-        if self.workspaces and self.executors.codes and settings.executor == "ray":
+        if self.workspaces:
+            templates = (template for route in self.routes for template in route.task.templates)
+            self.workspaces.task_reads_path = any("path" in template.columns for template in templates)
+        if self.workspaces and self.executors.codes and self.executors.chosen.is_remote:
             raise UsageError(
                 "task.workspace is a folder on this machine, which Ray's nodes cannot reach. "
                 "Use `executor: process`."

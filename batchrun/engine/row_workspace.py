@@ -89,6 +89,7 @@ class RowWorkspace:
             if self._is_ready:
                 return
             if not self._is_restored:
+                self._workspaces.check_row(self._queued.input)
                 await self._restore()
             if self._abandoned and (await asyncio.wait([self._abandoned], timeout=STUCK_GRACE))[1]:
                 raise Failure("Permanent", "a call that has timed out still runs in the workspace")

@@ -186,7 +186,9 @@ class Scheduler:
             self.abort(error)
         finally:
             del self._running[item]
-            self.row_seconds += self._now - item.started_at
+            # A pause says nothing of how long a row usually takes.
+            lifted_at = self.run.pause.lifted_at
+            self.row_seconds += self._now - (item.started_at if item.started_at > lifted_at else lifted_at)
             self._wake()
 
     async def _run_feed(self) -> None:

@@ -32,6 +32,8 @@ class Workspaces(ABC):
     commit: str | None = None
     # It holds them, under the names of their rows.
     root: Path
+    # Whether one of the job's templates reads a row's `path`.
+    task_reads_path = False
 
     @contextlib.contextmanager
     def opened(self, root: Path) -> Iterator[None]:
@@ -62,6 +64,9 @@ class Workspaces(ABC):
     def take_scripts(self, scripts: Iterable[Path]) -> set[Path]:
         """Before the run: returns those of the job's scripts that each workspace will have a copy of."""
         return set()
+
+    def check_row(self, row_json: str) -> None:  # noqa: B027
+        """Raises Failure if the row is about a file that its workspace would lack."""
 
     def notes(self) -> list[str]:
         return []

@@ -14,7 +14,8 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..errors import UsageError
+from .. import jsontext
+from ..errors import Failure, UsageError
 from ..executors.command_process import run_command
 from ..executors.execution import Execution
 from ..job.storable import OUTPUT_LIMIT
@@ -72,6 +73,16 @@ class GitWorkspaces(Workspaces):
         taken = {path for path in scripts if path.is_relative_to(self._checkout) and path.resolve() == path}
         self._scripts |= taken
         return taken
+
+    def check_row(self, row_json: str) -> None:
+        """An agent that does not find its file may well make one up, and succeed."""
+        row = jsontext.loads(row_json) if self.task_reads_path else {}
+        if "sha256" not in row or not isinstance(row.get("path"), str):
+            return  # It is not from a folder.
+        name = os.path.normpath(self._subfolder / row["path"])
+        is_inside = not os.path.isabs(name) and not name.startswith("../")
+        if is_inside and name not in self._blobs and self._checkout / name not in self._scripts:
+            raise Failure("BadRow", f"{name} is not committed, so no workspace has it. Commit it, then retry")
 
     def notes(self) -> list[str]:
         status = self._text(self._checkout, "status", "--porcelain", "-z", "--no-renames", check=False)

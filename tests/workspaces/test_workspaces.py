@@ -226,6 +226,16 @@ def test_applying_the_patches_of_a_folders_rows_does_not_run_them_again(project,
     assert read_csv(batch.files["results"])[-1]["size"] == str(len("e\nnew\n"))
 
 
+def test_a_file_that_is_not_committed_fails_its_row_until_it_is(project, repo):
+    project.write("new.txt", "new\n")
+    job = {"name": "job", "task": {"workspace": "git", "command": sh("echo more >> {{ path }}")}}
+    batch = batchrun.run(job, "*.txt", state="../state")
+    (failed,) = read_csv(batch.files["failures"])
+    assert failed["name"] == "new.txt" and "is not committed" in failed["_error"]
+    commit()
+    assert batchrun.retry(batch).counts["failed"] == 0
+
+
 def test_a_patch_that_no_longer_applies_is_made_again_though_its_row_names_no_file(project, repo):
     task = {"command": sh("echo new >> a.txt")}
     run(task, rows(1))
