@@ -21,7 +21,7 @@ class RowFilter(NamedTuple):
 
     # Words that are all somewhere in the key, the input, the output or the error, in any letter case.
     text: str = ""
-    # A status or `fallback`. A fallback's result does not count as `retried`.
+    # A status, `fallback`, or `person` for their answers. A fallback's result does not count as `retried`.
     status: str = ""
     cause: str = ""
     # With no `field`, the `value` is that of the whole output.
@@ -36,7 +36,9 @@ def matching_rows(
     db.create_function("cause_id", 2, cause_id)
     values: dict[str, Any] = {"batch": batch.id, **wanted._asdict()}
     conditions = ["batch_id = :batch AND row > :after AND row <= :after + :size"]
-    if wanted.status:
+    if wanted.status == "person":
+        conditions.append("given_by IS NOT NULL")
+    elif wanted.status:
         conditions.append("iif(fallback IS NULL, status, 'fallback') = :status")
     if wanted.cause:
         conditions.append("CASE status WHEN 'failed' THEN cause_id(error_type, error) = :cause END")
@@ -109,12 +111,17 @@ def results_with(db: Checkpoint, batch: StoredBatch, keys: Collection[str]) -> d
     return {result.key: result for result in reversed(list(found))}
 
 
-def sample_values(db: Checkpoint, batch: StoredBatch, most: int) -> dict[str, list[Any]]:
-    """By field, the values in some of the first outputs. An output that is no object has the field ''."""
+def first_outputs(db: Checkpoint, batch: StoredBatch, most: int) -> Iterator[str]:
+    """Long ones are passed over."""
     query = """SELECT output FROM results
         WHERE batch_id = ? AND row <= ? AND length(output) < 10000 ORDER BY row LIMIT ?"""
+    return (text for (text,) in db.execute(query, (batch.id, ROWS_AT_A_TIME, most)).fetchall())
+
+
+def sample_values(db: Checkpoint, batch: StoredBatch, most: int) -> dict[str, list[Any]]:
+    """By field, the values in some of the first outputs. An output that is no object has the field ''."""
     found: dict[str, list[Any]] = {}
-    for (text,) in db.execute(query, (batch.id, ROWS_AT_A_TIME, most)):
+    for text in first_outputs(db, batch, most):
         output = jsontext.loads(text)
         for field, value in output.items() if isinstance(output, dict) else [("", output)]:
             found.setdefault(field, []).append(value)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 import re
 from pathlib import Path
@@ -235,6 +236,45 @@ def test_rows_in_doubt_and_denials(page, run, project):
     page.get(f"{at}/rows/1", until="denied by a person: --too much")
     assert batchrun.load(batch).counts["succeeded"] == 1
     assert project.ran() == {"doubt": 1}
+
+
+def answer(page, at, row, *typed):
+    """Sends a row's form, with its first fields changed. None leaves one as it is."""
+    (was,) = page.get(f"{at}/rows/{row}").find(r'name="was" value="(\w+)"')
+    fields = {f"field.{number}": text for number, text in enumerate(typed) if text is not None}
+    return page.post(f"{at}/answer", row=row, was=was, **fields)
+
+
+def test_answers_are_checked_recorded_and_taken_back(page, run, project):
+    project.code("""
+        def task(row):
+            return {"team": "billing", "size": 1, "note": "a\\r\\n\\x1b"}
+    """)
+    project.input([*rows(3), {"id": "2", "text": "the same key"}])
+    project.job({"output": {"team": ["billing", "other"], "size": "integer", "note": "string"}}, name="told")
+    batch, at = run(), "/jobs/told/latest"
+    for row, typed, problem in [
+        (1, ['"sales"'], "'sales' is not one of"),
+        (1, [None, "many"], "size is 'many'"),
+        (1, [None, ""], "size is blank"),
+        (1, [None, "1.5"], "1.5 is not of type 'integer'"),
+        (3, [], "Row 4 has the same key"),
+    ]:
+        refused = answer(page, at, row, *typed)
+        assert refused.status == 400 and problem in refused.text
+    assert "has changed since you opened it" in page.post(f"{at}/answer", row=1, was="old").text
+
+    assert answer(page, at, 1, '"other"', "7").status == answer(page, at, 2, None, None, "007").status == 303
+    assert page.get(f"{at}/rows", until="2 rows Download", status="person").keys == ["0", "1"]
+    assert [row["output"] for row in map(json.loads, page.get(f"{at}/results.jsonl").body.splitlines())][
+        :2
+    ] == [
+        {"team": "other", "size": 7, "note": "a\r\n\x1b"},
+        {"team": "billing", "size": 1, "note": "007"},
+    ]
+    page.post(f"{at}/undo", row=1)
+    assert page.get(f"{at}/rows", until="1 row Download", status="person").keys == ["1"]
+    assert batchrun.load(batch).summary["by_person"] == 1
 
 
 def test_a_run_is_watched_and_stopped(page, home, project):

@@ -39,6 +39,7 @@ def test_watch_fix_retry_approve_correct_and_export(project):
         browser.press("j")
         key("Enter")
         browser.wait_for("2 of 5 rows have a result; 2 failed")
+        browser.wait_for("Oldest in flight Step For 4 task")
         project.write("go", "")
         browser.wait_for("3 of 5 rows have a result; 2 failed")
         assert run.wait() == 1
@@ -74,12 +75,24 @@ def test_watch_fix_retry_approve_correct_and_export(project):
         key("y")
         browser.wait_for("Finished Run 1 pending row")
 
+        key("2")
+        browser.press("j")
+        key("Enter")
+        browser.press("e")
+        browser.press("s")
+        key("Enter")
+        assert "Row 2 ·" in browser.text()
+        browser.wait_for("Finished Answer 1 row (0)")
+
+        key("u")
         browser.leave(browser.call, "Page.reload")
+        browser.wait_for("person 0 row 0 shipping")
+        key("1")
         browser.wait_for("5 of 5 rows have a result")
         assert browser.problems == []
     project.cli("export", "-o", "out.csv")
     assert [(row["team"], row["echo"]) for row in read_csv("out.csv")] == [
-        ("billing", "row 0"),
+        ("shipping", "row 0"),
         ("billing", "mended"),
         ("billing", "row 2"),
         ("billing", "row 3"),

@@ -4,18 +4,22 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
 
 from ... import jsontext
 from ...checkpoint import outcomes
+from ...checkpoint.inbox import Word
 from ...checkpoint.search import results_at
+from ...engine.resolve import rulings_on
 from ...errors import PERSON_TYPES, UsageError
 from ...review.live import live_status
 from ...sinks.failures import write_failures
 from ...sinks.results import Result
 from ...text import one_line, plural
-from .rows import input_cells, rows_now
+from .answer_form import output_from
+from .rows import answer_fields, input_cells, rows_now
 from .visit import ROWS_SHOWN, BatchVisit
 
 # The seconds that a request waits for its command, so that a refusal comes while the form is still there.
@@ -35,6 +39,7 @@ class Change:
     notes: Sequence[str] = ()
     # The holder of the job's lock, where the change is meant for one run alone.
     run: str | None = None
+    patience: float = PATIENCE
 
     @property
     def digest(self) -> str:
@@ -71,7 +76,7 @@ def carry_out(at: BatchVisit) -> web.Response:
     if change.warning and form["confirmed"] != change.digest:
         return ask(409, "Things have changed since you were asked, so nothing was done. Look again.")
     command = at.visit.site.commands.start(at.folder, change.title, change.words, change.given)
-    command.ended.wait(PATIENCE)
+    command.ended.wait(change.patience)
     if command.was_refused:
         at.visit.site.commands.dismiss(command.number)
         return ask(409, command.output)
@@ -86,11 +91,18 @@ def _chosen(at: BatchVisit, is_fit: Callable[[Result], bool], needs: str) -> lis
     raise UsageError(f"No such row {needs} now, so nothing was done.")
 
 
+def _one(at: BatchVisit, is_fit: Callable[[Result], bool], needs: str) -> Result:
+    if "row" not in at.visit.given:
+        raise UsageError("This is done for one row at a time. Open the row first.")
+    return _chosen(at, is_fit, needs)[0]
+
+
 def _named(rows: Sequence[Result]) -> str:
     return f"1 row ({one_line(rows[0].key, 40)})" if len(rows) == 1 else plural(len(rows), "row")
 
 
 _COSTS = "The job runs as it is now. Its calls may cost money, and its actions are real."
+_AS_DONE = "You are saying that it has happened. It will not be run again."
 
 
 def _retry(at: BatchVisit) -> Change:
@@ -121,9 +133,7 @@ def _retry(at: BatchVisit) -> Change:
 
 def _run_again(at: BatchVisit) -> Change:
     """One row, whatever became of it."""
-    if "row" not in at.visit.given:
-        raise UsageError("Rows are run again one at a time. Open the row first.")
-    rows = _chosen(at, lambda row: row.error_type != "NeedsApproval", "can be run again")
+    rows = [_one(at, lambda row: row.error_type != "NeedsApproval", "can be run again")]
     warning = f"It gets a fresh answer. {_COSTS}"
     if rows[0].error_type in PERSON_TYPES:
         warning = "This row may have acted already. If it has, its action is done a second time."
@@ -153,11 +163,44 @@ def _stop(at: BatchVisit) -> Change:
     return Change(title, warning, ["stop", *options, "--", at.folder.name], run=at.folder.holder())
 
 
-def _resolve(at: BatchVisit, verdict: str, warning: str) -> Change:
+def _resolve(at: BatchVisit, word: Word, warning: str) -> Change:
     rows = _chosen(at, lambda row: row.status == "failed", "has failed")
-    words = ["resolve", f"--{verdict}", "--", *(row.key for row in rows), at.reference]
-    title = f"Mark {_named(rows)} as done" if verdict == "done" else f"Skip {_named(rows)}"
+    words = _resolve_words(at, rows, word)
+    title = f"Mark {_named(rows)} as done" if word is Word.DONE else f"Skip {_named(rows)}"
     return Change(title, warning, words, rows=rows)
+
+
+def _answer(at: BatchVisit) -> Change:
+    row = _one(at, lambda row: True, "is in the batch")
+    if at.visit.given.get("was") != jsontext.digest(row.output):
+        raise UsageError("The row has changed since you opened it, so nothing was recorded. Reload it.")
+    output = output_from(answer_fields(at, row.output), at.visit.given)
+    words = _resolve_words(at, [row], Word.ANSWER, output)
+    title = f"Answer {_named([row])}"
+    if row.error_type in PERSON_TYPES:
+        return Change(
+            title, _AS_DONE, words, rows=[row], notes=[f"The output becomes: {jsontext.dumps(output)}"]
+        )
+    # It has been checked and can be taken back, so the next row need not wait for it.
+    return Change(title, None, words, patience=0)
+
+
+def _undo(at: BatchVisit) -> Change:
+    row = _one(at, lambda row: True, "is in the batch")
+    return Change(f"Take back the answer for {_named([row])}", None, _resolve_words(at, [row], Word.UNDO))
+
+
+def _resolve_words(at: BatchVisit, rows: Sequence[Result], word: Word, output: Any = None) -> list[str]:
+    """Whatever `resolve` would refuse is refused here, while the form is still there."""
+    keys = [row.key for row in rows]
+    rulings, _ = rulings_on(at.db, at.batch, keys, (), word, output)
+    if others := {ruling.row for ruling in rulings} - {row.row for row in rows}:
+        raise UsageError(
+            f"Row {min(others):,} has the same key and would get this instead, so nothing was recorded. "
+            "Fix or skip that row first."
+        )
+    option = f"--output={jsontext.dumps(output)}" if word is Word.ANSWER else f"--{word.name.lower()}"
+    return ["resolve", option, "--", *keys, at.reference]
 
 
 def _decide(at: BatchVisit, verdict: str, warning: str) -> Change:
@@ -173,8 +216,10 @@ _CHANGES: dict[str, Callable[[BatchVisit], Change]] = {
     "again": _run_again,
     "resume": _resume,
     "stop": _stop,
-    "done": lambda at: _resolve(at, "done", "You are saying that it has happened. It will not be run again."),
-    "skip": lambda at: _resolve(at, "skip", "It is left undone, and no longer counts as failed."),
+    "answer": _answer,
+    "undo": _undo,
+    "done": lambda at: _resolve(at, Word.DONE, _AS_DONE),
+    "skip": lambda at: _resolve(at, Word.SKIP, "It is left undone, and no longer counts as failed."),
     "approve": lambda at: _decide(
         at, "approve", "The action goes ahead: at once during a run, and otherwise when the batch is resumed."
     ),

@@ -12,10 +12,12 @@ from typing import Any
 from aiohttp import web
 
 from ... import jsontext
+from ...checkpoint.answers import answered_rows
 from ...checkpoint.batches import StoredBatch
 from ...checkpoint.database import Checkpoint
 from ...checkpoint.history import History, Record
-from ...checkpoint.search import RowFilter, matching_rows, results_at, sample_values
+from ...checkpoint.search import RowFilter, first_outputs, matching_rows, results_at, sample_values
+from ...checkpoint.versions import answer_terms
 from ...errors import UsageError
 from ...events import STATUSES
 from ...exports import StoredResults
@@ -29,9 +31,11 @@ from ..items import IN_FULL, brief_input, item_of
 from ..sample import kind_counts
 from ..templating import visible
 from ..wording import clip
+from .answer_form import Field, fields_of
 from .scans import Scan
 from .visit import PATIENCE, ROWS_SHOWN, BatchVisit
 
+KINDS = (*STATUSES, "fallback", "person")
 FIELDS_SHOWN = 4
 SEARCH_PATIENCE = 1.7
 # A field with no more values than this, among so many outputs, is taken for a label and offered as a filter.
@@ -59,6 +63,7 @@ def rows(at: BatchVisit) -> web.Response:
         summary=summary,
         kinds=summary and kind_counts(summary),
         rows=listed,
+        answered=answered_rows(at.db, at.batch),
         fields=fields[:FIELDS_SHOWN] or [""],
         all_fields=list(dict.fromkeys([*fields, *labels]))[:200],
         labels={field: values for field, values in labels.items() if values},
@@ -95,8 +100,8 @@ def rows_now(at: BatchVisit) -> list[int]:
 
 
 def _checked(wanted: RowFilter) -> RowFilter:
-    if wanted.status not in ("", "fallback", *STATUSES):
-        raise UsageError(f"{wanted.status!r} is no status. Choose from: fallback, {', '.join(STATUSES)}.")
+    if wanted.status not in ("", *KINDS):
+        raise UsageError(f"{wanted.status!r} is no status. Choose from: {', '.join(KINDS)}.")
     return wanted._replace(text=wanted.text.strip(), field=wanted.field if wanted.value else "")
 
 
@@ -148,8 +153,14 @@ def record_at(at: BatchVisit, history: History) -> Record:
     return found[0]
 
 
+def answer_fields(at: BatchVisit, output: str | None) -> list[Field]:
+    schema = answer_terms(at.db, at.batch.version).schema
+    like = None if output or schema else next(first_outputs(at.db, at.batch, 1), None)
+    return fields_of(schema or {}, output, like)
+
+
 def story(at: BatchVisit) -> web.Response:
-    labelling, finding = _start_labels(at), _start_finding(at)
+    finding = _start_finding(at)
     history = History(at.db, at.batch)
     with at.db.transaction():
         record = record_at(at, history)
@@ -166,7 +177,8 @@ def story(at: BatchVisit) -> web.Response:
         record=record,
         advice=suggestion(record["error_type"]) if record["status"] == "failed" else "",
         cells=[(n, name, text) for n, (name, text) in enumerate(cells.items()) if len(text) <= LONGEST_CELL],
-        labels=at.ready(labelling, 0.1).value or {},
+        was=jsontext.digest(record["output"]),
+        fields=answer_fields(at, record["output"]) if len(record["output"] or "") <= LONGEST_CELL else [],
         start=place - place % ROWS_SHOWN,
         previous=found[place - 1] if place else None,
         next=found[after] if after < len(found) else None,

@@ -14,10 +14,11 @@ if (address.searchParams.has("token")) {
 const sent = new Map([...document.querySelectorAll(LIVE)].map((part) => [part.id, part.outerHTML]));
 
 function isInUse(part) {
-  const fields = [...part.querySelectorAll("input, textarea")];
+  const fields = [...part.querySelectorAll("input, select, textarea")];
   const selection = getSelection();
   return (
-    fields.some((field) => field.value !== field.defaultValue || field === document.activeElement) ||
+    fields.some((field) => field === document.activeElement || field.value !== (field.defaultValue ?? field.value)) ||
+    [...part.querySelectorAll("option")].some((option) => option.selected !== option.defaultSelected) ||
     part.matches(":active") ||
     (!selection.isCollapsed && part.contains(selection.anchorNode))
   );
@@ -93,16 +94,16 @@ addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   if (field) {
     if (event.key === "Escape") field.blur();
-    if (event.key !== "Enter" || event.shiftKey || !field.matches("textarea")) return;
+    if (event.key !== "Enter" || event.shiftKey || field.matches("input")) return;
     field.form.querySelector("button").click();
   } else if (event.key === "j" || event.key === "k") {
     move(event.key === "j" ? 1 : -1);
   } else {
     const control = [...document.querySelectorAll("[data-key]")].find((one) => one.dataset.key === event.key);
     if (!control || event.repeat) return;
-    if (control.select) {
+    if (control.matches("input, select, textarea")) {
       control.focus();
-      control.select();
+      control.select?.();
     } else {
       control.click();
     }
@@ -112,6 +113,7 @@ addEventListener("keydown", (event) => {
 
 // Going back keeps what was typed into the form that led to the question.
 document.querySelector("[data-back]")?.addEventListener("click", (event) => {
+  if (history.length === 1) return;
   event.preventDefault();
   history.go(-event.target.dataset.back);
 });
