@@ -30,7 +30,9 @@ def view(batch: str | None, port: int | None, no_open: bool, env_file: str | Non
     """
     import webbrowser
 
-    from ..checkpoint.folder import find_state, jobs_in
+    from ..alerts.failed_starts import not_started
+    from ..checkpoint.folder import find_state
+    from ..job.load import is_job_file
     from ..review.locate import batches_of, locate
     from ..web.live.access import Access
     from ..web.live.server import listen, serve
@@ -38,12 +40,19 @@ def view(batch: str | None, port: int | None, no_open: bool, env_file: str | Non
 
     if env_file:
         options.load_env_file(env_file)
-    jobs = [] if batch else jobs_in(find_state(state))
-    if batch or (len(jobs) == 1 and batches_of(jobs[0])):
+    site, place = Site(find_state(state)), "/"
+    jobs = site.jobs()
+    if batch and (failed := not_started(batch, state)) and not batches_of(failed[0]):
+        site, place = Site(failed[0].path.parent), link_to("jobs", failed[0].name)
+    elif batch:
         folder, stored = locate(batch, state)
-        site, place = Site(folder.path.parent), link_to("jobs", folder.name, stored.name)
-    else:
-        site, place = Site(find_state(state)), "/"
+        is_job = batch == folder.name or is_job_file(batch)
+        site, place = (
+            Site(folder.path.parent),
+            link_to("jobs", folder.name, "latest" if is_job else stored.name),
+        )
+    elif len(jobs) == 1 and batches_of(jobs[0]):
+        place = link_to("jobs", jobs[0].name, "latest")
     with listen(port) as listener, reserve_stdout() as stdout:
         port = listener.getsockname()[1]
         access, address = Access(port), f"http://127.0.0.1:{port}{place}?token="

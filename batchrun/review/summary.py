@@ -1,5 +1,7 @@
 """A batch's summary and its files."""
 
+import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +70,16 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "needs_approval": count_waiting(db, batch) if totals.counts["failed"] else 0,
         "by_person": answered,
     }
+
+
+def saved_summary(folder: JobFolder, batch: StoredBatch) -> Summary | None:
+    """As of the batch's last command, which is quick but may be stale. None if it is known to be."""
+    with contextlib.suppress(OSError, ValueError):
+        saved = json.loads(batch_files(folder, batch)["summary"].read_bytes())
+        # An earlier release wrote fewer fields.
+        if isinstance(saved, dict) and saved.keys() >= no_batch_summary(Exception()).keys():
+            return saved if saved["state"] == batch.state else None
+    return None
 
 
 def error_summary(error: BaseException) -> Summary:

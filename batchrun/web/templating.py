@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+from datetime import datetime
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -69,5 +70,6 @@ def _environment() -> jinja2.Environment:
         "whole_seconds": whole_seconds,
         "rate": rate_text,
         "clock": wording.clock,
+        "seconds": lambda timestamp: datetime.fromisoformat(timestamp).timestamp(),
     }
     return environment

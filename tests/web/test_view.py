@@ -238,6 +238,26 @@ def test_rows_in_doubt_and_denials(page, run, project):
     assert project.ran() == {"doubt": 1}
 
 
+def test_a_failed_start_is_shown_until_a_run_starts(page, run, project):
+    project.code("def task(row):\n    return 1")
+    project.job(name="nightly")
+
+    def fail_to_start():
+        with pytest.raises(batchrun.UsageError):
+            run()
+
+    fail_to_start()
+    assert re.search(r"nightly The last run could not start \(20.*in\.csv", page.get("/").text)
+    project.input(rows(5))
+    run()
+    at = "/jobs/nightly/latest"
+    good = page.get(at)
+    assert "could not start" not in good.text
+    os.remove("in.csv")
+    fail_to_start()
+    assert "could not start" in page.send("GET", at, Seen=good.find(r'data-stamp="(.*?)"')[0]).text
+
+
 def answer(page, at, row, *typed):
     """Sends a row's form, with its first fields changed. None leaves one as it is."""
     (was,) = page.get(f"{at}/rows/{row}").find(r'name="was" value="(\w+)"')

@@ -7,9 +7,10 @@ from typing import Any
 from aiohttp import web
 
 from ... import jsontext
+from ...alerts.failed_starts import standing
 from ...checkpoint.batches import StoredBatch, find_batches
 from ...checkpoint.database import Checkpoint
-from ...checkpoint.folder import JobFolder, jobs_in
+from ...checkpoint.folder import JobFolder
 from ...checkpoint.history import History
 from ...checkpoint.search import results_at, results_with
 from ...errors import UsageError, WriteError
@@ -19,7 +20,7 @@ from ...review.provenance import task_lines
 from ...review.summary import Summary, summarize
 from ...text import one_line
 from ..items import brief_input
-from ..page import causes_of, charts_of
+from ..page import FAILURES_GROUPED, causes_of, charts_of
 from ..sample import kind_counts
 from .visit import ROWS_SHOWN, BatchVisit, Visit, up_to_date
 
@@ -34,8 +35,8 @@ def jobs(visit: Visit) -> web.Response:
     """Every job's latest batches, or a page of one job's."""
     name, start = visit.path.get("job"), visit.number("start", 0)
     most = BATCHES_SHOWN if name else BATCHES_OF_EACH_JOB
-    folders = [find_job(visit, name)] if name else jobs_in(visit.site.state)
-    listed = [_job(visit, folder, start, most) for folder in folders]
+    folders = [find_job(visit, name)] if name else visit.site.jobs()
+    listed = [_job(visit, folder, start, most) | {"alerts": standing(folder)} for folder in folders]
     return visit.page(
         "jobs.html", jobs=listed, kind_counts=kind_counts, only=name, state_folder=str(visit.site.state)
     )
@@ -53,18 +54,20 @@ def _job(visit: Visit, folder: JobFolder, start: int, most: int) -> dict[str, An
         summaries = visit.ready(folder, visit.start(folder, ("list", start, most), read)).value or {}
     except (UsageError, WriteError) as error:  # One damaged checkpoint must not hide the other jobs.
         return {"name": folder.name, "error": str(error)}
-    summaries = {name: up_to_date(folder, summary) for name, summary in summaries.items()}
     return {
         "name": folder.name,
         "error": None,
-        "batches": [(batch, summaries.get(batch.name)) for batch in batches[start : start + most]],
+        "batches": [
+            (batch, up_to_date(folder, batch, summaries.get(batch.name)))
+            for batch in batches[start : start + most]
+        ],
         "older": len(batches[start + most :]),
         "next": start + most,
     }
 
 
 def find_job(visit: Visit, name: str) -> JobFolder:
-    for folder in jobs_in(visit.site.state):
+    for folder in visit.site.jobs():
         if folder.name == name:
             return folder
     raise web.HTTPNotFound(text=f"There is no job {name!r} in {visit.site.state}.")
@@ -112,7 +115,7 @@ def failures(at: BatchVisit) -> web.Response:
         causes=shown,
         rarer_causes=len(causes or ()) - len(shown),
         grouped=grouped,
-        kinds={"failed": summary["counts"]["failed"] if summary else grouped},
+        kinds={"failed": summary["counts"]["failed"] if summary and grouped == FAILURES_GROUPED else grouped},
         items={item.row: item for item in examples},
         summary=summary,
     )
@@ -137,7 +140,7 @@ def compare(at: BatchVisit) -> web.Response:
 
     comparing = at.start(("compare", other.name), read)
     summaries = [side.summary(patience=0.1) for side in (there, at)]
-    compared = at.ready(comparing, 0.2)
+    compared = at.ready(comparing)
     counts, rows = compared.value or ({}, [])
     change, start = at.visit.given.get("change", ""), at.visit.number("start", 0)
     rows = [row for row in rows if change in ("", row["change"])]

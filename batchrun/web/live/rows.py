@@ -37,7 +37,7 @@ from .visit import PATIENCE, ROWS_SHOWN, BatchVisit
 
 KINDS = (*STATUSES, "fallback", "person")
 FIELDS_SHOWN = 4
-SEARCH_PATIENCE = 1.7
+SEARCH_PATIENCE = 1.6
 # A field with no more values than this, among so many outputs, is taken for a label and offered as a filter.
 MOST_LABELS = 12
 OUTPUTS_SAMPLED = 500

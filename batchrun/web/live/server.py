@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from ...checkpoint.database import open_checkpoint
-from ...checkpoint.folder import jobs_in
 from ...errors import UsageError, WriteError
 from . import batches, changes, rows
 from .access import Access
@@ -94,7 +93,7 @@ def _handler(site: Site, screen: Screen) -> Handler:
             raise UsageError("The form cannot be read. Go back, and send it again.") from None
         given = {name: value for name, value in form.items() if isinstance(value, str)}
         job, seen = request.match_info.get("job"), request.headers.get("Seen")
-        stamp = site.stamp([folder for folder in jobs_in(site.state) if job in (None, folder.name)])
+        stamp = site.stamp(job)
         if stamp and stamp == seen:
             return web.Response(status=204)
         return await asyncio.to_thread(

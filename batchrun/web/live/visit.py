@@ -9,21 +9,23 @@ from urllib.parse import quote, urlencode
 
 from aiohttp import web
 
+from ... import jsontext
+from ...alerts.failed_starts import not_started, standing
 from ...checkpoint.batches import StoredBatch
 from ...checkpoint.database import Checkpoint
-from ...checkpoint.folder import JobFolder
+from ...checkpoint.folder import JobFolder, jobs_in
 from ...checkpoint.search import RowFilter
 from ...errors import UsageError
 from ...review.causes import cause_id
 from ...review.live import live_status, live_totals
-from ...review.summary import Summary, summarize
+from ...review.summary import Summary, saved_summary, summarize
 from ..templating import assets, render
 from .commands import Commands
 from .scans import Reader, Scan, Scans, stamp_of
 
 ASSETS = assets(["style.css", "live/style.css"], "live/script.js")
 # The seconds that a screen waits for its scans, before it shows what there is.
-PATIENCE = 0.3
+PATIENCE = 0.2
 ROWS_SHOWN = 50
 
 
@@ -33,12 +35,18 @@ class Site:
     scans: Scans = field(default_factory=Scans)
     commands: Commands = field(default_factory=Commands)
 
-    def stamp(self, folders: list[JobFolder]) -> str:
-        """While it stays the same, so does a screen of these jobs. It is blank while one is changing."""
+    def jobs(self) -> list[JobFolder]:
+        """Also those that have never got as far as a checkpoint."""
+        return sorted({*jobs_in(self.state), *not_started(None, self.state)}, key=lambda job: job.name)
+
+    def stamp(self, job: str | None) -> str:
+        """While it stays the same, so does a screen of this job or of all. It is blank during a change."""
+        folders = [folder for folder in self.jobs() if job in (None, folder.name)]
         stamps = [stamp_of(folder) for folder in folders]
         if None in stamps:
             return ""
-        return f"{stamps} {[(command.number, command.code) for command in self.commands.shown]}"
+        commands = [(command.number, command.code) for command in self.commands.shown]
+        return jsontext.digest([stamps, list(map(standing, folders)), commands])
 
 
 @dataclass
@@ -116,14 +124,14 @@ class BatchVisit:
                 summary = summarize(self.folder, db, self.batch)
             yield summary
 
-        summary = self.ready(self.start("summary", read), patience).value
-        return summary and up_to_date(self.folder, summary)
+        return up_to_date(self.folder, self.batch, self.ready(self.start("summary", read), patience).value)
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> web.Response:
         is_held = self.folder.is_locked()
         state = "interrupted" if self.batch.state == "running" and not is_held else self.batch.state
         live = live_status(self.folder, self.batch.name)
         shared = {
+            "alerts": standing(self.folder),
             "live": live,
             "in_flight": {row["row"]: row for row in live["in_flight"]},
             "job": self.folder.name,
@@ -140,12 +148,12 @@ class BatchVisit:
         return self.visit.page(template, status, **shared | values)
 
 
-def up_to_date(folder: JobFolder, summary: Summary) -> Summary:
-    """During a run the rows are seldom counted, so the run's own counts take the place of those.
-
-    The scan's summary is changed in place, or the counts would go back when the run ends.
-    """
-    summary |= live_totals(folder, summary["batch"])
+def up_to_date(folder: JobFolder, batch: StoredBatch, counted: Summary | None) -> Summary | None:
+    """Until the rows are counted, the last run's summary will do. During a run, its own counts are used."""
+    if not (summary := counted or saved_summary(folder, batch)):
+        return None
+    # The scan's summary is changed in place, or the counts would go back when the run ends.
+    summary |= live_totals(folder, batch.name)
     # These are part of a count, which may have fallen since.
     summary["fallbacks"] = min(summary["fallbacks"], summary["counts"]["retried"])
     summary["needs_approval"] = min(summary["needs_approval"], summary["counts"]["failed"])
