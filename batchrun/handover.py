@@ -21,24 +21,27 @@ BUSY_NOTE = "The job is busy. This is kept in its inbox, and counts once a run h
 
 def hand_over(folder: JobFolder, batch: StoredBatch, message: Message) -> bool:
     """False if time runs out, and then the message waits in the inbox."""
-    path, deadline = Inbox(folder.path).put(message), time.monotonic() + HANDOVER_TIME
+    inbox = Inbox(folder.path)
+    path, deadline = inbox.put(message), time.monotonic() + HANDOVER_TIME
     while path.exists():
-        with (
-            contextlib.suppress(JobLocked),
-            folder.locked(),
-            open_checkpoint(folder.checkpoint, write=True) as db,
-        ):
-            inbox_reader.take_in(db)
-            (batch,) = find_batches(db, id=batch.id)
-            # The latest batch may have the same rows, and its files are the ones that people read.
-            latest = latest_batch(db, lineage_of(db, batch).name)
-            for each in [batch, latest] if latest and latest != batch else [batch]:
-                publish(folder, db, each, outcomes.totals(db, each))
-            break
-        if time.monotonic() > deadline:
+        with contextlib.suppress(JobLocked):
+            # A large batch's files take so long that later commands give up, and leave their messages.
+            while inbox.files():
+                _take_in(folder, batch)
+        if path.exists() and time.monotonic() > deadline:
             return False
         time.sleep(0.02)
     return True
+
+
+def _take_in(folder: JobFolder, batch: StoredBatch) -> None:
+    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
+        inbox_reader.take_in(db)
+        (batch,) = find_batches(db, id=batch.id)
+        # The latest batch may have the same rows, and its files are the ones that people read.
+        latest = latest_batch(db, lineage_of(db, batch).name)
+        for each in [batch, latest] if latest and latest != batch else [batch]:
+            publish(folder, db, each, outcomes.totals(db, each))
 
 
 def too_late(missed_keys: Sequence[str], chosen: int, verb: str) -> UsageError:

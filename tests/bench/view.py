@@ -3,9 +3,11 @@
 Usage: view.py FOLDER [screens|run]. The batches are made in FOLDER the first time, which takes some minutes.
 """
 
+import collections
 import contextlib
 import csv
 import http.cookiejar
+import itertools
 import os
 import re
 import sqlite3
@@ -49,6 +51,7 @@ SCREENS = {
 }
 # The page is shown and hidden in turn, for this many seconds each.
 TURN = 3
+Turn = collections.namedtuple("Turn", "at server_cpu run_cpu")
 
 
 def write_rows(folder, left_out=0):
@@ -78,26 +81,34 @@ def viewing(folder):
 
 
 def time_screen(folder, path):
-    """From a server that has just started: seconds to the answer, to all of it, and to a second answer."""
+    """From a new server: seconds to the answer, to all of it and to a second one, and the CPU's."""
     jar = urllib.request.HTTPCookieProcessor(http.cookiejar.CookieJar())
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), jar)
-    with viewing(folder) as (_, address):
+    with viewing(folder) as (pid, address):
         base, token = re.fullmatch(r"(http://[^/]+).*\?(.*)", address).groups()
-        url = f"{base}{path}{'&' if '?' in path else '?'}{token}"
-        began = time.perf_counter()
-        page = opener.open(url).read()
+
+        def fetch(path):
+            return opener.open(f"{base}{path}{'&' if '?' in path else '?'}{token}").read()
+
+        def fetch_whole(path):
+            while b'data-stamp=""' in fetch(path):
+                time.sleep(0.05)
+
+        # A filter is chosen on the screen of rows.
+        if "?" in path:
+            fetch_whole(f"{BATCH}/rows")
+        began, cpu_before = time.perf_counter(), cpu_seconds(pid)
+        fetch(path)
         answered = time.perf_counter()
-        while b'data-stamp=""' in page:
-            time.sleep(0.05)
-            page = opener.open(url).read()
-        whole = time.perf_counter()
-        opener.open(url).read()
-        return answered - began, whole - began, time.perf_counter() - whole
+        fetch_whole(path)
+        whole, cpu = time.perf_counter(), cpu_seconds(pid) - cpu_before
+        fetch(path)
+        return answered - began, whole - began, time.perf_counter() - whole, cpu
 
 
 def screens(folder):
     prepare(folder)
-    print(f"{'':24}{'answer':>8}{'whole':>8}{'again':>8}")
+    print(f"{'':24}{'answer':>8}{'whole':>8}{'again':>8}{'CPU':>8}")
     for name, path in SCREENS.items():
         rounds = [time_screen(folder, path) for _ in range(ROUNDS)]
         print(f"{name:24}", *(f"{statistics.median(part):7.2f}" for part in zip(*rounds, strict=True)))
@@ -106,6 +117,15 @@ def screens(folder):
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def print_loss(name, rates):
+    shown, hidden = rates[0::2], rates[1::2]
+    pairs = zip(shown, hidden, strict=False)
+    losses = [100 * (without - with_page) / statistics.mean(hidden) for with_page, without in pairs]
+    error = statistics.stdev(losses) / len(losses) ** 0.5
+    print(f"{name}: {statistics.mean(shown):,.0f} shown, {statistics.mean(hidden):,.0f} hidden")
+    print(f"  fewer by {statistics.mean(losses):.1f}%, standard error {error:.1f}, of {len(losses)} pairs")
 
 
 def during_a_run(folder):
@@ -126,20 +146,26 @@ def during_a_run(folder):
                 is_shown = len(turns) % 2 == 0
                 hidden = f"{{value: {'false' if is_shown else 'true'}, configurable: true}}"
                 browser.value(f"Object.defineProperty(document, 'hidden', {hidden}), 0")
-                turns.append((is_shown, time.time(), cpu_seconds(pid) - cpu_before))
+                turns.append(Turn(time.time(), cpu_seconds(pid) - cpu_before, cpu_seconds(run.pid)))
                 time.sleep(TURN)
     with contextlib.closing(sqlite3.connect(folder / "batches/rows/checkpoint.db")) as db:
         (end,) = db.execute("SELECT max(finished_at) FROM work").fetchone()
-        turns = [turn for turn in turns if turn[1] + TURN < end]
-        query = f"SELECT count(*) / {TURN}.0 FROM work WHERE finished_at BETWEEN ?1 AND ?1 + {TURN}"
-        rates = [db.execute(query, (start,)).fetchone()[0] for _, start, _ in turns]
-    shown, hidden = rates[0::2], rates[1::2]
-    pairs = zip(shown, hidden, strict=False)
-    losses = [100 * (without - with_page) / statistics.mean(hidden) for with_page, without in pairs]
-    error = statistics.stdev(losses) / len(losses) ** 0.5
-    print(f"rows a second: {statistics.mean(shown):,.0f} shown, {statistics.mean(hidden):,.0f} hidden")
-    print(f"slower by {statistics.mean(losses):.1f}%, standard error {error:.1f}, of {len(losses)} pairs")
-    print(f"the server's CPU: {100 * turns[-1][2] / (TURN * len(shown)):.1f}% of a core while shown")
+        turns = [turn for turn in turns if turn.at < end]
+        query = "SELECT count(*) FROM work WHERE finished_at BETWEEN ? AND ?"
+        spans = [
+            (
+                db.execute(query, (one.at, later.at)).fetchone()[0],
+                later.at - one.at,
+                later.run_cpu - one.run_cpu,
+            )
+            for one, later in itertools.pairwise(turns)
+        ]
+        print_loss("rows a second", [rows / seconds for rows, seconds, _ in spans])
+    # This one depends less on what else the machine is doing.
+    print_loss("rows for a second of the run's CPU", [rows / cpu for rows, _, cpu in spans])
+    print(
+        f"the server's CPU: {100 * turns[-1].server_cpu / (TURN * len(turns) / 2):.1f}% of a core while shown"
+    )
 
 
 def main(folder, *parts):

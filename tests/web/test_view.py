@@ -14,6 +14,7 @@ from project import QUICK, rows, wait_until
 from viewer import Viewer
 
 import batchrun
+from batchrun.checkpoint.folder import JobFolder
 
 pytestmark = pytest.mark.xdist_group("view")
 ODD = '</textarea></script><img src="x"> {{ 7*7 }} \x1b[31m'
@@ -295,6 +296,14 @@ def test_answers_are_checked_recorded_and_taken_back(page, run, project):
     page.post(f"{at}/undo", row=1)
     assert page.get(f"{at}/rows", until="1 row Download", status="person").keys == ["1"]
     assert batchrun.load(batch).summary["by_person"] == 1
+
+
+def test_an_answer_that_waits_in_the_inbox_is_mentioned(page, home, run, monkeypatch):
+    batch = run(lambda row: 1, rows(1), name="busy", key="id")
+    monkeypatch.setattr("batchrun.handover.HANDOVER_TIME", 0)
+    with JobFolder(home / "batches/busy").locked():
+        batchrun.resolve("0", batch, output=2)
+    assert "1 change came while the job was busy" in page.get("/jobs/busy/latest").text
 
 
 def test_a_run_is_watched_and_stopped(page, home, project):

@@ -7,7 +7,6 @@ from typing import Any
 from aiohttp import web
 
 from ... import jsontext
-from ...alerts.failed_starts import standing
 from ...checkpoint.batches import StoredBatch, find_batches
 from ...checkpoint.database import Checkpoint
 from ...checkpoint.folder import JobFolder
@@ -22,7 +21,7 @@ from ...text import one_line
 from ..items import brief_input
 from ..page import FAILURES_GROUPED, causes_of, charts_of
 from ..sample import kind_counts
-from .visit import ROWS_SHOWN, BatchVisit, Visit, up_to_date
+from .visit import ROWS_SHOWN, BatchVisit, Visit, notices_of, up_to_date
 
 BATCHES_OF_EACH_JOB = 5
 BATCHES_SHOWN = 30
@@ -36,7 +35,7 @@ def jobs(visit: Visit) -> web.Response:
     name, start = visit.path.get("job"), visit.number("start", 0)
     most = BATCHES_SHOWN if name else BATCHES_OF_EACH_JOB
     folders = [find_job(visit, name)] if name else visit.site.jobs()
-    listed = [_job(visit, folder, start, most) | {"alerts": standing(folder)} for folder in folders]
+    listed = [_job(visit, folder, start, most) | {"notices": notices_of(folder)} for folder in folders]
     return visit.page(
         "jobs.html", jobs=listed, kind_counts=kind_counts, only=name, state_folder=str(visit.site.state)
     )

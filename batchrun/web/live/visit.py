@@ -14,6 +14,7 @@ from ...alerts.failed_starts import not_started, standing
 from ...checkpoint.batches import StoredBatch
 from ...checkpoint.database import Checkpoint
 from ...checkpoint.folder import JobFolder, jobs_in
+from ...checkpoint.inbox import Inbox
 from ...checkpoint.search import RowFilter
 from ...errors import UsageError
 from ...review.causes import cause_id
@@ -46,7 +47,7 @@ class Site:
         if None in stamps:
             return ""
         commands = [(command.number, command.code) for command in self.commands.shown]
-        return jsontext.digest([stamps, list(map(standing, folders)), commands])
+        return jsontext.digest([stamps, list(map(notices_of, folders)), commands])
 
 
 @dataclass
@@ -131,7 +132,7 @@ class BatchVisit:
         state = "interrupted" if self.batch.state == "running" and not is_held else self.batch.state
         live = live_status(self.folder, self.batch.name)
         shared = {
-            "alerts": standing(self.folder),
+            "notices": notices_of(self.folder),
             "live": live,
             "in_flight": {row["row"]: row for row in live["in_flight"]},
             "job": self.folder.name,
@@ -146,6 +147,11 @@ class BatchVisit:
         if state == "partial" and (summary := values.get("summary")):
             shared["state"] = summary["state"]
         return self.visit.page(template, status, **shared | values)
+
+
+def notices_of(folder: JobFolder) -> dict[str, Any]:
+    """What is amiss with a job, and shows in none of its batches."""
+    return standing(folder) | {"in_inbox": 0 if folder.is_locked() else len(Inbox(folder.path).files())}
 
 
 def up_to_date(folder: JobFolder, batch: StoredBatch, counted: Summary | None) -> Summary | None:
