@@ -16,7 +16,7 @@ type Reader[T] = Callable[[Checkpoint], Iterator[T]]
 
 SCANS_KEPT = 50
 # During a run, an open page waits this many times a scan's CPU time before it repeats the scan.
-REST = 200
+REST = 400
 # A scan that no screen has asked for in this many seconds ends early.
 ABANDONED_AFTER = 5
 
