@@ -120,10 +120,7 @@ def retry(
     """
     errors, keys, causes = map(_one_or_many, (error, key, cause))
     settings = {**(options.pop("settings", None) or {})}
-    # With an edited file, these say how it is read.
-    reading = {
-        name: settings.pop(f"input.{name}") for name in _READING if edited and f"input.{name}" in settings
-    }
+    reading = _take_reading(settings, edited)
 
     def pick(db: Checkpoint, stored: StoredBatch, request: Request) -> Request:
         chosen = [picking.rows_where(db, stored, where)] if where else []
@@ -131,8 +128,7 @@ def retry(
         edits = None
         if edited:
             _check_targets(request, inputs(Path(edited).expanduser()))
-            how = values.check(InputSettings, reading, "input")
-            edits = read_edits(db, stored, Path(edited).expanduser(), how, as_typed=as_typed)
+            edits = read_edits(db, stored, Path(edited).expanduser(), reading, as_typed=as_typed)
             chosen.append(set(edits.rows))
         rows = tuple(set.intersection(*chosen)) if chosen else None
         selection = Selection(True, errors, keys, fallbacks, rows, _selection(limit).limit, bool(where))
@@ -152,22 +148,49 @@ def resolve(
     output: Any = None,
     error: str | Iterable[str] = (),
     undo: bool = False,
+    edited: PathLike | None = None,
+    as_typed: bool = False,
+    settings: Mapping[str, Any] | None = None,
     state: State = None,
 ) -> Batch:
     """A person's word on rows, by key or by error type. It works on any row, and during a run.
 
     `output` is their answer, and `undo` takes one back. Without either, the rows are `done` or skipped.
+    Or `edited` is a sheet whose changed output cells are the answers, and `settings` say how it is read.
     """
-    from .engine.resolve import rulings_on, word_for
+    from .engine.resolve import rulings_for_answers, rulings_on, word_for
     from .resolving import hand_in
+    from .review.corrections import read_corrections
 
-    keys, errors, word = _one_or_many(key), _one_or_many(error), word_for(done, output, undo)
-    if not (keys or errors):
-        raise UsageError("Name the rows to resolve: one or more keys, or an error type as in --error Repeat.")
+    keys, errors, settings = _one_or_many(key), _one_or_many(error), {**(settings or {})}
+    reading = _take_reading(settings, edited)
+    if settings or (as_typed and not edited):
+        raise UsageError(f"--as-typed and --set go with --from, to set input.{', input.'.join(_READING)}.")
+    if edited and (keys or errors or undo or done is not None or output is not None):
+        raise UsageError(
+            "--from has the rows and their answers, so it takes no key, --error or other answer."
+        )
+    if not (keys or errors or edited):
+        raise UsageError(
+            "Name the rows to resolve: one or more keys, an error type as in --error Repeat, or --from FILE."
+        )
     folder, stored = _locate(batch, state)
     with open_checkpoint(folder.checkpoint) as db, db.transaction():
-        rulings, notes = rulings_on(db, stored, keys, errors, word, output)
+        if edited:
+            found = read_corrections(db, stored, Path(edited).expanduser(), reading, as_typed=as_typed)
+            rulings, notes = rulings_for_answers(db, stored, found.outputs), found.notes
+        else:
+            rulings, notes = rulings_on(db, stored, keys, errors, word_for(done, output, undo), output)
     return _as_it_stands(folder, stored, batch, notes + hand_in(folder, stored, rulings))
+
+
+def _take_reading(settings: dict[str, Any], edited: PathLike | None) -> InputSettings:
+    """Remove the settings that say how an edited file is read, if there is such a file."""
+    given = {
+        name: settings.pop(f"input.{name}") for name in _READING if edited and f"input.{name}" in settings
+    }
+    reading: InputSettings = values.check(InputSettings, given, "input")
+    return reading
 
 
 def approve(

@@ -16,6 +16,7 @@ from .events import STATUSES
 from .exports import StoredResults, export_to
 from .job import values
 from .job.load import JobSource
+from .review.picking import rows_to_export
 from .review.summary import Summary
 from .review.targets import check_target, stored_files
 
@@ -81,11 +82,12 @@ class Batch:
                 frame = frame[[]]
             return results_frame(StoredResults(db, batch), self._shape_file, frame)
 
-    def export(self, path: PathLike, status: str | None = None, *, exact: bool = False) -> None:
-        """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet."""
+    def export(
+        self, path: PathLike, status: str | None = None, *, where: str | None = None, exact: bool = False
+    ) -> None:
+        """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet. `where` picks rows for review."""
         with self._opened() as (db, batch):
             check_target(target := Path(path).expanduser(), "-o", stored_files(db, batch))
             batch = dataclasses.replace(batch, is_exact=exact or batch.is_exact)
-            export_to(
-                target, db, batch, values.check(Literal[STATUSES], status, "status") if status else None
-            )
+            status = values.check(Literal[STATUSES], status, "status") if status else None
+            export_to(target, db, batch, status, rows_to_export(db, batch, where))

@@ -84,6 +84,8 @@ class Failure(Exception):
     resets_in: float | None = None
     # The step or tool that it came from.
     step: str | None = None
+    # The answer that was turned down, as text.
+    answer: str | None = field(default=None, repr=False)
     # The end of a failed command's stdout, which is not stored.
     printed: str = field(default="", repr=False)
 

@@ -3,18 +3,20 @@
 import codecs
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from .checkpoint import answers, outcomes, snapshots
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint
+from .checkpoint.search import results_at
 from .checkpoint.versions import TaskFacts, task_facts
 from .errors import UsageError
 from .sinks.registry import SINKS, sink_for
 from .sinks.results import Columns, Result, Results
 from .sinks.sink import TextSink
+from .stamps import Stamper
 from .text import plural
 from .workspaces.kept import FORMS, kept_path
 
@@ -22,21 +24,42 @@ from .workspaces.kept import FORMS, kept_path
 class StoredResults(Results):
     """Read them inside one transaction, so that they are of one moment while a run goes on."""
 
-    def __init__(self, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> None:
-        self._db, self._batch, self._status = db, batch, status
+    def __init__(
+        self, db: Checkpoint, batch: StoredBatch, status: str | None = None, rows: Sequence[int] | None = None
+    ) -> None:
+        """With `rows` it is a sheet for review: those alone, and with what `resolve --from` knows them by."""
+        self._db, self._batch, self._status, self._chosen = db, batch, status, rows
         self.layout, self.is_exact = batch.layout, batch.is_exact
         self.extra = {FORMS[batch.workspace].field: self._kept_path} if batch.workspace else {}
-        if answered := answers.answered_rows(db, batch):
-            self.extra = {**self.extra, "by": functools.partial(_giver, answered, task_facts(db))}
+        self._answered = answers.answered_rows(db, batch)
+        if self._answered:
+            self.extra = {**self.extra, "by": self.giver()}
+        if rows is not None:
+            stamper = Stamper(db, batch)
+            self.extra = {
+                **self.extra,
+                "key": lambda result: result.key,
+                "row": lambda result: result.row,
+                "stamp": lambda result: str(stamper.stamp(result)),
+            }
+
+    def giver(self) -> Callable[[Result], str | None]:
+        """For `_by`."""
+        return functools.partial(_giver, self._answered, task_facts(self._db))
 
     def _kept_path(self, result: Result) -> str | None:
         kept = next(snapshots.kept(self._db, self._batch, result.row), None)
         return str(kept_path(self._db, self._batch, kept)) if kept else None
 
     def __iter__(self) -> Iterator[Result]:
-        return outcomes.results(self._db, self._batch, self._status)
+        if self._chosen is None:
+            return outcomes.results(self._db, self._batch, self._status)
+        chosen = results_at(self._db, self._batch, self._chosen)
+        return (result for result in chosen if self._status in (None, result.status))
 
     def count(self) -> int:
+        if self._chosen is not None:
+            return sum(1 for _ in self)
         if self._status is None:
             return self.layout.rows
         return outcomes.totals(self._db, self._batch).counts[self._status]
@@ -55,20 +78,33 @@ def _giver(answered: set[int], tasks: dict[str, TaskFacts], result: Result) -> s
     return result.fallback or tasks[result.version].model
 
 
-def export_to(path: Path, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> int:
+def export_to(
+    path: Path,
+    db: Checkpoint,
+    batch: StoredBatch,
+    status: str | None = None,
+    rows: Sequence[int] | None = None,
+) -> int:
     """Returns how many cells were escaped."""
     with db.transaction():
-        results = StoredResults(db, batch, status)
+        results = StoredResults(db, batch, status, rows)
         sink_for(path).save(path, results)
     return results.escaped
 
 
-def export(file: TextIO, format: str, db: Checkpoint, batch: StoredBatch, status: str | None = None) -> int:
+def export(
+    file: TextIO,
+    format: str,
+    db: Checkpoint,
+    batch: StoredBatch,
+    status: str | None = None,
+    rows: Sequence[int] | None = None,
+) -> int:
     """To a stream, which gets no byte-order mark. Returns how many cells were escaped."""
     if format not in SINKS:
         raise UsageError(f"--format cannot be {format!r}. {SINKS.hint(format)}")
     with db.transaction():
-        results = StoredResults(db, batch, status)
+        results = StoredResults(db, batch, status, rows)
         file.writelines(_text(format, results))
     return results.escaped
 

@@ -20,8 +20,9 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
     paths, is_stale = batch_files(folder, batch), batch.files_stamp != totals.stamp
     if is_stale or not paths["failures"].exists():
         failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
+        rejected = outcomes.rejected_answers(db, batch) if totals.counts["failed"] else None
         with replacing(paths["failures"]) as file:
-            write_failures(file, failed, batch.layout)
+            write_failures(file, failed, batch.layout, rejected)
     if batch.workspace and write_kept(db, batch):
         is_stale = True  # The results name each patch, and one that has been committed moves.
     escaped = batch.escaped if sink_for(paths["results"]).escapes_formulas else 0

@@ -26,6 +26,7 @@ LAYERS = [
     "alerts",
     "review",
     "exports",
+    "stamps",
     "engine",
     "feeds",
     "tasks",

@@ -1,7 +1,8 @@
 """A batch's outcomes, for its summary and its files."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from .. import jsontext
 from ..events import STATUSES
@@ -66,6 +67,56 @@ def input_at(db: Checkpoint, batch: StoredBatch, row: int) -> tuple[int, str, st
 def output_of(db: Checkpoint, work_id: int | None) -> str | None:
     found = db.execute(f"SELECT {RESULT_OF_WORK} FROM work WHERE id = ?", (work_id,)).fetchone()
     return found[0] if found else None
+
+
+def content_digest(db: Checkpoint, batch: StoredBatch, row: int) -> bytes:
+    """It covers the row's attachments."""
+    query = "SELECT digest FROM results JOIN contents ON id = content_id WHERE batch_id = ? AND row = ?"
+    return bytes(db.execute(query, (batch.id, row)).fetchone()[0])
+
+
+def example_of(db: Checkpoint, batch: StoredBatch, field: str | None) -> Any:
+    """The first value that a result has in this field, or for None, as its whole output."""
+    for (text,) in db.execute(
+        "SELECT output FROM results WHERE batch_id = ? AND output NOT NULL", (batch.id,)
+    ):
+        value = jsontext.loads(text)
+        if field is not None:
+            value = value.get(field) if isinstance(value, dict) else None
+        if value is not None:
+            return value
+    return None
+
+
+def rejected_answers(db: Checkpoint, batch: StoredBatch) -> Callable[[Result], str | None] | None:
+    """Gives the answer that was last turned down in the run where a row failed. None if no row has one."""
+    query = """SELECT answer FROM results r
+        CROSS JOIN events e ON e.work_id = r.work_id AND e.run_id = r.run_id
+        WHERE batch_id = ? AND status = 'failed' AND e.error_type NOT NULL AND answer != ''"""
+
+    def latest(result: Result) -> str | None:
+        found = db.execute(f"{query} AND row = ? ORDER BY e.id DESC", (batch.id, result.row)).fetchone()
+        return found[0] if found else None
+
+    return latest if db.has(query, (batch.id,)) else None
+
+
+def rejected_by_key(db: Checkpoint) -> dict[str, list[str]]:
+    """Every answer that was turned down in any batch, the latest last."""
+    found = defaultdict(list)
+    query = """SELECT DISTINCT i.key, answer, e.id FROM events e CROSS JOIN items i INDEXED BY items_by_work
+        USING (work_id) WHERE error_type NOT NULL AND answer NOT NULL ORDER BY e.id"""
+    for key, answer, _ in db.execute(query):
+        found[key].append(answer)
+    return found
+
+
+def keys_with_earlier_answers(db: Checkpoint) -> set[str]:
+    """Those that may have had a result other than their present one, in any batch."""
+    query = """SELECT key FROM results GROUP BY key
+        HAVING count(DISTINCT output) > 1 OR max(output NOT NULL AND (attempts > 1 OR given_by NOT NULL))
+        OR (max(output NOT NULL) AND max(output IS NULL))"""
+    return {key for (key,) in db.execute(query)}
 
 
 def has_events(db: Checkpoint, work_id: int) -> bool:

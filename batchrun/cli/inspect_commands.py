@@ -148,9 +148,11 @@ def write_results(
     format: str | None = None,
     status: str | None = None,
     exact: bool = False,
+    where: str | None = None,
 ) -> int:
     """Returns how many cells were escaped."""
     from ..exports import export
+    from ..review.picking import rows_to_export
     from ..text import InertStream
 
     escaped = 0
@@ -161,6 +163,7 @@ def write_results(
             db,
             stored,
             status,
+            rows_to_export(db, stored, where),
         )
         stream.flush()
     return escaped
@@ -180,29 +183,43 @@ def write_results(
     "--format", metavar="NAME", help="For stdout: csv, tsv, jsonl or a plug-in's. Default: like the input."
 )
 @click.option("--status", type=click.Choice(STATUSES), help="Only items with this status.")
+@click.option(
+    "--where", metavar="EXPR", help="Only rows for which this holds, as a sheet for `resolve --from`."
+)
 @options.exact
 @options.state
 def export(
-    batch: str | None, output: str, format: str | None, status: str | None, exact: bool, state: str | None
+    batch: str | None,
+    output: str,
+    format: str | None,
+    status: str | None,
+    where: str | None,
+    exact: bool,
+    state: str | None,
 ) -> None:
     """Write a batch's results as they stand now.
 
     \b
     batchrun export triage -o results.jsonl
+    batchrun export triage --where "team == 'other'" -o review.xlsx
     """
     from ..exports import escape_notes, export_to
+    from ..review.picking import rows_to_export
     from ..review.targets import check_target, stored_files
     from ..sinks.registry import SINKS
 
     extension = Path(output).suffix.lower().removeprefix(".")
     if output == "-":
-        escaped = write_results(sys.stdout, batch, state, format, status, exact)
+        escaped = write_results(sys.stdout, batch, state, format, status, exact, where)
     elif format and SINKS.built_in.get(format, format) != SINKS.built_in.get(extension, extension):
         raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
     else:
         with _opened(batch, state, exact) as (_, db, stored):
             check_target(Path(output), "-o", stored_files(db, stored))
-            escaped = export_to(Path(output), db, stored, status)
+            rows = rows_to_export(db, stored, where)
+            escaped = export_to(Path(output), db, stored, status, rows)
+        if rows == []:
+            say([f"No row matches --where, so {output} has only its header."], sys.stderr)
     if escaped:
         say(escape_notes(escaped), sys.stderr)
 

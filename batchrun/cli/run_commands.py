@@ -197,6 +197,21 @@ def retry(batch: str | None, **flags: Any) -> int:
 @click.option("--output", metavar="JSON", help="Your answer, which takes the place of the task's.")
 @click.option("--skip", is_flag=True, help="Leave it undone.")
 @click.option("--undo", is_flag=True, help="Take your answer back.")
+@click.option(
+    "--from",
+    "edited",
+    metavar="FILE",
+    type=options.PATH,
+    help="A sheet from `export --where`, or failures.csv, with your answers in it.",
+)
+@click.option("--as-typed", is_flag=True, help="With --from, also take changes such as 007 to 7.")
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="With --from, how to read it: input.encoding=cp1252.",
+)
 @options.state
 @options.as_json
 def resolve(
@@ -206,6 +221,9 @@ def resolve(
     output: str | None,
     skip: bool,
     undo: bool,
+    edited: str | None,
+    as_typed: bool,
+    assignments: tuple[str, ...],
     state: str | None,
     as_json: bool,
 ) -> int:
@@ -215,10 +233,12 @@ def resolve(
 
     \b
     batchrun resolve T-1041 --output '{"team": "billing"}'
+    batchrun resolve --from review.xlsx
     batchrun resolve T-1042 T-1077 --skip
     batchrun resolve --error Repeat --done
     """
     from .. import api, jsontext
+    from ..job.load import parse_override
     from . import render
 
     if done and skip:
@@ -229,9 +249,20 @@ def resolve(
         raise UsageError(
             f"--output {output} is not JSON. Text needs its own quotes: --output '\"text\"'."
         ) from None
-    keys, batch = options.keys_and_batch(words, state, needs_key=not error)
+    keys, batch = options.keys_and_batch(words, state, needs_key=not (error or edited))
     is_done = done if done or skip else None
-    resolved = api.resolve(keys, batch, done=is_done, output=value, error=error, undo=undo, state=state)
+    resolved = api.resolve(
+        keys,
+        batch,
+        done=is_done,
+        output=value,
+        error=error,
+        undo=undo,
+        edited=edited,
+        as_typed=as_typed,
+        settings=dict(map(parse_override, assignments)),
+        state=state,
+    )
     summary = resolved.summary
     say([*resolved.notes, *render.summary_lines(summary)], sys.stderr)
     if as_json:

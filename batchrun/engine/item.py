@@ -118,6 +118,7 @@ class Item(Waiter):
     ) -> None:
         if failure:
             details.update(error_type=failure.type, message=failure.message, traceback=failure.traceback)
+            details.update(answer=failure.answer)
         self.run.journal.event(
             Event(kind, step, action, time.time(), self.queued.work_id, self.key, **details)
         )

@@ -25,6 +25,14 @@ from .outcome import GaveUp, Success
 from .step_run import calls_around, step_of
 
 
+def _as_text(output: Any) -> str | None:
+    """None for what is no JSON, and then the error says what it is."""
+    try:
+        return output if isinstance(output, str) else storable(output)
+    except Failure:
+        return None
+
+
 class RouteCaller(Caller):
     way: Route
     # Of the call under way. It is None for a reply that a batch API has given.
@@ -100,7 +108,12 @@ class RouteCaller(Caller):
         else:
             value = await actions.act(self.step_run, route, call)
         if type(value) is not Draft:
-            return await self._accept(call, value) if route.check else route.acceptance.accept(value)
+            try:
+                return await self._accept(call, value) if route.check else route.acceptance.accept(value)
+            except Failure as failure:
+                if failure.type in REJECTED_TYPES:
+                    failure.answer = _as_text(value)
+                raise
         if value.answer is None:
             return storable(value.record)
         return storable(value.record | {"output": jsontext.loads(await self._accept(call, value.answer))})
@@ -118,6 +131,8 @@ class RouteCaller(Caller):
         return Success(output, self.way.place.fallback_name, False, version)
 
     def failed(self, call: Call, failure: Failure) -> FailedCall:
+        if failure.type in REJECTED_TYPES and failure.answer is None:
+            failure.answer = call.answer
         failed, queued, permit = super().failed(call, failure), self.item.queued, self._permit
         self._may_be_outage = bool(permit) and suggests_outage(failure, failed.rule)
         is_limit, was_probe = failed.rule.then == "pause", bool(permit) and permit is self.way.endpoint.probe

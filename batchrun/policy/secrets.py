@@ -29,7 +29,7 @@ SHAPES = [
 ]
 SHORTEST_KEY = 4
 MESSAGE_LIMIT = 2_000
-TRACEBACK_LIMIT = 20_000
+TRACEBACK_LIMIT = ANSWER_LIMIT = 20_000
 # Of a huge text, only this much is searched for keys. It is far more than is kept.
 SEARCHED = 500_000
 
@@ -90,6 +90,10 @@ class Redactor:
         failure.message = self.text(failure.message[:SEARCHED])
         if len(failure.message) > MESSAGE_LIMIT:
             failure.message = failure.message[:MESSAGE_LIMIT] + "..."
+        if answer := failure.answer:
+            failure.answer = self.text(answer[:SEARCHED])
+            if len(failure.answer) > ANSWER_LIMIT:
+                failure.answer = f"{failure.answer[:ANSWER_LIMIT]} [cut: {len(answer):,} characters in all]"
         if failure.traceback:
             failure.traceback = self.text(failure.traceback[-SEARCHED:])[-TRACEBACK_LIMIT:]
         return failure

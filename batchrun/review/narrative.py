@@ -108,7 +108,8 @@ def _sentence(event: dict[str, Any]) -> str:
     attempt = f", attempt {event['attempt']}" if event["attempt"] else ""
     took = f" after {show_duration(event['seconds'])}" if event["seconds"] is not None else ""
     rule = f" [rule {event['rule']}]" if event["rule"] not in (None, "default") else ""
-    return f"{step}{attempt}: {event['error_type']}{took}, so {action}{rule}: {event['message']}"
+    answer = f"\nThe answer was: {one_line(event['answer'], 300)}" if event["answer"] else ""
+    return f"{step}{attempt}: {event['error_type']}{took}, so {action}{rule}: {event['message']}{answer}"
 
 
 def _step_lines(step: dict[str, Any]) -> list[Line]:

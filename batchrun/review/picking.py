@@ -1,4 +1,4 @@
-"""The rows that `retry` is asked for."""
+"""The rows that `retry` or `export` is asked for."""
 
 import shlex
 from collections.abc import Collection
@@ -19,12 +19,13 @@ _FACTS = ("key", "row", "status", "attempts", "fallback", "error", "error_type",
 
 
 def rows_where(db: Checkpoint, batch: StoredBatch, expression: str) -> set[int]:
-    condition, columns = Condition(expression, "--where"), StoredResults(db, batch).columns
-    condition.check_columns({*columns.names, "output", *_FACTS, *(f"_{name}" for name in _FACTS)})
+    condition, results = Condition(expression, "--where"), StoredResults(db, batch)
+    columns, giver = results.columns, results.giver()
+    condition.check_columns({*columns.names, "output", "_by", *_FACTS, *(f"_{name}" for name in _FACTS)})
     chosen, problem = set(), None
     for result, cells in columns.beside(outcomes.results(db, batch)):
         facts = {prefix + name: getattr(result, name) for name in _FACTS for prefix in ("", "_")}
-        values = {**facts, "output": jsontext.loads(result.output or "{}")}
+        values = {**facts, "_by": giver(result), "output": jsontext.loads(result.output or "{}")}
         values |= {
             name: value
             for name, value in zip(columns.names, cells, strict=True)
@@ -39,6 +40,10 @@ def rows_where(db: Checkpoint, batch: StoredBatch, expression: str) -> set[int]:
     if problem:
         raise UsageError(problem)
     return chosen
+
+
+def rows_to_export(db: Checkpoint, batch: StoredBatch, expression: str | None) -> list[int] | None:
+    return None if expression is None else sorted(rows_where(db, batch, expression))
 
 
 def rows_with_cause(db: Checkpoint, batch: StoredBatch, causes: Collection[str]) -> set[int]:

@@ -71,10 +71,14 @@ class Columns:
         self._extra = extra
         outcome += [f"_{name}" for name in extra]
         names = renamed_apart(layout.columns, outcome, "input")
-        names += renamed_apart(fields, [*names, *outcome], "output")
+        self.input_names = names
+        # Each with its field, or with None for the whole output.
+        self.answer_names: dict[str, str | None] = dict(
+            zip(renamed_apart(fields, [*names, *outcome], "output"), fields, strict=True)
+        )
         if whole_output:
-            names += renamed_apart(["output"], names, "output")
-        self.names = [*names, *outcome]
+            self.answer_names[renamed_apart(["output"], [*names, *self.answer_names], "output")[0]] = None
+        self.names = [*names, *self.answer_names, *outcome]
 
     def beside(self, results: Iterable[Result]) -> Iterator[tuple[Result, tuple[Any, ...]]]:
         """Each result with its values, in the order of `names`."""

@@ -22,7 +22,7 @@ from ..errors import UsageError
 from ..layout import Layout
 from .results import Results
 from .sink import Sink
-from .spreadsheets import SHEET_CELL_LIMIT, SHEET_COLUMN_LIMIT, SHEET_ROW_LIMIT, fits_sheet_cell
+from .spreadsheets import SHEET_CELL_LIMIT, SHEET_COLUMN_LIMIT, SHEET_ROW_LIMIT, cut_to_cell
 
 # Room for the output's fields and the outcome, which are not known before the run.
 _RESULT_COLUMNS = 256
@@ -114,14 +114,9 @@ def _content(value: Any) -> str:
         if type(value) is float or (type(value) is int and abs(value) < _LONG_NUMBER):
             return f"><v>{value}</v>"
         value = jsontext.as_text(value)
-    text = _SPECIAL.sub(_escape, value if fits_sheet_cell(value) else _cut(value))
+    text = _SPECIAL.sub(_escape, cut_to_cell(value))
     return f' t="inlineStr"><is><t xml:space="preserve">{text}</t></is>'
 
 
 def _escape(found: re.Match[str]) -> str:
     return _ENTITIES.get(found[0]) or f"_x{ord(found[0]):04X}_"
-
-
-def _cut(text: str) -> str:
-    note = f" [cut: {len(text):,} characters in all; export to .jsonl for the whole text]"
-    return text.encode("utf-16-le")[: 2 * (SHEET_CELL_LIMIT - len(note))].decode("utf-16-le", "ignore") + note

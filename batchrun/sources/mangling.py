@@ -16,6 +16,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # A spreadsheet may take the zeros off the front of these, but keeps every other digit.
 _CODE = re.compile("[0-9]{1,15}")
 _WORD = re.compile(r"[\w-]+", re.ASCII)
+_CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f]")
 _LOST_CHARACTERS = re.compile("[^ -~\n\t]")
 
 
@@ -30,6 +31,16 @@ def looks_mangled(was: str, now: str) -> bool:
         or _is_same_number(was.strip(), now.strip())
         or _is_same_moment(was.strip(), now.strip())
     )
+
+
+def may_be_mangled(was: str, now: str) -> bool:
+    """Also true of the changes that a person makes to tidy an input, and a spreadsheet makes at times."""
+    if looks_mangled(was, now):
+        return True
+    was, now = (_CONTROL_CHARACTERS.sub("", text).strip() for text in (was, now))
+    amounts = [re.sub(r"^\((.*)\)$", r"-\1", re.sub("[$€£]", "", text)) for text in (was, now)]
+    is_same_amount = bool(_NUMBER.fullmatch(amounts[0])) and amounts[0] == amounts[1]
+    return was == now or is_same_amount or _is_same_number(*amounts) or _is_same_moment(now, was)
 
 
 def could_be_mangled(now: str) -> bool:

@@ -114,7 +114,7 @@ class Acceptance:
                 fields: Any = error.instance
                 for name in fields.keys() - error.schema["properties"].keys():  # type: ignore[index]
                     del fields[name]
-            elif choice := _choice_meant(error):
+            elif choice := choice_meant(error):
                 value = _replaced(value, list(error.absolute_path), choice)
         return value
 
@@ -124,7 +124,7 @@ def _beginning(piece: str) -> str:
     return "".join(filter(str.isalnum, piece.partition(":")[0])) if piece.startswith("{") else piece[:1]
 
 
-def _choice_meant(error: ValidationError) -> str | None:
+def choice_meant(error: ValidationError) -> str | None:
     if error.validator not in ("enum", "const") or not isinstance(error.instance, str):
         return None
     allowed: Any = error.validator_value if error.validator == "enum" else [error.validator_value]
