@@ -124,7 +124,7 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     if summary["needs_approval"]:
         others = " and why the others failed" if counts["failed"] > summary["needs_approval"] else ""
         steps.append((_command(summary, "failures"), f"see what would be done{others}"))
-        steps += _verdicts(summary, "KEY")
+        steps += _approval_commands(summary, "KEY")
     if summary["state"] == "running":
         return steps
     if counts["failed"]:
@@ -144,7 +144,7 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     return steps
 
 
-def _verdicts(summary: Summary, key: str) -> list[tuple[str, str]]:
+def _approval_commands(summary: Summary, key: str) -> list[tuple[str, str]]:
     return [
         (_command(summary, "approve", key), "let it go ahead; takes several keys, or --all"),
         (_command(summary, "deny", key), "refuse it; add --reason TEXT"),
@@ -163,7 +163,7 @@ def _approval_lines(summary: Summary, waiting: list[dict[str, Any]]) -> Iterator
         yield from _labelled(one_line(row["key"], 80), row["message"].splitlines())
     if rest := waiting[APPROVALS_LISTED:]:
         yield f"  ... and {len(rest):,} more, which --json and failures.csv have"
-    yield from _next_lines(_verdicts(summary, waiting[0]["key"]))
+    yield from _next_lines(_approval_commands(summary, waiting[0]["key"]))
 
 
 def failure_lines(

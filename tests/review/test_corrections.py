@@ -120,7 +120,7 @@ def test_a_stale_sheet_gives_no_old_answer_to_a_person():
     assert "with a newer input or answer than at the export: 7." in take(lines[:3]).notes[1]
     assert by_person() == {"a": FIRST | {"team": "tech"}}
 
-    without_stamps = [{"_key": line["_key"], "score": line["score"]} for line in lines[:2]]
+    without_stamps = [{name: line[name] for name in ("_key", "_row", "score")} for line in lines[:2]]
     with pytest.raises(UsageError, match=r"7: score: '2' -> '1.0' may be an older answer"):
         take(without_stamps)
     take([{"_key": "007", "Team": "billing"}])
