@@ -146,9 +146,9 @@ class EditedFile:
             self._compare_with_stamp(row, row.stamp, texts, output)
         if REJECTED_COLUMN in texts:
             row.answers += self._corrected_rejection(item, texts[REJECTED_COLUMN])
-        status = None if "_status" in self._inputs else texts.get("_status")
-        if status not in (None, item.status, row.stamp and row.stamp.status):
-            row.status = status
+        if "_status" in texts and "_status" not in self._inputs:
+            status = texts["_status"].strip().lower()
+            row.status = None if status in (item.status, row.stamp and row.stamp.status) else status
         self._count_unread(row, texts)
         return row
 
@@ -233,6 +233,8 @@ class _Items:
         alike = self._fragile_keys.behind(key)
         if len(rows) == 1 and not alike and (item := outcomes.result_at(self._db, self._batch, rows[0])):
             return item
+        if not key:
+            raise UsageError(f"{place} has no _key, so it is for no row. Fill that in or delete the line.")
         if alike or rows:
             raise UsageError(
                 f"{place}: _key {key!r} could stand for {alike or key!r}, and _row does not say "

@@ -1,8 +1,11 @@
 """What a spreadsheet does to a cell that nobody has touched."""
 
 import calendar
+import contextlib
 import re
+import unicodedata
 from collections.abc import Iterable
+from datetime import date, timedelta
 from decimal import Decimal
 
 from ..sinks.spreadsheets import SHEET_CELL_LIMIT
@@ -16,6 +19,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # A spreadsheet may take the zeros off the front of these, but keeps every other digit.
 _CODE = re.compile("[0-9]{1,15}")
 _WORD = re.compile(r"[\w-]+", re.ASCII)
+_SHEET_EPOCH = date(1899, 12, 30)
 _CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f]")
 _LOST_CHARACTERS = re.compile("[^ -~\n\t]")
 
@@ -37,10 +41,18 @@ def may_be_mangled(was: str, now: str) -> bool:
     """Also true of the changes that a person makes to tidy an input, and a spreadsheet makes at times."""
     if looks_mangled(was, now):
         return True
-    was, now = (_CONTROL_CHARACTERS.sub("", text).strip() for text in (was, now))
+    was, now = _as_it_looks(was), _as_it_looks(now)
+    with contextlib.suppress(ValueError, OverflowError):
+        # A date that has lost its format shows as a number of days.
+        if _ISO_DATE.match(was) and _SHEET_EPOCH + timedelta(float(now) // 1) == date.fromisoformat(was[:10]):
+            return True
     amounts = [re.sub(r"^\((.*)\)$", r"-\1", re.sub("[$€£]", "", text)) for text in (was, now)]
     is_same_amount = bool(_NUMBER.fullmatch(amounts[0])) and amounts[0] == amounts[1]
     return was == now or is_same_amount or _is_same_number(*amounts) or _is_same_moment(now, was)
+
+
+def _as_it_looks(text: str) -> str:
+    return unicodedata.normalize("NFC", _CONTROL_CHARACTERS.sub("", text)).replace("\xa0", " ").strip()
 
 
 def could_be_mangled(now: str) -> bool:

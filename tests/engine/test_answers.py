@@ -115,3 +115,25 @@ def test_a_run_takes_answers_in_and_overwrites_none(project):
     assert (running.returncode, nonzero(summary["counts"])) == (0, {"succeeded": 5})
     assert by_person() == dict.fromkeys("0123", "tech")
     assert project.ran() == Counter("0124")
+
+
+def test_an_answer_stays_with_its_row_when_there_is_no_key_and_rows_move(project):
+    def run(data, **options):
+        return batchrun.run("job.yaml", data, key=None, **options)
+
+    run(rows(5))
+    batchrun.load().export("review.csv", where="id == '2'")
+    project.write("review.csv", (project.folder / "review.csv").read_text().replace("other", "tech"))
+    batchrun.resolve(edited="review.csv")
+    run(list(reversed(rows(6))), redo=True).export("out.csv")
+    assert [row["id"] for row in read_csv("out.csv") if row["_by"] == "person"] == ["2"]
+
+
+def test_an_answer_and_taking_it_back_repeat_no_action(project):
+    project.job({"output": TEAMS, "idempotent": False})
+    batchrun.run("job.yaml")
+    answer("1", "tech")
+    batchrun.run("job.yaml", redo=True)
+    batchrun.resolve("1", undo=True)
+    assert read_csv(batchrun.run("job.yaml").files["results"])[1]["team"] == "other"
+    assert project.ran() == Counter("01234")

@@ -77,9 +77,16 @@ def test_what_a_spreadsheet_does_to_a_csv_is_no_answer():
 
 
 @pytest.mark.parametrize(
-    ("was", "saved"), [("03/04/2024", "2024-03-04"), ("$5.00", "5.00"), ("(5)", "-5"), ("a\a ", "a")]
+    ("was", "saved"),
+    [
+        ("03/04/2024", "2024-03-04"),
+        ("2024-03-14", "45365"),
+        ("$5.00", "5.00"),
+        ("(5)", "-5"),
+        ("é b\a ", "e\u0301\xa0b"),
+    ],
 )
-def test_what_libreoffice_respells_is_neither_an_answer_nor_an_edited_input(was, saved):
+def test_what_a_spreadsheet_respells_is_neither_an_answer_nor_an_edited_input(was, saved):
     batch = run([{"id": "a", "text": was}], a=FIRST | {"code": was})
     take(sheet(batch, a={"text": saved, "code": saved, "team": "tech"}))
     assert by_person() == {"a": FIRST | {"code": was, "team": "tech"}}
