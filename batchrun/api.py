@@ -30,6 +30,7 @@ from .finish import finish
 from .job import values
 from .job.input_settings import InputSettings
 from .job.load import Job, JobSource, is_job_file, load_job
+from .job.locations import Url, location_of
 from .review import picking, policy
 from .review.edits import read_edits
 from .review.event_log import EventLog
@@ -354,7 +355,13 @@ def _home_of(path: Path) -> Path | None:
 def _input_of(job: Job) -> Path:
     if not (path := job.settings.input.path):
         raise UsageError("There is no input. Name a file after the job, or set input.path.")
-    return STDIN if path == "-" else job.source.folder / Path(path).expanduser()
+    return STDIN if path == "-" else _local(path, job, "input.path")
+
+
+def _local(written: str, job: Job, where: str) -> Path:
+    if isinstance(location := location_of(written, job.source.folder, where), Url):
+        raise UsageError(f"{where} is a {location.scheme}:// URL, which batchrun cannot open. Name a file.")
+    return location
 
 
 def _selection(limit: int | None) -> Selection:
@@ -364,6 +371,8 @@ def _selection(limit: int | None) -> Selection:
 def _with_targets(
     request: Request, output: PathLike | None, log: PathLike | None, job: Job, source: PathLike | None
 ) -> Request:
+    if not output and (written := job.settings.results.to):
+        output = _local(written, job, "results.to")
     targets = {
         name: Path(path).expanduser().absolute() for name, path in (("output", output), ("log", log)) if path
     }

@@ -4,6 +4,7 @@ import codecs
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from .locations import WrittenLocation
 from .values import Count, Text, TimeLimit, bad, check
 
 
@@ -24,7 +25,7 @@ def _delimiter(value: Any, where: str) -> str:
 
 @dataclass(frozen=True)
 class InputSettings:
-    path: Text | None = None
+    path: WrittenLocation | None = None
     key: Text | None = None
     skip_if: Text | None = None
     ignore: tuple[Text, ...] = ()

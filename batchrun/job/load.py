@@ -23,7 +23,10 @@ from .settings import FallbackSettings, Settings
 from .stored import refuse_missing_secrets
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
-_TEXT_KEYS = {"prompt", "system", "model", "skip_if", "delimiter", "key", "path", "name", "sheet", "records"}
+_TEXT_KEYS = {
+    *("prompt", "system", "model", "name"),
+    *("skip_if", "delimiter", "key", "path", "sheet", "records", "to"),
+}
 _SHORTHANDS = {"key": "input.key", "concurrency": "limits.concurrency"}
 
 

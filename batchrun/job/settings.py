@@ -16,6 +16,7 @@ from . import command_line
 from . import values as v
 from .input_settings import InputSettings
 from .kinds import plugin_keys
+from .locations import WrittenLocation
 from .notify_settings import NotifySettings, notify_settings
 from .output import output_schema
 from .plugin_options import credential_variables
@@ -426,6 +427,7 @@ class LimitSettings:
 
 @dataclass(frozen=True)
 class ResultSettings:
+    to: WrittenLocation | None = None
     exact: bool = False
 
 
