@@ -41,7 +41,10 @@ def needing_a_thread() -> Iterator[None]:
 
 class ThreadExecutor(Executor):
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: deque[_Job] = deque()
+        # Idle threads wait on this. False ends one.
+        self._wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._is_one_waking = False
         # Each with the function's value, or with why there is none.
         self._results: deque[tuple[asyncio.Future[Any], Any, Failure | None]] = deque()
         self._started = self._idle = 0
@@ -103,7 +106,8 @@ class ThreadExecutor(Executor):
             self._idle -= 1
         else:
             self._start_thread()
-        self._jobs.put((result, target, arguments, caller))
+        self._jobs.append((result, target, arguments, caller))
+        self._wake_a_thread()
         if not self._is_timer_set:
             self._is_timer_set = True
             self._loop.call_later(LONGEST_DELAY, self._deliver_on_time)
@@ -117,10 +121,25 @@ class ThreadExecutor(Executor):
             raise Failure("Fatal", message, unsent=True) from None
         self._started += 1
 
+    def _wake_a_thread(self) -> None:
+        """One at a time: it wakes the next if need be. So one thread does a whole group of quick calls."""
+        if not self._is_one_waking:
+            self._is_one_waking = True
+            self._wake_ups.put(True)
+
+    def _jobs_for_this_thread(self) -> Iterator[_Job]:
+        while self._wake_ups.get():
+            self._is_one_waking = False
+            with contextlib.suppress(IndexError):  # Another thread has taken the last one.
+                while self._jobs:
+                    job = self._jobs.popleft()
+                    if self._jobs:
+                        self._wake_a_thread()
+                    yield job
+
     def _serve(self) -> None:
         thread, busy_threads = threading.get_native_id(), self._children.busy_threads
-        while job := self._jobs.get():
-            result, target, arguments, caller = job
+        for result, target, arguments, caller in self._jobs_for_this_thread():
             programs.current.set(caller)
             busy_threads.add(thread)
             try:
@@ -129,7 +148,7 @@ class ThreadExecutor(Executor):
                 self._results.append((result, None, classify_exception(error, time.time())))
             busy_threads.discard(thread)
             # Quick calls are delivered, and so committed, together. The timer covers for a slow one.
-            if not self._jobs.empty():
+            if self._jobs:
                 continue
             if self._is_waiting:
                 self._done.put(None)
@@ -145,7 +164,7 @@ class ThreadExecutor(Executor):
         self._deliver()
 
     def _deliver_on_time(self) -> None:
-        self._is_timer_set = not self._jobs.empty()
+        self._is_timer_set = bool(self._jobs)
         if self._is_timer_set:
             self._loop.call_later(LONGEST_DELAY, self._deliver_on_time)
         self._deliver()
@@ -168,4 +187,4 @@ class ThreadExecutor(Executor):
 
     def close(self) -> None:
         for _ in range(self._started):
-            self._jobs.put(None)
+            self._wake_ups.put(False)
