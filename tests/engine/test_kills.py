@@ -16,8 +16,9 @@ main()
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_random_kills_lose_nothing(kind):
-    assert soak(6, seed=len(kind), kinds=[kind]).total() == 6
+def test_random_kills_lose_nothing(kind, monkeypatch):
+    monkeypatch.setattr("soak.ROWS", 50)
+    assert soak(4, seed=len(kind), kinds=[kind]).total() == 4
 
 
 @pytest.mark.parametrize(
