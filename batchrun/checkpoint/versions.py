@@ -1,5 +1,6 @@
 """The versions of a job's task, which say what made each result."""
 
+import json
 from typing import Any, NamedTuple
 
 from .. import jsontext
@@ -26,7 +27,7 @@ class AnswerTerms(NamedTuple):
 def answer_terms(db: Checkpoint, version: str) -> AnswerTerms:
     query = "SELECT output_schema, has_attachments FROM tasks WHERE version = ?"
     schema, has_attachments = db.execute(query, (version,)).fetchone()
-    return AnswerTerms(jsontext.loads(schema or "null"), bool(has_attachments))
+    return AnswerTerms(json.loads(schema or "null"), bool(has_attachments))
 
 
 def known_version(db: Checkpoint, job: Job) -> str | None:
@@ -48,7 +49,8 @@ def is_from_format_1(db: Checkpoint, version: str) -> bool:
 
 
 def put_task(db: Checkpoint, version: str, job: Job) -> None:
-    parts, schema = jsontext.dumps(job.parts), jsontext.dumps(job.output_schema)
+    # A schema may have an infinite bound, which only the standard library's JSON keeps.
+    parts, schema = jsontext.dumps(job.parts), json.dumps(job.output_schema, default=str)
     db.execute(
         "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?)",
         (version, job.fingerprint, parts, job.model, job.description, schema, job.has_attachments),

@@ -55,6 +55,12 @@ def rulings_on(
             # To call a result done is to vouch for it.
             rulings.append(_ruling(db, target, actions, Word.ANSWER, target.output))
             continue
+        if word is Word.DONE and target.status == "pending" and not actions:
+            # There is no action on record to mark as done, so a redo would carry it out.
+            raise UsageError(
+                f"Key {target.key!r} has not run yet. Give its result with --output, or use --skip. "
+                "Nothing was recorded."
+            )
         rulings.append(_ruling(db, target, actions, word, given))
         if word is Word.DONE and any(_is_open(target, each) and each.kind != "task" for each in actions):
             unfinished.append(target.key)

@@ -1,6 +1,7 @@
 """A person's answers: they stand over the task's, for as long as the row is unchanged."""
 
 import json
+import math
 from collections import Counter
 
 import pytest
@@ -137,3 +138,13 @@ def test_an_answer_and_taking_it_back_repeat_no_action(project):
     batchrun.resolve("1", undo=True)
     assert read_csv(batchrun.run("job.yaml").files["results"])[1]["team"] == "other"
     assert project.ran() == Counter("01234")
+
+
+def test_a_row_that_has_not_run_takes_an_answer_within_bounds_but_cannot_be_called_done():
+    job = {"task": {"python": lambda row: 1, "output": {"type": "number", "minimum": 0, "maximum": math.inf}}}
+    batch = batchrun.run(job, rows(2), key="id", limit=1)
+    with pytest.raises(UsageError, match="has not run yet"):
+        batchrun.resolve("1", batch, done=True)
+    with pytest.raises(UsageError, match="less than the minimum"):
+        batchrun.resolve("1", batch, output=-1)
+    assert batchrun.resolve("1", batch, output=5).state == "complete"

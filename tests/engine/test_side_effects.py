@@ -62,7 +62,7 @@ def test_two_kills_a_longer_input_and_a_retry_repeat_no_action(project):
     project.write("go", "")
     project.cli("resolve", "10", "--done", "--output", '{"by": "hand"}', code=1)
     project.cli("resolve", "11", "--skip", code=1)
-    assert "not failed" in project.cli("resolve", "11", "--done", code=2).stderr
+    assert "no answer" in project.cli("resolve", "11", "--undo", code=2).stderr
     project.cli("retry", "--key", "30", code=1)
     results = read_csv(project.json("retry", "--error", "InDoubt")["files"]["results"])
     assert [(results[n]["_status"], results[n]["by"]) for n in (10, 11)] == [
