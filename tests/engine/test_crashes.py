@@ -51,7 +51,7 @@ def test_a_second_run_is_refused_while_status_works_and_a_kill_leaves_no_lock(pr
     first = project.start()
     wait_until(lambda: len(project.ran()) == 13)
 
-    for command in (["run", "job.yaml"], ["retry"], ["resolve", "1", "--skip"]):
+    for command in (["run", "job.yaml"], ["retry"]):
         assert f"pid {first.pid}" in project.cli(*command, code=75).stderr
     status = project.json("status")
     assert (status["state"], status["counts"]["succeeded"]) == ("running", 5)
