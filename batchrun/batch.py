@@ -77,6 +77,8 @@ class Batch:
         from .sinks.frames import results_frame
 
         with self._opened() as (db, batch), db.transaction():
+            if batch.explode:  # Its lines no longer pair with the input's index.
+                return results_frame(StoredResults(db, batch).as_written(), None, None)
             frame = self._frame
             if frame is not None and outcomes.has_fixes(db):  # The stored cells have a person's edits.
                 frame = frame[[]]

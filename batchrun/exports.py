@@ -13,6 +13,7 @@ from .checkpoint.database import Checkpoint
 from .checkpoint.search import results_at
 from .checkpoint.versions import TaskFacts, task_facts
 from .errors import UsageError
+from .sinks.exploded import ExplodedResults
 from .sinks.registry import SINKS, sink_for
 from .sinks.results import Columns, Result, Results
 from .sinks.sink import TextSink
@@ -42,6 +43,11 @@ class StoredResults(Results):
                 "row": lambda result: result.row,
                 "stamp": lambda result: str(stamper.stamp(result)),
             }
+
+    def as_written(self) -> Results:
+        """A sheet for review is not exploded, as a person's answer is for a whole row."""
+        field = self._batch.explode
+        return ExplodedResults(self, field) if field and self._chosen is None else self
 
     def giver(self) -> Callable[[Result], str | None]:
         """For `_by`."""
@@ -87,7 +93,7 @@ def export_to(
 ) -> int:
     """Returns how many cells were escaped."""
     with db.transaction():
-        results = StoredResults(db, batch, status, rows)
+        results = StoredResults(db, batch, status, rows).as_written()
         sink_for(path).save(path, results)
     return results.escaped
 
@@ -104,7 +110,7 @@ def export(
     if format not in SINKS:
         raise UsageError(f"--format cannot be {format!r}. {SINKS.hint(format)}")
     with db.transaction():
-        results = StoredResults(db, batch, status, rows)
+        results = StoredResults(db, batch, status, rows).as_written()
         file.writelines(_text(format, results))
     return results.escaped
 

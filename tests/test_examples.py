@@ -18,6 +18,7 @@ EXPECTED = {
     "barcodes": {"succeeded": 289, "failed": 11},
     # One ticket names an order that does not exist, so its optional step fails.
     "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
+    "people": {"succeeded": 3},
     "refunds": {"succeeded": 10, "failed": 1, "skipped": 1},
     **dict.fromkeys(("triage", "support", "framework", "script_agent", "pool", "overnight"), TICKETS),
 }
@@ -39,6 +40,7 @@ def reply(call):
         {"reply": "Done.", "needs_a_person": False},
         {"team": "other", "urgent": False},
         {"mood": "calm"},
+        {"people": []},
     ]
     return next((json.dumps(answer) for answer in answers if list(answer)[-1] in asked), "Hello.")
 
@@ -49,7 +51,7 @@ def test_an_example_runs(project, server, backup, monkeypatch, job):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     model = (
         ("--model", "m", "--base-url", server.url)
-        if job in ("triage", "support", "framework", "script_agent", "replies", "refunds")
+        if job in ("triage", "support", "framework", "script_agent", "replies", "refunds", "people")
         else ()
     )
     if job == "pool":

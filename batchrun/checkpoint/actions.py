@@ -80,6 +80,11 @@ class Action(NamedTuple):
         return self.state in (ActionState.DONE, ActionState.CONFIRMED)
 
     @property
+    def is_for_element(self) -> bool:
+        """Of a step with `for_each`. Its arguments are the element."""
+        return self.kind == "step" and bool(self.arguments_digest)
+
+    @property
     def step_name(self) -> str:
         """What the step around it is recorded as."""
         if not self.arguments_digest:

@@ -53,6 +53,7 @@ class StoredBatch:
     signature: str | None
     files_stamp: str | None
     is_exact: bool
+    explode: str | None
     escaped: int | None
     created_at: float
     used_at: float

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 from .. import jsontext
 from ..events import STATUSES
-from ..sinks.results import Columns, ExtraFields, Result
+from ..sinks.results import FIELD_LIMIT, Columns, ExtraFields, Result
 from . import answers
 from .batches import RESULT_OF_WORK, StoredBatch
 from .database import Checkpoint
 from .versions import task_facts
 
-# Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
-FIELD_LIMIT = 200
 RESULTS = (
     f"SELECT {', '.join(Result._fields).replace('retryable', 'provisional')} FROM results WHERE batch_id = ?1"
 )

@@ -53,6 +53,7 @@ CREATE TABLE batches (
     signature TEXT,            -- of every setting in its last run
     files_stamp TEXT,          -- of the outcomes that its files show
     is_exact INTEGER NOT NULL DEFAULT 0,  -- results.exact in its last run
+    explode TEXT,              -- results.explode in its last run
     escaped INTEGER,           -- the cells that got a ' in its results; null until they are written that way
     created_at REAL NOT NULL,
     used_at REAL NOT NULL,
@@ -225,7 +226,7 @@ CREATE TABLE actions (
     at REAL NOT NULL,
     kind TEXT NOT NULL,        -- task, step, tool, or code for ctx.step
     name TEXT NOT NULL,
-    arguments_digest TEXT NOT NULL,  -- '' for a task or a step, which is known by its name alone
+    arguments_digest TEXT NOT NULL,  -- or its element's; '' for a task or a plain step, known by its name
     occurrence INTEGER NOT NULL,
     label TEXT NOT NULL,       -- of what ran it, which may be a fallback
     within TEXT,               -- the task, step or tool that it is part of

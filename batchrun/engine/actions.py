@@ -10,6 +10,7 @@ from .. import jsontext
 from ..checkpoint.actions import Action, ActionState
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
+from ..job.step_outputs import Element, StepOutputs, element_of
 from ..job.storable import storable
 from ..limits.endpoints import STUCK_GRACE
 from ..tasks.call import Call
@@ -34,6 +35,9 @@ def wanted_by(step_run: StepRun, route: Route) -> Action:
     if step.kind == "tool":
         given = step_run.arguments
         action = action._replace(arguments_digest=step_run.name.split(":")[1])
+    elif element := element_of(step_run.outputs):
+        action = action._replace(arguments_digest=element.digest, occurrence=element.occurrence)
+        given = {"item": element.value, "steps": given}
     if given is not None:
         action = action._replace(input=jsontext.dumps(given))
     if within:
@@ -207,6 +211,10 @@ async def _ask(item: Item, action: Action, begun: Call | None) -> Any:
     step_run.name, step_run.input, step_run.action_key = action.step_name, action.row, action.idempotency_key
     if action.kind == "tool":
         step_run.arguments = jsontext.loads(action.input or "null")
+    elif action.is_for_element:
+        given = jsontext.loads(action.input or "null")
+        element = Element(given["item"], action.arguments_digest, action.occurrence, 1, 1)
+        step_run.outputs = StepOutputs(given["steps"]).with_element(element)
     else:
         step_run.outputs = jsontext.loads(action.input or "null")
     call = Call(step_run, max(item.attempts, 1), None, route.settings.timeout, item.control.now())

@@ -75,9 +75,9 @@ def _give_up(caller: Caller, failure: Failure) -> GaveUp:
 
 
 def _denied(caller: Caller, reason: str | None) -> GaveUp:
-    """A model is told, and a chain goes on without an optional step. Any other row is skipped."""
+    """A model is told, and steps go on without an element or an optional step. Any other row is skipped."""
     message = f"denied by a person: {reason}" if reason else "denied by a person"
     caller.item.note(EventKind.APPROVAL, caller.way.place.label, "not done, as it is denied")
-    if caller.step_run.step.is_optional:
+    if caller.step_run.step.is_optional or caller.step_run.step.for_each:
         return GaveUp(Failure("Denied", message), Fail())
     return GaveUp(Failure("Skip", message), Skip())

@@ -54,9 +54,10 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
     }
     store, has_found = ActionStore(db), False
     for row in calls.rows_run_by(db, version) if marked else ():
-        for _, name, _, output in _outputs(db, plan.step, row):
-            if output is None or name not in marked:
+        for step, name, _, output in _outputs(db, plan.step, row):
+            if output is None or step.name not in marked:
                 continue
+            digest, _, occurrence = name.partition(":")[2].partition(":")
             key = None if row.key_column is None else row.key
             row_key = row_idempotency_key(plan.job.name, row.scope, key, row.digest, row.occurrence)
             identity = Identity(
@@ -69,9 +70,11 @@ def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:
                 row_key,
             )
             action = Action(
-                marked[name].kind,
-                name,
-                name,
+                step.kind,
+                step.name,
+                step.name,
+                digest,
+                int(occurrence or 1),
                 id=next(store.action_ids),
                 identity_id=identity.id,
                 work_id=row.work_id,
@@ -107,5 +110,5 @@ def _outputs(
     outputs: dict[str, Any] = {}
     for name, state, output, fallback in calls.named_steps(db, row.work_id, row.version):
         if state == "done" and not fallback:
-            yield task.main.steps[name], name, dict(outputs), output
+            yield task.main.steps[name.partition(":")[0]], name, dict(outputs), output
         outputs[name] = jsontext.loads(output) if state == "done" else None

@@ -8,9 +8,10 @@ from typing import Any
 from .. import jsontext
 from ..checkpoint.calls import Asker
 from ..errors import Failure
+from ..job.row import Row
 from ..tasks.prompt.replies import Question, StoredReplies
 from ..tasks.sequence import SequenceWorkflow
-from ..tasks.steps import Route, Workflow
+from ..tasks.steps import Route, Step, Workflow
 from .plan import Plan
 
 # Fewer repeats than this, or than this share of the calls, are not worth a word.
@@ -63,18 +64,33 @@ class _Counter:
 
     def count_row(self, main: Route | Workflow, key: str, row_json: str) -> None:
         self._is_open = self._has_paid = False
-        self._done: list[str] = []
+        self._done: set[str] = set()
         if isinstance(main, SequenceWorkflow):
             outputs: dict[str, Any] = {}
             for name, step in main.steps.items():
-                output = self._count(step.main, Asker(key, name), row_json, dict(outputs))
-                self._done.append(name)
+                output = self._count_step(step, key, row_json, dict(outputs))
                 if not isinstance(output, _Unknown):
                     outputs[name] = output
         else:
             self._count(main, Asker(key, "task"), row_json, None)
         if self._is_open:
             self.forecast.open_rows += 1
+
+    def _count_step(self, step: Step, key: str, row_json: str, outputs: dict[str, Any]) -> Any:
+        def count(name: str, given: dict[str, Any]) -> Any:
+            output = self._count(step.main, Asker(key, name), row_json, given)
+            self._done.add(name)
+            return output
+
+        if not step.for_each:
+            return count(step.name, outputs)
+        try:
+            each = step.for_each.outputs_for_each(step.name, Row(jsontext.loads(row_json)), outputs)
+        except Failure:  # most likely it reads a step's output that is not known yet
+            self._is_open = True
+            return _Unknown.NOT_RUN
+        values = [count(given.element.name_under(step.name), given) for given in each]
+        return next((value for value in values if isinstance(value, _Unknown)), values)
 
     def _count(self, way: Route | Workflow, asker: Asker, row_json: str, steps: dict[str, Any] | None) -> Any:
         """Returns the output, where it is known."""

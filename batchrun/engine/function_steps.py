@@ -19,6 +19,7 @@ from ..executors.context import (
     RunIt,
     StepAsked,
 )
+from ..job.step_outputs import element_of
 from ..tasks.call import Call
 from ..tasks.steps import code_digest
 from . import actions
@@ -82,6 +83,9 @@ async def _end(call: Call, step: StepAsked, name: str, outcome: str | Failure) -
 
 async def _begin_action(call: Call, step: StepAsked) -> Recorded | RunIt | ConfirmFirst:
     item, digest = step_of(call).item, jsontext.digest(step.arguments)
+    if element := element_of(call.step.outputs):
+        # The function may reach its element without passing it, and each element's action is its own.
+        digest = jsontext.digest([digest, element.digest, element.occurrence])
     occurrence = _occurrence(call, f"{step.name}:{digest}")
     wanted = Action(
         "code",

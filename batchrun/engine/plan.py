@@ -10,6 +10,7 @@ from ..checkpoint.steps import StepKind
 from ..errors import Failure, UsageError
 from ..executors.executors import Executors
 from ..job.approve import ApproveIf
+from ..job.elements import ForEach
 from ..job.kinds import load_kind
 from ..job.load import Job
 from ..job.predicates import load_predicates
@@ -52,7 +53,7 @@ class Plan:
         # For the functions and commands that name a model, by their place in the job file.
         self.model_access: dict[str, ModelAccess] = {}
         self.gateway: Gateway | None = None
-        self._conditions: list[ApproveIf] = []
+        self._conditions: list[ApproveIf | ForEach] = []
         # The input's, and those of them that are hidden.
         self._columns: tuple[Collection[str], Collection[str]] | None = None
         self._shared: dict[Hashable, Any] = {}
@@ -156,8 +157,17 @@ class Plan:
         place = place._replace(where=written.where, rules=place.rules.under(written, predicates))
         if optional and place.is_required:
             place = place._replace(role=Role.OPTIONAL)
+        if written.for_each:
+            place = place._replace(has_item=True)
         step = self._step(kind, written.task, place, written.fallbacks, f"{written.where}.fallback")
         step.is_optional = optional
+        if written.for_each:
+            acts = any(
+                each.approve or not each.idempotent for each in every_task(written.task, written.fallbacks)
+            )
+            step.for_each = ForEach(written.for_each, f"{written.where}.for_each", acts=acts)
+            step.for_each.allow_steps(place.earlier or ())
+            self._conditions.append(step.for_each)
         return step
 
     def setup(self, place: Place) -> Setup:
@@ -233,7 +243,7 @@ class Plan:
     def _route(self, task: Task, settings: TaskSettings, place: Place) -> Route:
         if place.earlier is not None:
             for template in task.templates:
-                template.allow_steps(place.earlier)
+                template.allow_steps(place.earlier, has_item=place.has_item)
         if settings.cost:
             from ..tasks.reported_cost import ReportsCost
 
@@ -277,7 +287,7 @@ class Plan:
             if place.tool:
                 condition.allow_arguments(place.tool.known_arguments, place.tool.owner)
             if place.earlier is not None:
-                condition.allow_steps(place.earlier)
+                condition.allow_steps(place.earlier, has_item=place.has_item)
             self._conditions.append(condition)
         return approval
 
@@ -287,7 +297,7 @@ class Plan:
         if isinstance(task.check, tuple):
             check = CommandCheck(task.check, self.setup(place))
             for template in check.templates if place.earlier is not None else ():
-                template.allow_steps(place.earlier or ())
+                template.allow_steps(place.earlier or (), has_item=place.has_item)
             return check
         return Check(task.check, self.executors, "output, row", f"{place.where}.check")
 

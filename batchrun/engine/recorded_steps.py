@@ -1,6 +1,7 @@
 """The steps of a workflow. Each is done once and recorded, and after that it is replayed."""
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from ..checkpoint.actions import Action
 from ..checkpoint.calls import Asker
 from ..checkpoint.steps import StepRecord
 from ..errors import REJECTED_TYPES, TRANSIENT_TYPES, Failure
+from ..job.step_outputs import element_of
 from ..policy.decide import AskPerson, Skip
 from ..tasks.call import Call
 from ..tasks.prompt.replies import Question, request_of
@@ -52,9 +54,9 @@ class RecordedSteps:
         self._call.inner_steps[recorded_as] = None
         return StepResult(jsontext.loads(record.output), record.state == "failed", is_new)
 
-    async def together(self, runs: Sequence[Coroutine[Any, Any, StepResult]]) -> list[StepResult]:
-        if len(runs) == 1:
-            return [await runs[0]]
+    async def together[T](self, runs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        if len(runs) <= 1:
+            return [await run for run in runs]
         item, left = self._item, len(runs)
         item.branches += left - 1
 
@@ -120,6 +122,13 @@ def _record_of(step_run: StepRun, outcome: Outcome) -> StepRecord:
     record = StepRecord(step_run.name, step.kind, step.name, "done")
     if step.kind == "tool":
         record = record._replace(input=jsontext.dumps(step_run.arguments))
+    if element := element_of(step_run.outputs) if step.kind == "step" else None:
+        named = step_run.item.run.plan.redactor.text(str(element))
+        record = record._replace(input=jsontext.dumps(named))
+        # A doubt or a repeat names its own action, which may be another element's.
+        if isinstance(outcome, GaveUp) and outcome.failure.type not in ("InDoubt", "Repeat"):
+            message = f"{named}: {outcome.failure.message}"
+            outcome = GaveUp(dataclasses.replace(outcome.failure, message=message), outcome.decision)
     if isinstance(outcome, Success):
         fallback = f"{step.name}/{outcome.fallback}" if outcome.fallback else None
         return record._replace(output=outcome.output, fallback=fallback, provisional=outcome.provisional)
@@ -139,7 +148,7 @@ def _can_go_on_without(step: Step, outcome: GaveUp) -> bool:
     if isinstance(outcome.decision, Skip | AskPerson):
         return False
     is_unreadable_review = step.kind == "review" and outcome.failure.type in {*REJECTED_TYPES, "Truncated"}
-    return step.is_optional or is_unreadable_review
+    return step.is_optional or is_unreadable_review or outcome.failure.type == "Denied"
 
 
 def _error(failure: Failure, attempts: int) -> str:

@@ -69,6 +69,8 @@ class RowActions:
         # A person's word covers only what they were asked about.
         self._answered = queued.error_type if queued.error_type in rules.overruled else None
         self._allowed = {held.name for held in self._with(ActionState.HELD) if self._answered == "Repeat"}
+        # For a step with `for_each`, that is all of its elements.
+        self._allowed_steps = frozenset(self._allowed)
 
     def __iter__(self) -> Iterator[Action]:
         return iter(list(self._actions.values()))
@@ -115,13 +117,16 @@ class RowActions:
         `calls` are those that it is part of. Raises Failure where it is for a person to say.
         """
         finished = [action for action in self if action.has_happened]
+        if wanted.is_for_element:
+            finished = self._without_other_elements(finished, wanted, calls)
         named = [action for action in finished if self._has_name(action, wanted)]
         same = [action for action in named if _has_arguments(action, wanted)]
         if unchanged := [action for action in same if not self.changes_since(action)]:
             return unchanged[-1]
         if self._rules.on_change == "act":
             return None
-        if wanted.arguments_digest and same:  # the row has changed, but what is asked for has not
+        # The row has changed, but what is asked for has not. An element's step reads the row as well.
+        if same and wanted.arguments_digest and not wanted.is_for_element:
             return same[-1]
         suspects = named or [action for action in finished if self._may_be_renamed(action, wanted)]
         repeated = [action for action in suspects if not self._is_part_of(action, calls)]
@@ -129,13 +134,26 @@ class RowActions:
             return None
         if self.failed_before(wanted) and not any(map(self.changes_since, repeated)):
             return None
-        if wanted.name in self._allowed:
+        if wanted.name in self._allowed or (wanted.is_for_element and wanted.name in self._allowed_steps):
             return None
-        if (named and self._rules.on_change == "keep") or self._was_answered(wanted, ActionState.WAIVED):
+        can_keep = same if wanted.is_for_element else named
+        if (can_keep and self._rules.on_change == "keep") or self._was_answered(wanted, ActionState.WAIVED):
             return repeated[-1]
         if self._was_answered(wanted, ActionState.DECLINED):
             raise Failure("Skip", "resolved by hand after Repeat")
         raise self._hold(wanted, repeated[-1])
+
+    def _without_other_elements(
+        self, finished: list[Action], wanted: Action, calls: Collection[Call]
+    ) -> list[Action]:
+        """An element that has left the list stays, unless this one has acted: it may be this one, respelt."""
+        if own := [a for a in finished if _has_arguments(a, wanted) and self._has_name(a, wanted)]:
+            return own
+        return [
+            action
+            for action in finished
+            if not (action.is_for_element and any(action.step_name in call.inner_steps for call in calls))
+        ]
 
     def _is_gone(self, action: Action) -> bool:
         """Whether the job no longer has it. Only running a function tells which `ctx.step`s that has."""
@@ -304,14 +322,16 @@ def _has_code(action: Action, wanted: Action) -> bool:
 
 
 def _has_arguments(action: Action, wanted: Action) -> bool:
-    # A model that asks twice for the same gets it once. A function that does so means it.
-    is_same_time = wanted.kind != "code" or action.occurrence == wanted.occurrence
+    # A model that asks twice for the same gets it once. A function or a list that does so means it.
+    is_same_time = wanted.kind == "tool" or action.occurrence == wanted.occurrence
     return action.arguments_digest == wanted.arguments_digest and is_same_time
 
 
 def describe(action: Action) -> str:
     if action.kind == "task":
         return "the action"
+    if action.is_for_element and action.input:
+        return f"the step {action.label} for {_shown(jsontext.loads(action.input)['item'])}"
     if action.kind == "step":
         return f"the step {action.label}"
     arguments = action.input or ""

@@ -136,7 +136,7 @@ def _stays_stopped(batch: StoredBatch, plan: Plan, request: Request) -> bool:
 
 
 def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, request: Request) -> StoredBatch:
-    job, batch = plan.job, ending.batch
+    job, batch, results = plan.job, ending.batch, plan.job.settings.results
     fallbacks = (fallback for step in plan.steps for fallback in step.fallbacks)
     if any(isinstance(fallback, FallbackSettings) and fallback.kind == "cached" for fallback in fallbacks):
         with db.transaction():
@@ -152,8 +152,11 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         fields=list((job.settings.task.output or {}).get("properties", ())),
         output_path=output and str(output),
         workspace=job.settings.task.workspace,
-        is_exact=job.settings.results.exact,
-        escaped=batch.escaped if batch.is_exact == job.settings.results.exact else None,
+        is_exact=results.exact,
+        explode=results.explode,
+        escaped=batch.escaped
+        if (batch.is_exact, batch.explode) == (results.exact, results.explode)
+        else None,
     )
     folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch

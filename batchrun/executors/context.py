@@ -110,18 +110,24 @@ class Context:
     idempotency_key: str
     # Why the last attempt failed. In a fallback, why the task did.
     error: Failure | None
-    # The outputs of the named steps before this one.
-    steps: dict[str, Any]
+    _steps: bytes = field(repr=False)
     _input: str = field(repr=False)
     _link: Link | None = field(repr=False)
     # The row's own folder, with `task.workspace`.
     workspace: Path | None = None
     _gateway: GatewayKey | None = field(default=None, repr=False)
+    # The element that a step with `for_each` is running for.
+    item: Any = None
     # In a worker process, the way back to the run.
     worker_link: ClassVar[list[Link]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_link": None}
+
+    @functools.cached_property
+    def steps(self) -> dict[str, Any]:
+        """The outputs of the named steps before this one."""
+        return dict(jsontext.loads(self._steps))
 
     @property
     def row(self) -> Row:

@@ -14,6 +14,7 @@ import jinja2
 from ..errors import UsageError, nearest
 from .jinja import JINJA
 from .row import Row
+from .step_outputs import element_of
 from .templates import RowCode
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
@@ -116,6 +117,8 @@ class ApproveIf(RowCode):
         variables = self._variables(row) if arguments is None else {"row": row}
         if steps is not None:
             variables["steps"] = _comparable(steps)
+        if element := element_of(steps):
+            variables["item"] = _comparable(element.value)
         verdict = self._expression(variables | _comparable(arguments or {}))
         if verdict is None:
             raise ValueError("it gives null, which is neither true nor false")

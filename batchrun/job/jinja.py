@@ -18,6 +18,7 @@ from jinja2.runtime import LoopContext
 from jinja2.visitor import NodeTransformer
 
 from ..jsontext import as_text
+from .chunks import chunks
 
 _METHODS = (types.BuiltinMethodType, types.MethodType, types.MethodWrapperType)
 _TEXT_FILTERS = (
@@ -147,6 +148,7 @@ JINJA.filters |= {
     "replace": _taking_text(jinja2.filters.do_replace, 3),
     "format": lambda value, *by_place, **by_name: _percent(to_text(value), by_name or by_place),
     "join": _join,
+    "chunks": _taking_text(chunks),
     "pprint": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
     "urlencode": lambda value: jinja2.filters.do_urlencode(_blank_if_null(value)),
     # It changes nothing. The guard on arguments and attachments looks for its name.

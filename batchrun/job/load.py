@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import jsontext
-from ..errors import FileError, UsageError
+from ..errors import FileError, UsageError, nearest
 from . import command_line
 from . import values as v
 from .code import label
@@ -183,6 +183,8 @@ def load_job(source: JobSource) -> Job:
         settings = dataclasses.replace(settings, task=task)
         if settings.limits.tpm and not any(part.model for part in parts_of(task)):
             raise UsageError("limits.tpm needs a `model`: only then are tokens known. Use limits.rpm.")
+        if settings.results.explode and task.output:
+            _check_explode(settings.results.explode, task.output)
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
         for part in every_task(task, fallbacks):
             for key in ("prompt", "system"):
@@ -192,6 +194,22 @@ def load_job(source: JobSource) -> Job:
         message = f"{error}{name_clashes(RESERVED_KEYS)}"
         raise UsageError(f"{source.file.name}: {message}" if source.file else message) from None
     return Job(settings.name or source.name, source, settings, fallbacks)
+
+
+def _check_explode(name: str, schema: dict[str, Any]) -> None:
+    """Against what the output's schema is sure to say."""
+    lists = ["output"] if schema.get("type") == "array" else []
+    if isinstance(each := schema.get("items"), dict):
+        schema = each
+    if "properties" not in schema and schema.get("type", "object") == "object":
+        return
+    fields = schema.get("properties", {}).items()
+    lists += [
+        key for key, field in fields if isinstance(field, dict) and "array" in field.get("type", "array")
+    ]
+    if name not in lists:
+        hint = nearest(name, lists) if lists else "Give `output` a field such as `people: [string]`."
+        raise UsageError(f"results.explode is {name!r}, which is no list in the task's output. {hint}")
 
 
 def salvage(source: JobSource, key: str) -> Any:

@@ -30,6 +30,7 @@ _POLICY = ("retry", "errors", "fallback")
 _STEP_KEYS = (
     "name",
     "optional",
+    "for_each",
     "cost",
     "python",
     "command",
@@ -46,6 +47,7 @@ _TOOL_FALLBACK_KEYS = ("name", "python", "cached", "value", *_CODE)
 _StepName = Annotated[
     str, Meta(pattern=r"^[^\W\d][\w-]*\Z", description="a name such as `notes`, for later steps to refer to")
 ]
+_Expression = Annotated[str, Meta(pattern=r"\S", description='an expression such as "text|chunks(8000)"')]
 _ToolName = Annotated[
     Text, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z", description="up to 64 plain letters, digits, '_' and '-'")
 ]
@@ -227,22 +229,35 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
         if name in ("task", "input", *(step.name for step in steps)):
             raise UsageError(f"{place}.name {name!r} is taken. Give each step its own.")
         optional = _take(raw, "optional", bool, place, False)
+        for_each = _take(raw, "for_each", _Expression, place)
         retry, errors, fallbacks = _take_policy(raw, place)
         keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if "prompt" in raw else []
         if "prompt" not in raw and "model" in raw:
             keys = _endpoint_keys(raw, task)
-        if is_last:
+        if is_last and optional:
+            raise UsageError(f"{place} gives the result, so it cannot be optional. Give it a `fallback`.")
+        if is_last and for_each:
+            for key in (key for key in _CHECKS if key in given):
+                raise UsageError(f"{where}.{key} cannot judge a list from `for_each`. Move it to {place}.")
+        elif is_last:
             for key in (key for key in _CHECKS if key in given and key in raw):
                 raise UsageError(f"{where}.{key} and {place}.{key} both judge the result. Keep one.")
-            if optional:
-                raise UsageError(f"{place} gives the result, so it cannot be optional. Give it a `fallback`.")
             keys += _CHECKS
         own = resolve_task(_inherit(raw, task, keys, place), raw, place)
         spares = resolve_fallbacks(fallbacks, own, f"{place}.fallback")
-        steps.append(StepSettings(name, own, place, retry, errors, spares, optional))
+        steps.append(StepSettings(name, own, place, retry, errors, spares, optional, for_each))
     checks = {key: getattr(steps[-1].task, key) for key in _CHECKS}
+    if steps[-1].for_each:
+        checks = {"output": _list_schema(steps[-1])}
     timeout = task.timeout if "timeout" in given else math.inf
     return dataclasses.replace(task, steps=tuple(steps), timeout=timeout, **checks)
+
+
+def _list_schema(step: StepSettings) -> dict[str, Any]:
+    """Of all its elements' outputs. References in a schema start from the top, so definitions go there."""
+    each = dict(step.task.output or {})
+    top: dict[str, Any] = {key: each.pop(key) for key in ("$schema", "$defs", "definitions") if key in each}
+    return {**top, "type": "array", "items": each}
 
 
 def _server(raw: dict[str, Any], idempotent: bool | None, where: str) -> McpSettings:

@@ -373,6 +373,7 @@ class StepSettings:
     errors: tuple[RuleSettings, ...]
     fallbacks: tuple[FallbackSettings, ...]
     optional: bool = False
+    for_each: str | None = None
 
 
 @dataclass(frozen=True)
@@ -429,6 +430,7 @@ class LimitSettings:
 class ResultSettings:
     to: WrittenLocation | None = None
     exact: bool = False
+    explode: Text | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from .includes import FILE_TAGS, included_files, invalid_jinja
 from .jinja import JINJA
 from .reads import Read, names_set_in, reads_in, sources_with_alternative, sources_with_default
 from .row import Row, find_column
+from .step_outputs import element_of
 
 
 class RowCode:
@@ -46,9 +47,11 @@ class RowCode:
         self.columns = {read.column for read in self.reads if read.column}
         self._required = self.columns - {read.column for read in self.reads if read.is_optional}
 
-    def allow_steps(self, earlier: Collection[str]) -> None:
-        """From here on `steps` is no column, but the outputs of these."""
+    def allow_steps(self, earlier: Collection[str], *, has_item: bool = False) -> None:
+        """From here on `steps` is no column, but the outputs of these. Nor is `item`, under `for_each`."""
         self._required.discard("steps")
+        if has_item and not any(read.name == "row" and read.column == "item" for read in self.reads):
+            self._required.discard("item")
         used = {str(read.keys[0]) for read in self.reads if read.name == "steps" and read.keys}
         for name in sorted(used.difference(earlier)):
             hint = nearest(name, earlier) if earlier else "No step comes before this one."
@@ -82,6 +85,8 @@ class Template(RowCode):
         variables = self._variables(row)
         if steps is not None:
             variables["steps"] = steps
+            if element := element_of(steps):
+                variables["item"] = element.value
         try:
             # This is what Jinja's `render` does, without its further copies of the variables.
             context = Context(
@@ -96,6 +101,8 @@ class Template(RowCode):
         for name, keys, _ in self.reads:
             if name == "steps" and steps is not None:
                 value: Any = steps
+            elif name == "item" and (element := element_of(steps)):
+                value = element.value
             else:
                 value = row if name == "row" else row.get(name)
             for key in keys:

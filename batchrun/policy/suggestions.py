@@ -13,7 +13,10 @@ _SUGGESTIONS = {
     ),
     "Invalid": "Fix the task, its `output` or its `check`, then run `batchrun retry`.",
     "Truncated": "Raise max_tokens (task.params, or your agent) or ask for less, then run `batchrun retry`.",
-    "TooLong": "Shorten this row, or add a fallback model with a larger context.",
+    "TooLong": (
+        'Split the text with a step that has `for_each: "text|chunks(8000)"` (docs/long-documents.md), '
+        "or add a fallback model with a larger context."
+    ),
     "Limit": (
         "`batchrun show KEY` has the conversation. Raise the bound or fix the task, then run `batchrun "
         "retry`."

@@ -10,8 +10,9 @@ from ..checkpoint.batches import StoredBatch
 from ..checkpoint.comparison import Outcome, differences
 from ..checkpoint.database import open_checkpoint
 from ..checkpoint.folder import JobFolder
-from ..checkpoint.outcomes import FIELD_LIMIT, results_by_version
+from ..checkpoint.outcomes import results_by_version
 from ..errors import UsageError
+from ..sinks.results import FIELD_LIMIT
 from ..text import one_line
 from .locate import State, batches_of, locate
 from .provenance import provenance, task_lines

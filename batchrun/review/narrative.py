@@ -120,6 +120,8 @@ def _step_lines(step: dict[str, Any]) -> list[Line]:
             return [Line("Review", _result(step))]
         case "tool":
             return [Line("Tool", f"{step['label']}({jsontext.as_text(step['input'])}) {_result(step)}")]
+        case "step" if isinstance(step["input"], str):
+            return [Line("Step", f"{step['label']}, {step['input']}, {_result(step)}")]
     return [Line("Step", f"{step['label']} {_result(step)}")]
 
 

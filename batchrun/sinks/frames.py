@@ -48,11 +48,11 @@ def _restored(values: Any, dtype: Any) -> pd.Series[Any]:
     return series
 
 
-def results_frame(results: Results, shape: Path, original: pd.DataFrame | None) -> pd.DataFrame:
+def results_frame(results: Results, shape: Path | None, original: pd.DataFrame | None) -> pd.DataFrame:
     """`original` is the input, if this program has it. Its columns stand in for the stored ones."""
     columns = results.columns
     frame = pd.DataFrame(list(results.rows()), columns=columns.names, dtype=object)
-    levels, dtypes = jsontext.loads(shape.read_bytes() if shape.exists() else b"[[], {}]")
+    levels, dtypes = jsontext.loads(shape.read_bytes() if shape and shape.exists() else b"[[], {}]")
     given: dict[Any, Any] = (
         {} if original is None else {str(name): column for name, column in original.items()}
     )

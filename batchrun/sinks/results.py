@@ -9,6 +9,8 @@ from .. import jsontext
 from ..layout import Layout
 
 OUTCOME_COLUMNS = ("_status", "_attempts", "_fallback", "_error")
+# Beyond this many, an output's keys are data rather than fields, and it stays one JSON cell.
+FIELD_LIMIT = 200
 
 
 class Result(NamedTuple):
@@ -63,7 +65,7 @@ class Columns:
         extra: ExtraFields,
     ) -> None:
         """`models` has the model of each version of the task, and is empty unless the results mix several."""
-        self.layout, self._fields, self._whole, self._models = layout, fields, whole_output, models
+        self.layout, self._fields, self._whole, self.models = layout, fields, whole_output, models
         self._names_models = len(set(models.values())) > 1
         outcome = list(OUTCOME_COLUMNS)
         if models:
@@ -102,11 +104,11 @@ class Columns:
             [result.fallback for result in page],
             [f"{result.error_type}: {result.error}" if result.error_type else None for result in page],
         )
-        if self._models:
+        if self.models:
             versions = [None if result.output is None else result.version for result in page]
             columns.append(versions)
             if self._names_models:
-                columns.append([self._models.get(version or "") for version in versions])
+                columns.append([self.models.get(version or "") for version in versions])
         return columns + [list(map(value_of, page)) for value_of in self._extra.values()]
 
 

@@ -9,6 +9,7 @@ from .. import jsontext
 from ..job.approve import ApproveIf
 from ..job.fingerprint.parts import comparable_parts
 from ..job.settings import TaskSettings
+from ..job.step_outputs import element_of
 from .call import Call
 from .task import Task
 
@@ -44,6 +45,8 @@ class Approval:
     def describe(self, call: Call) -> str:
         """What would be done. Raises Failure if the row cannot be filled in."""
         text = self._task.describe(call)
+        if (element := element_of(call.step.outputs)) and not (self._tool or self._task.templates):
+            text += f" for the item {jsontext.dumps(element.value)}"
         if call.step.outputs and not (self._tool or self._task.templates):
             text += f" after the steps {jsontext.dumps(call.step.outputs)}"
         if self._fallbacks:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import threading
 import time
@@ -16,6 +17,7 @@ from ..executors.executors import Executors
 from ..executors.function import Function
 from ..job.code import label, signature_of, takes_extra
 from ..job.settings import Code, TaskSettings
+from ..job.step_outputs import StepOutputs
 from ..policy.exceptions import classify_exception
 from .call import Call
 from .checks import none_means_pass, truth_of
@@ -57,10 +59,23 @@ class UserFunction(Function):
         if metering := call.metering:
             base_url = None if self._executors.chosen.is_remote else metering.base_url
             gateway = GatewayKey(base_url, metering.api_key, metering.model)
-        steps = jsontext.loads(jsontext.encode(step.outputs)) if step.outputs else {}
+        steps, item = b"{}", None
+        if isinstance(step.outputs, StepOutputs):
+            steps, item = step.outputs.encoded, copy.deepcopy(step.outputs.element.value)
+        elif step.outputs:
+            steps = jsontext.encode(step.outputs)
         folder = step.workspace.folder if step.workspace else None
         return Context(
-            step.key, call.attempt, step.idempotency_key, call.error, steps, step.input, link, folder, gateway
+            step.key,
+            call.attempt,
+            step.idempotency_key,
+            call.error,
+            steps,
+            step.input,
+            link,
+            folder,
+            gateway,
+            item,
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from .. import jsontext
 from ..job.settings import TaskSettings
 from .call import Call
+from .for_each import run_for_each
 from .steps import Place, Planner, Step, Steps, Workflow
 
 
@@ -20,6 +21,9 @@ class SequenceWorkflow(Workflow):
     async def run(self, call: Call, steps: Steps) -> Any:
         outputs: dict[str, Any] = {}
         for name, step in self.steps.items():
-            result = await steps.run(step, name, basis=jsontext.digest(outputs), outputs=dict(outputs))
-            outputs[name] = None if result.failed else result.value
+            if step.for_each:
+                outputs[name] = await run_for_each(step, call, steps, outputs)
+            else:
+                result = await steps.run(step, name, basis=jsontext.digest(outputs), outputs=dict(outputs))
+                outputs[name] = None if result.failed else result.value
         return outputs[name]

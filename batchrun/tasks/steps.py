@@ -14,6 +14,7 @@ from .. import jsontext
 from ..checkpoint.steps import StepKind
 from ..errors import Failure
 from ..job.code import label
+from ..job.elements import ForEach
 from ..job.settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
 from ..limits.answer_breaker import AnswerBreaker
 from ..limits.endpoint import Endpoint
@@ -45,6 +46,8 @@ class Place(NamedTuple):
     earlier: Sequence[str] | None = None
     # The tool that it runs, or is a fallback of.
     tool: Tool | None = None
+    # It runs for each element of a list.
+    has_item: bool = False
 
     @property
     def is_required(self) -> bool:
@@ -109,6 +112,7 @@ class Step:
     is_optional: bool = False
     # Where a model has a fallback that can take over.
     answer_breaker: AnswerBreaker | None = None
+    for_each: ForEach | None = None
 
     @property
     def name(self) -> str:
@@ -185,7 +189,7 @@ class Steps(Protocol):
         `failures` counts the times that this action has been asked for and did not happen.
         """
 
-    async def together(self, runs: Sequence[Coroutine[Any, Any, StepResult]]) -> list[StepResult]:
+    async def together[T](self, runs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         """All of them end, and so are on record, before an error from one is raised."""
 
     def refuse(self, name: str, label: str, arguments: str, failure: Failure) -> StepResult:

@@ -85,6 +85,7 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
         f"{where}.tools",
         [[tool.name, tool.description, tool.mcp and tool.mcp.only] for tool in task.tools] or None,
     )
+    yield from ((f"{step.where}.for_each", step.for_each) for step in task.steps)
     yield f"{where}.workspace", task.workspace
     for key, code in task.functions.items():
         if isinstance(code, str):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ... import jsontext
 from ...errors import Failure, nearest
 from ...job.settings import TaskSettings
+from ...job.step_outputs import element_of
 from ...models.wire import Attachment, Json, ToolCall, ToolResult
 from ..call import Call
 from ..prompt.task import Dialogue, PromptTask
@@ -36,6 +37,9 @@ class Conversation:
     def __init__(self, agent: Agent, call: Call, steps: Steps) -> None:
         self._agent, self._call, self._steps = agent, call, steps
         self._wire = agent.speaker.model.wire
+        element = element_of(call.step.outputs)
+        # What its turns are recorded under.
+        self._name = element.name_under(agent.label) if element else agent.label
         self._history: list[Json] = []
         self._basis = jsontext.digest([agent.basis, call.step.outputs])
         self._briefing = ""
@@ -58,7 +62,7 @@ class Conversation:
         self._basis = jsontext.digest([self._basis, messages])
 
     async def _turn(self, step: Step, name: str, dialogue: Dialogue) -> Json:
-        name = f"{self._agent.label}/{name}"
+        name = f"{self._name}/{name}"
         result = await self._steps.run(
             step, name, dialogue, basis=self._basis, outputs=self._call.step.outputs
         )
@@ -93,7 +97,7 @@ class Conversation:
         if not lines:
             return ""
         briefings = ["\n".join([_BRIEFING, *lines[:count]]) for count in range(len(lines), 0, -1)]
-        name = f"{self._agent.label}/turn 1"
+        name = f"{self._name}/turn 1"
         for briefing in (*briefings, ""):
             if self._steps.has_reply(self._agent.turns, name, Dialogue(briefing)):
                 return briefing

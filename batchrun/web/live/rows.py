@@ -203,6 +203,6 @@ def download(at: BatchVisit) -> web.Response:
         raise UsageError(f"Rows cannot be downloaded as {format!r}. {SINKS.hint(format)}")
     with tempfile.TemporaryDirectory() as folder, at.db.transaction():
         path = Path(folder, f"results.{format}")
-        sink_for(path).save(path, _ChosenResults(at))
+        sink_for(path).save(path, _ChosenResults(at).as_written())
         # The response reads it after the folder is gone, and then closes it.
         return web.Response(body=path.open("rb"), headers={"Content-Disposition": "attachment"})
