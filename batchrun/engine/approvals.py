@@ -9,6 +9,7 @@ from ..tasks.approval import Approval
 from ..tasks.steps import Route
 from . import actions
 from .caller import Caller
+from .doubts import open_doubt
 from .outcome import GaveUp, Outcome
 
 # In characters. A spreadsheet's cell holds no more than 32,767.
@@ -26,7 +27,7 @@ async def _refusal(caller: Caller, route: Route) -> GaveUp | None:
     step_run, item = caller.step_run, caller.item
     # A denial stands even once the job no longer asks.
     if denial := item.actions.denial_of(actions.wanted_by(step_run, route)):
-        return await caller.open_doubt(None) or _denied(caller, denial.reason)
+        return await open_doubt(caller, None) or _denied(caller, denial.reason)
     if not route.approval:
         return None
     try:

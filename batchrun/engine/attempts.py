@@ -11,8 +11,10 @@ from ..limits.control import RunStopped
 from ..policy.decide import Pause, Reroute, Retry, WaitForEndpoint, decide
 from ..tasks.call import Call
 from .caller import Caller
+from .doubts import account_for_actions, open_doubt
 from .failed_call import FailedCall
-from .outcome import Outcome, StepGaveUp
+from .item import Item
+from .outcome import Outcome, StepGaveUp, Success
 
 
 async def attempt_until_settled(caller: Caller) -> Outcome:
@@ -52,20 +54,25 @@ async def _attempt(caller: Caller) -> Outcome | Retry:
         caller.abandon(call)
         raise
     success = caller.succeeded(call, output)
-    return (
-        await caller.with_inner_steps(call, success)
-        if call.inner_steps or caller.item.has_actions
-        else success
-    )
+    if call.inner_steps or caller.item.has_actions:
+        return await open_doubt(caller, None) or _with_inner_steps(caller.item, call, success)
+    return success
+
+
+def _with_inner_steps(item: Item, call: Call, success: Success) -> Success:
+    """A result says so if any of its steps fell back."""
+    records = filter(None, map(item.records.get, call.inner_steps))
+    names = filter(None, [success.fallback, *item.fallbacks_behind(call)])
+    return Success(success.output, ", ".join(names) or None, any(each.provisional for each in records))
 
 
 async def recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
     """Gather the facts, have the decision made, and carry it out."""
     try:
-        if outcome := await caller.account_for_actions(failed):
+        if outcome := await account_for_actions(caller, failed):
             return outcome
         health = await caller.endpoint_health(failed)
-        still_runs = await caller.still_runs(failed, health)
+        still_runs = await failed.still_runs(health)
     except RunStopped:
         failed.note("left for the next run")
         raise

@@ -10,7 +10,6 @@ from ..events import EventKind
 from ..job.values import show_duration
 from ..limits.control import RunStopped
 from ..limits.endpoint import EndpointDown
-from ..limits.endpoints import STUCK_GRACE
 from ..limits.pause import LimitCheck
 from ..policy.decide import (
     AskPerson,
@@ -107,14 +106,6 @@ class Caller:
         self.count_attempt()
         return Success(output, self.way.place.fallback_name)
 
-    async def with_inner_steps(self, call: Call, success: Success) -> Outcome:
-        """A result says so if any of its steps fell back, and it cannot stand beside a doubt."""
-        if doubt := await self.open_doubt(None):
-            return doubt
-        records = filter(None, map(self.item.records.get, call.inner_steps))
-        names = filter(None, [success.fallback, *self.item.fallbacks_behind(call)])
-        return Success(success.output, ", ".join(names) or None, any(each.provisional for each in records))
-
     def failed(self, call: Call, failure: Failure) -> FailedCall:
         # The frames that it came through refer to it, and the cycle would keep all that the call had in hand.
         failure.__traceback__ = None
@@ -191,17 +182,6 @@ class Caller:
         """The row may be held here until other calls show whether there is an outage."""
         return self._limit_check.health if self._limit_check and failed.rule.then == "pause" else Health.UP
 
-    async def still_runs(self, failed: FailedCall, health: Health) -> bool:
-        """Whether a call that timed out goes on, as a thread cannot be killed. It is given time to end."""
-        thread = failed.call.abandoned
-        if not thread or not (failed.rule.repeats or health is not Health.UP):
-            return False
-        # In an outage every call hangs, and that must not fail the rows.
-        grace = self.item.run.plan.job.settings.breaker.give_up if health is Health.DOWN else STUCK_GRACE
-        if not thread.done():
-            await self.item.sleep(grace, or_until=thread)
-        return not thread.done()
-
     def tries_with(self, failed: FailedCall, health: Health) -> Tries:
         """The failures that the decision goes by, now with this one."""
         tries = self._tries or Tries(failed.call.started, self._attempts_before_this_run())
@@ -218,11 +198,7 @@ class Caller:
         uses_attempt = failed.rule.uses_attempts or failed.rule.then == "pause"
         if uses_attempt and not isinstance(decision, WaitForEndpoint | Reroute | Pause | Stop):
             self.count_attempt()
-        kind, action, name = describe(decision, failed.rule)
-        wait = round(decision.wait, 4) if isinstance(decision, Retry | Pause) else None
-        failed.note(
-            f"{action}: the call still runs" if still_runs else action, kind, decision=name, wait=wait
-        )
+        failed.note_decision(decision, still_runs=still_runs)
 
     async def wait_for_endpoint(self) -> None:
         pass
@@ -264,34 +240,7 @@ class Caller:
         self.item.note(kind, place.label, action, failure, rule=rule.name, decision=name)
         return self.end(failure, decision)
 
-    # Actions
-
-    async def account_for_actions(self, failed: FailedCall) -> Outcome | None:
-        """Returns None only if nothing that the failed call may have done stands in the way of another."""
-        item, outcome = self.item, None
-        try:
-            if item.has_actions and item.actions.repeat:
-                raise item.actions.repeat
-            if item.has_actions and actions.cut_off(item):
-                failed.note("find out whether it happened")
-                outcome = await self._finished_action(failed.failure)
-        except Failure as question:
-            self.count_attempt()
-            return self.give_up(question)
-        if outcome:
-            self.count_attempt()
-        return outcome
-
-    async def _finished_action(self, cause: Failure | None) -> Success | None:
+    async def finished_action(self, cause: Failure | None) -> Success | None:
         """Settle the row's actions. Returns a result where one of them has done this step. Raises Failure."""
         await actions.settle_all(self.item, cause)
-        return None
-
-    async def open_doubt(self, cause: Failure | None) -> GaveUp | None:
-        """A doubt about an action outranks any other ending, and no fallback may hide it."""
-        if self.item.has_actions or self.item.was_in_doubt:
-            try:
-                await actions.settle_all(self.item, cause, leaving=self.step_run.name)
-            except Failure as doubt:
-                return self.give_up(doubt)
         return None

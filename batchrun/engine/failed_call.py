@@ -5,7 +5,19 @@ from typing import Any, NamedTuple
 from ..errors import Failure
 from ..events import DecisionName, EventKind
 from ..job.values import show_duration
-from ..policy.decide import AskPerson, Decision, Fail, FallBack, Pause, Reroute, Retry, Skip, WaitForEndpoint
+from ..limits.endpoints import STUCK_GRACE
+from ..policy.decide import (
+    AskPerson,
+    Decision,
+    Fail,
+    FallBack,
+    Health,
+    Pause,
+    Reroute,
+    Retry,
+    Skip,
+    WaitForEndpoint,
+)
 from ..policy.rules import Rule
 from ..policy.stop import Stop
 from ..tasks.call import Call
@@ -35,6 +47,23 @@ class FailedCall(NamedTuple):
         details.update(attempt=self.call.attempt, rule=self.rule.name, seconds=seconds)
         item.note(kind, self.label, action, self.failure, **details)
         item.record_progress()
+
+    def note_decision(self, decision: Decision, *, still_runs: bool) -> None:
+        kind, action, name = describe(decision, self.rule)
+        wait = round(decision.wait, 4) if isinstance(decision, Retry | Pause) else None
+        self.note(f"{action}: the call still runs" if still_runs else action, kind, decision=name, wait=wait)
+
+    async def still_runs(self, health: Health) -> bool:
+        """Whether a call that timed out goes on, as a thread cannot be killed. It is given time to end."""
+        thread = self.call.abandoned
+        if not thread or not (self.rule.repeats or health is not Health.UP):
+            return False
+        item = step_of(self.call).item
+        # In an outage every call hangs, and that must not fail the rows.
+        grace = item.run.plan.job.settings.breaker.give_up if health is Health.DOWN else STUCK_GRACE
+        if not thread.done():
+            await item.sleep(grace, or_until=thread)
+        return not thread.done()
 
 
 def describe(decision: Decision, rule: Rule) -> tuple[EventKind, str, DecisionName]:

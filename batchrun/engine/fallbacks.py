@@ -19,6 +19,7 @@ from ..tasks.steps import Route, Workflow
 from .approvals import attempt_if_allowed
 from .attempts import attempt_until_settled
 from .caller import Caller
+from .doubts import open_doubt
 from .outcome import EndpointIsDown, GaveUp, Outcome, Success
 from .replay import PromptCaller, replay_or_attempt
 from .route_caller import RouteCaller
@@ -69,7 +70,7 @@ async def _run_main_then_fallbacks(
         on_main_outcome(outcome)
     if isinstance(outcome, Success) or isinstance(outcome.decision, AskPerson):
         return outcome
-    if doubt := await caller.open_doubt(outcome.failure):
+    if doubt := await open_doubt(caller, outcome.failure):
         return doubt
     if isinstance(outcome.decision, FallBack) and step_run.step.fallbacks:
         return await _fall_back(step_run, outcome.failure, skips_values=False)
@@ -80,7 +81,7 @@ async def _fall_back_in_outage(step_run: StepRun, caller: Caller, down: GaveUp) 
     """Returns None if the step is to wait for its main way."""
     step, step_run.has_tried_fallbacks_in_outage = step_run.step, True
     if step.fallbacks and caller.rule_for(down.failure).then == "fallback":
-        if doubt := await caller.open_doubt(down.failure):
+        if doubt := await open_doubt(caller, down.failure):
             return doubt
         outcome = await _fall_back(step_run, down.failure, skips_values=step.main.place.is_required)
         if not _all_have_failed(outcome):

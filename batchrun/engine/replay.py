@@ -7,6 +7,7 @@ from ..policy.decide import Retry
 from ..tasks.call import Call, StoredReply
 from ..tasks.prompt.replies import request_digest, request_of
 from .attempts import attempt_until_settled, recover
+from .doubts import open_doubt
 from .outcome import Outcome, Success
 from .route_caller import RouteCaller
 
@@ -81,4 +82,4 @@ async def _replay(caller: PromptCaller, stored: StoredCall) -> Outcome | None:
         run.journal.reuse_call(stored.id, step_run.asker)
     run.meter.replayed += 1
     caller.count_attempt()
-    return await caller.open_doubt(None) or Success(output, place.fallback_name)
+    return await open_doubt(caller, None) or Success(output, place.fallback_name)

@@ -61,7 +61,7 @@ class RouteCaller(Caller):
     async def _result_without_call(self) -> Success | None:
         route, item = self.way, self.item
         if not route.settings.idempotent:
-            return await self._finished_action(None)
+            return await self.finished_action(None)
         if item.was_in_doubt:
             await actions.settle_all(item, None)
         if route.endpoint.is_paid and not item.batch_reply:
@@ -222,10 +222,10 @@ class RouteCaller(Caller):
         queued = self.item.queued
         return queued.attempts if self._is_whole_row and queued.work_status == "pending" else 0
 
-    async def _finished_action(self, cause: Failure | None) -> Success | None:
+    async def finished_action(self, cause: Failure | None) -> Success | None:
         step_run, item, route = self.step_run, self.item, self.way
         if route.settings.idempotent:
-            return await super()._finished_action(cause)
+            return await super().finished_action(cause)
         wanted = actions.wanted_by(step_run, route)
         if not (earlier := await actions.find_earlier(item, wanted, step_run.within, cause)):
             return None

@@ -26,7 +26,7 @@ class WorkflowCaller(Caller):
         for endpoint in self.way.shared_endpoints:
             if endpoint.outage:
                 raise EndpointDown(endpoint.outage)
-        return await self._finished_action(None)
+        return await self.finished_action(None)
 
     async def _next_call(self) -> Call:
         if self.item.control.stop:
