@@ -57,5 +57,7 @@ def _why_not(db: Checkpoint, batch: StoredBatch, key: str) -> str:
         return f"has been asked about in another batch since; decide there, or resume {batch.name} first"
     if item.status == "skipped":
         return "is skipped, and needs no approval; to be asked again, use `batchrun retry --key`"
-    state = f"has failed as {item.error_type}" if item.error_type else f"is {item.status}"
+    state = "is pending" if item.status == "pending" else "has a result"
+    if item.error_type:
+        state = f"has failed as {item.error_type}"
     return f"{state}, and needs no approval; `batchrun failures` lists the rows that do"

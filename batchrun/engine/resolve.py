@@ -26,11 +26,11 @@ _SAID = {
 
 def word_for(done: bool | None, output: Any, undo: bool) -> Word:
     match None if done is None else bool(done), output is not None, bool(undo):
-        case (True | None, True, False):
+        case (None, True, False):
             return Word.ANSWER
         case (None, False, True):
             return Word.UNDO
-        case (True, False, False):
+        case (True, _, False):
             return Word.DONE
         case (False, False, False):
             return Word.SKIP
@@ -46,14 +46,16 @@ def rulings_on(
     output: Any,
 ) -> tuple[list[Ruling], list[str]]:
     """For the rows that match every choice that is made. Also returns what to say of it."""
-    given = _checked(db, batch, output) if word is Word.ANSWER else None
+    given = _checked(db, batch, output) if output is not None else None
     chosen, store = _chosen(db, batch, keys, errors, word), _actions_of(db, batch)
     rulings, unfinished = [], []
     for target in chosen:
         actions = store.actions(target.row)
-        if word is Word.DONE and target.output is not None:
-            # To call a result done is to vouch for it.
-            rulings.append(_ruling(db, target, actions, Word.ANSWER, target.output))
+        if word is Word.ANSWER:
+            actions = _not_waiting(actions)
+        # To call a result done is to vouch for it.
+        if word is Word.DONE and (answer := given or target.output):
+            rulings.append(_ruling(db, target, actions, Word.ANSWER, answer))
             continue
         if word is Word.DONE and target.status == "pending" and not actions:
             # There is no action on record to mark as done, so a redo would carry it out.
@@ -65,7 +67,7 @@ def rulings_on(
         if word is Word.DONE and any(_is_open(target, each) and each.kind != "task" for each in actions):
             unfinished.append(target.key)
     subject = f"{chosen[0].key} is" if len(chosen) == 1 else f"{len(chosen):,} rows are"
-    notes = [f"{subject} {_SAID[word]}."]
+    notes = [f"{subject} {_SAID[Word.ANSWER if given else word]}."]
     if unfinished:
         choices = shlex.join(part for key in unfinished for part in ("--key", key))
         notes.append(
@@ -78,9 +80,14 @@ def rulings_for_answers(db: Checkpoint, batch: StoredBatch, outputs: Mapping[int
     """`outputs` are by row, as JSON that has been checked."""
     store = _actions_of(db, batch)
     return [
-        _ruling(db, target, store.actions(target.row), Word.ANSWER, outputs[target.row])
+        _ruling(db, target, _not_waiting(store.actions(target.row)), Word.ANSWER, outputs[target.row])
         for target in targets(db, batch, "row", outputs)
     ]
+
+
+def _not_waiting(actions: Sequence[Action]) -> list[Action]:
+    """An answer alone leaves an approval open. Only `--done` says that the action was done by hand."""
+    return [each for each in actions if each.state not in (ActionState.ASKED, ActionState.APPROVED)]
 
 
 def _actions_of(db: Checkpoint, batch: StoredBatch) -> ActionStore:
@@ -144,7 +151,8 @@ def _ruling(
     if word is Word.SKIP:
         changed = _skipped(target, actions)
     elif word is Word.UNDO:
-        changed = _without_answer(target, actions)
+        # Nobody now says that such an action has happened, nor that it has not.
+        changed = (each._replace(state=ActionState.INTENDED) for each in _without_answer(target, actions))
     elif target.output is None:
         changed = _done(target, actions, output)
     else:
@@ -174,7 +182,7 @@ def _done(target: Target, actions: Sequence[Action], output: str | None) -> Iter
 def _without_answer(
     target: Target, actions: Sequence[Action], instead: str | None = None
 ) -> Iterator[Action]:
-    """An action that was settled with an answer stays done, but must not give that answer again."""
+    """An action that was settled with an answer must not give that answer again."""
     for action in actions:
         if target.given_by and action.state is ActionState.CONFIRMED and action.output == target.output:
             yield action._replace(output=instead)
@@ -202,7 +210,7 @@ def _now_done(target: Target, actions: Sequence[Action]) -> Iterator[Action]:
                 yield action
             case ActionState.ASKED if _is_asked(target, action):
                 yield action
-            case ActionState.NOT_DONE if is_this_rows and action.name not in finished:
+            case ActionState.NOT_DONE | ActionState.APPROVED if is_this_rows and action.name not in finished:
                 yield action
             case ActionState.DONE if is_this_rows and action.kind == "task":  # its output was rejected
                 yield action

@@ -140,6 +140,16 @@ def test_an_answer_and_taking_it_back_repeat_no_action(project):
     assert project.ran() == Counter("01234")
 
 
+def test_taking_back_the_answer_that_settled_an_action_asks_whether_it_happened(project):
+    project.job({"output": TEAMS, "idempotent": False})
+    project.input([{"id": "1", "text": "bad"}])
+    batchrun.run("job.yaml")
+    answer("1", "tech")
+    batchrun.resolve("1", undo=True)
+    assert [error["type"] for error in batchrun.run("job.yaml", redo=True).summary["errors"]] == ["InDoubt"]
+    assert project.ran() == {"1": 1}
+
+
 def test_a_row_that_has_not_run_takes_an_answer_within_bounds_but_cannot_be_called_done():
     job = {"task": {"python": lambda row: 1, "output": {"type": "number", "minimum": 0, "maximum": math.inf}}}
     batch = batchrun.run(job, rows(2), key="id", limit=1)

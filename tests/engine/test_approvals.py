@@ -91,7 +91,7 @@ def test_a_task_waits_and_every_view_says_for_what(project):
         in project.folder.joinpath(project.cli("report").stdout.strip()).read_text()
     )
 
-    assert "'a' is succeeded" in project.cli("approve", "b", "a", code=2).stderr
+    assert "'a' has a result" in project.cli("approve", "b", "a", code=2).stderr
     said = project.cli("approve", "b", "job").stderr
     assert asked in said and "batchrun resume job" in said
     assert project.json("deny", "c", "d", "--reason", "too much")["state"] == "partial"
@@ -226,6 +226,21 @@ def test_a_person_may_change_their_mind_or_resolve_the_row(project):
     assert list(questions(batchrun.retry(later, key="b"))) == ["b"]
     batchrun.resume(batchrun.approve("b", later))
     assert project.ran() == {"pay:b:300": 1}
+
+
+def test_an_answer_that_is_taken_back_leaves_the_question_as_it_was(project):
+    batch = run(PAY, amounts(200, 300))
+    batchrun.resolve("a", batch, output="a slip")
+    batch = batchrun.resolve("a", run(PAY, amounts(200, 300)), undo=True)
+    assert list(questions(run(PAY, amounts(200, 300)))) == ["a", "b"]
+    batchrun.resume(batchrun.approve("a", batch))
+    assert project.ran() == {"pay:a:200": 1}
+
+
+def test_an_approved_action_that_is_then_done_by_hand_is_not_done_again(project):
+    batchrun.resolve("a", batchrun.approve("a", run(PAY, amounts(200))), done=True)
+    assert nonzero(run(PAY, amounts(200), redo=True).counts) == {"succeeded": 1}
+    assert not project.ran()
 
 
 def refunding(call):
