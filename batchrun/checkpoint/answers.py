@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .. import jsontext
 from ..layout import Layout
 from ..sources.likeness import by_column, changed_columns, key_in
+from . import snapshots
 from .batches import StoredBatch
 from .database import Checkpoint
 from .input_rows import pair_alike
@@ -90,6 +91,7 @@ def attach(db: Checkpoint, batch: StoredBatch, row: int, answer_id: int) -> None
         "UPDATE answers SET content_id = ?, occurrence = ?, input = ?, layout = ? WHERE id = ?",
         (content_id, occurrence, seen, _layout_digest(batch.layout), answer_id),
     )
+    snapshots.carry(db, answer_id, work_id)
     db.execute(
         "INSERT OR REPLACE INTO answered SELECT ?, id, output, at FROM answers WHERE id = ?",
         (work_id, answer_id),

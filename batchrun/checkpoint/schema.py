@@ -181,7 +181,8 @@ CREATE TABLE steps (
 CREATE TABLE snapshots (
     -- What a row has done in its workspace.
     work_id INTEGER NOT NULL REFERENCES work,
-    stage TEXT NOT NULL CHECK (stage = 'step' OR stage = 'outcome'),  -- after its last step, or at its end
+    -- After its last step; at its end; or that of an earlier outcome, which has come with a person's answer.
+    stage TEXT NOT NULL CHECK (stage IN ('step', 'outcome', 'answer')),
     run_id INTEGER NOT NULL REFERENCES runs,
     kind TEXT NOT NULL,        -- task.workspace
     base TEXT,                 -- the last commit that a patch is known to hold for; null once it is merged

@@ -32,10 +32,12 @@ PUT_SNAPSHOT = """INSERT OR REPLACE INTO snapshots (work_id, stage, run_id, kind
     VALUES (?, ?, ?, ?, ?, ?)"""
 FORGET_SNAPSHOT = "DELETE FROM snapshots WHERE work_id = ? AND stage = ?"
 # A snapshot belongs to the outcome that was recorded with it, and not to a later one from `resolve`.
-_OF_RESULTS = """results r CROSS JOIN snapshots s
-    ON s.work_id = r.work_id AND stage = 'outcome' AND s.run_id = r.run_id
-    WHERE batch_id = :batch AND status != 'pending'"""
-_KEPT = f"{_OF_RESULTS} AND work_status IN {GOOD} AND kind = :kind AND length(content) > 0"
+_WITH_RESULTS = """results r CROSS JOIN snapshots s ON s.work_id = r.work_id AND (
+    (stage = 'outcome' AND s.run_id = r.run_id)
+    OR (stage = 'answer' AND given_by NOT NULL AND work_status = 'pending'))"""
+_OF_RESULTS = f"{_WITH_RESULTS} WHERE batch_id = :batch AND status != 'pending'"
+_IS_GOOD = f"(work_status IN {GOOD} OR stage = 'answer')"
+_KEPT = f"{_OF_RESULTS} AND {_IS_GOOD} AND kind = :kind AND length(content) > 0"
 
 
 def after_last_step(db: Checkpoint, work_id: int) -> Snapshot | None:
@@ -52,7 +54,8 @@ def of_outcome(db: Checkpoint, batch: StoredBatch, row: int) -> Snapshot | None:
 
 def kept(db: Checkpoint, batch: StoredBatch, row: int | None = None) -> Iterator[Kept]:
     """Of all rows, or of this one."""
-    query = f"SELECT row, key, finished_at, kind = 'git' AND base IS NULL FROM {_KEPT}"
+    query = f"""SELECT row, key, coalesce(finished_at, (SELECT at FROM answered WHERE work_id = r.work_id)),
+        kind = 'git' AND base IS NULL FROM {_KEPT}"""
     if row is not None:
         query += " AND row = :row"
     return map(Kept._make, db.execute(query, {"batch": batch.id, "kind": batch.workspace, "row": row}))
@@ -76,15 +79,30 @@ def from_other_commits(
 def of_lineage(db: Checkpoint, lineage_id: int) -> Iterator[tuple[str, bytes]]:
     """The row's JSON and the patch of each good result in these batches, the oldest first."""
     query = f"""SELECT json_patch(input, coalesce(ignored, '{{}}')), content
-        FROM results r CROSS JOIN snapshots s
-        ON s.work_id = r.work_id AND stage = 'outcome' AND s.run_id = r.run_id
+        FROM {_WITH_RESULTS}
         WHERE batch_id IN (SELECT id FROM batches WHERE lineage_id = ?) AND status IN {GOOD} AND kind = 'git'
-        GROUP BY r.work_id ORDER BY r.run_id"""
+        GROUP BY r.work_id ORDER BY s.run_id"""
     return db.execute(query, (lineage_id,))
 
 
+def carry(db: Checkpoint, answer_id: int, work_id: int) -> None:
+    """For work that is about to get this answer. It will not run, so it takes what the row last made."""
+    if db.has("SELECT 1 FROM answered WHERE work_id = ?", (work_id,)):
+        return
+    db.execute(FORGET_SNAPSHOT, (work_id, "answer"))
+    db.execute(
+        f"""INSERT INTO snapshots (work_id, stage, run_id, kind, base, content)
+        SELECT ?2, 'answer', s.run_id, kind, base, content
+        FROM answered a CROSS JOIN work w ON w.id = a.work_id CROSS JOIN snapshots s ON s.work_id = w.id
+        WHERE answer_id = ?1
+            AND (stage = 'answer' OR (stage = 'outcome' AND s.run_id = w.run_id AND w.status IN {GOOD}))
+        ORDER BY s.run_id DESC, w.id DESC LIMIT 1""",
+        (answer_id, work_id),
+    )
+
+
 def set_base(db: Checkpoint, work_id: int, commit: str | None) -> None:
-    db.execute("UPDATE snapshots SET base = ? WHERE work_id = ? AND stage = 'outcome'", (commit, work_id))
+    db.execute("UPDATE snapshots SET base = ? WHERE work_id = ? AND stage != 'step'", (commit, work_id))
 
 
 def reopen(db: Checkpoint, batch: StoredBatch, work_id: int) -> None:

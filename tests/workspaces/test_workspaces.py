@@ -431,3 +431,15 @@ def test_the_example_runs_with_a_stand_in_for_its_agent(project, repo, monkeypat
     monkeypatch.setenv("PATH", f"{repo.parent}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
     batch = batchrun.run("docstrings.yaml")
     assert nonzero(batch.counts) == {"retried": 1} and changes(batch) == {"module.py": ['"""One."""']}
+
+
+def test_a_patch_stays_with_a_persons_answer_through_a_redo_a_new_column_and_prune(project, repo):
+    task = {"command": sh("echo {{ id }} >> a.txt; echo ok")}
+    batchrun.resolve("0", run(task, rows(2)), done=True)
+    task = {"command": sh("echo {{ id }} again >> a.txt; echo ok")}
+    assert changes(run(task, rows(2), redo=True)) == {"0": ["0"], "1": ["1 again"]}
+    project.cli("prune", "--keep", "1")
+    later = run(task, [row | {"note": "new"} for row in rows(2)])
+    assert changes(later) == {"0": ["0"], "1": ["1 again"]}
+    assert changes(batchrun.resolve("0", later, undo=True))["0"] is None
+    assert changes(batchrun.resume(later))["0"] == ["0 again"]
