@@ -82,7 +82,8 @@ def of_run(summary: Summary, night: Night, usual_fallbacks: float, command: str)
             key, f"The run stopped early. {one_line(summary['stop_message'], 2 * _LINE)}", (remedy,)
         )
     if new := summary["new_failures"]:
-        yield Trouble(f"failures {time.time()}", f"{plural(new, 'row')} newly failed.", ("failures",))
+        what = "failed" if counts["failed"] > sum(night.waiting.values()) else "in need of a person"
+        yield Trouble(f"failures {time.time()}", f"{plural(new, 'row')} newly {what}.", ("failures",))
     for error_type, count in night.waiting.items():
         headline = f"Waiting for a person: {plural(count, 'row')} ({error_type})."
         yield Trouble(error_type, headline, ("failures",), is_of_this_run=False, size=count)

@@ -281,9 +281,10 @@ def _parse_yaml(text: str, where: str) -> Any:
     try:
         return yaml.load(text)
     except (YAMLError, TypeError, ValueError, RecursionError) as error:
+        # No value is quoted: it may be a secret, and a failed start's error is stored and sent.
         mark = getattr(error, "problem_mark", None)
-        line = text.split("\n")[mark.line] if mark and mark.line <= text.count("\n") else ""
-        place = f" at line {mark.line + 1} ({line.strip()[:60]!r})" if mark else ""
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        problem = problem.partition(" with value ")[0]
         hint = "Indent with spaces, and put text that holds `: ` or `{{` in quotes."
         raise UsageError(f"{where} is not valid YAML{place}: {problem}. {hint}") from None

@@ -179,9 +179,17 @@ def test_rows_that_wait_for_a_person_are_told_of_once(project, hook):
     project.job({"idempotent": False, "approve": "text == 'big'"}, notify=NOTIFY)
     waiting = saying("big", 1, start=9)
     night(project, [*rows(4), *waiting])
-    assert "Waiting for a person: 1 row (NeedsApproval)" in alert(hook)
+    assert "Waiting for a person: 1 row (NeedsApproval)" in (text := alert(hook))
+    assert "1 row newly in need of a person." in text
     night(project, [*rows(5), *waiting])
     assert is_quiet(hook)
+
+
+@pytest.mark.parametrize("line", ["notify: [{url: ADDRESS}] x: y", "notify: {url: ADDRESS, url: ADDRESS}"])
+def test_a_secret_on_a_broken_line_is_not_stored(project, line):
+    project.write("job.yaml", line.replace("ADDRESS", "'http://127.0.0.1:1/s3cret'"))
+    assert "not valid YAML at line 1" in project.cli("run", "job.yaml", code=2).stderr
+    assert b"not valid YAML" in stored_bytes(project) and b"s3cret" not in stored_bytes(project)
 
 
 def test_a_broken_job_file_still_alerts(project, hook):
