@@ -157,7 +157,8 @@ class EditedFile:
         lacking = [column for name, column in self._inputs.items() if name not in texts]
         digests = (self._stamper.row_digest(row.item, without) for without in ((), lacking))
         row.has_new_input = stamp.row not in digests
-        row.has_new_answer = stamp.answer != answer_digest(output)
+        # A line that says what the row now says is up to date, as when the same file is given again.
+        row.has_new_answer = bool(row.answers) and stamp.answer != answer_digest(output)
         if row.has_new_answer:
             given = {of: texts[name] for name, of in self._answers.items() if texts.get(name)}
             if stamp.answer == answer_digest(given.get(None, given)):

@@ -177,3 +177,10 @@ def test_a_models_rejected_answer_is_shown_and_by_names_the_model(server):
         ("m", "tech"),
         ("person", "billing"),
     ]
+
+
+def test_a_sheet_can_be_given_again_with_more_edits():
+    lines = sheet(run(), a={"team": "tech"})
+    take(lines)
+    lines[3]["team"] = "billing"
+    assert take(lines).notes == ["b: team: 'other' -> 'billing'", "1 row answered by a person."]
