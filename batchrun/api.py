@@ -17,12 +17,14 @@ from .checkpoint.calls import CallStore
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
+from .delivery import Delivery
 from .engine import admission, earlier_work, inbox_reader, naming
 from .engine.answers import rows_answered
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
 from .engine.plan import Plan
 from .engine.session import Request, run_batch
+from .engine.table_plan import check_database_input, database_input, table_target
 from .errors import Interrupted, UsageError
 from .events import Listener, Listeners
 from .executors.context import Context
@@ -318,6 +320,7 @@ def _prepare(
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     loaded = load_job(JobSource.of(job, path and named_after(path)).with_settings(settings))
     rows = _input_of(loaded) if data is None else path or data
+    check_database_input(rows, loaded.settings.input)
     assert not isinstance(rows, str | os.PathLike) or isinstance(rows, Path)
     home = _home_of(rows) if isinstance(rows, Path) and rows != STDIN else None
     near = loaded.source.folder if loaded.source.file else home
@@ -325,7 +328,11 @@ def _prepare(
     if loaded.is_unnamed:
         name = naming.name_unnamed(loaded, state_folder, choices, can_act=plan.can_act)
         plan.job = loaded.renamed(name)
-    return plan, rows, JobFolder(state_folder / plan.job.name)
+    folder = JobFolder(state_folder / plan.job.name)
+    if loaded.settings.input.is_database and isinstance(rows, Path | Url):
+        return plan, database_input(plan.job, rows, folder.path), folder
+    assert not isinstance(rows, str | Url)
+    return plan, rows, folder
 
 
 def _from_input(
@@ -352,9 +359,11 @@ def _home_of(path: Path) -> Path | None:
     return path.parent if path.is_file() else None
 
 
-def _input_of(job: Job) -> Path:
+def _input_of(job: Job) -> Path | Url:
     if not (path := job.settings.input.path):
         raise UsageError("There is no input. Name a file after the job, or set input.path.")
+    if job.settings.input.is_database:
+        return location_of(path, job.source.folder, "input.path")
     return STDIN if path == "-" else _local(path, job, "input.path")
 
 
@@ -371,7 +380,8 @@ def _selection(limit: int | None) -> Selection:
 def _with_targets(
     request: Request, output: PathLike | None, log: PathLike | None, job: Job, source: PathLike | None
 ) -> Request:
-    if not output and (written := job.settings.results.to):
+    request = dataclasses.replace(request, table=table_target(job))
+    if not (output or request.table) and (written := job.settings.results.to):
         output = _local(written, job, "results.to")
     targets = {
         name: Path(path).expanduser().absolute() for name, path in (("output", output), ("log", log)) if path
@@ -470,13 +480,17 @@ def _work(
             _check_targets(request, earlier_inputs(db))
         if request.output:
             sink_for(request.output).check(request.output, candidate.layout)
+        delivery = None
+        if request.table:
+            delivery = Delivery(folder, request.table, plan.job.settings.breaker.give_up)
+            delivery.check(db, candidate.layout)
         notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
         _tell(notes if request.progress else ())
         with (
-            _listening(request, watch) as listener,
+            _listening(request, watch, delivery) as listener,
             run_batch(folder, db, plan, candidate, request, listener) as ending,
         ):
-            summary = finish(folder, db, ending)
+            summary = finish(folder, db, ending, delivery=delivery)
             watch.finished(db, ending, summary)
         afterwards = ending.notes + [
             f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
@@ -494,8 +508,9 @@ def _work(
 
 
 @contextlib.contextmanager
-def _listening(request: Request, watch: Watch) -> Iterator[Listener]:
+def _listening(request: Request, watch: Watch, delivery: Delivery | None) -> Iterator[Listener]:
     listeners: list[Listener] = [watch, Progress(sys.stderr)] if request.progress else [watch]
+    listeners += [delivery] if delivery else []
     with contextlib.ExitStack() as stack:
         if request.log:
             listeners.append(stack.enter_context(contextlib.closing(EventLog(request.log))))

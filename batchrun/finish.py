@@ -6,6 +6,7 @@ from .checkpoint import batches, outcomes
 from .checkpoint.database import Checkpoint
 from .checkpoint.folder import JobFolder
 from .checkpoint.rescue import put_back
+from .delivery import Delivery
 from .engine.session import Ending
 from .errors import WriteError
 from .policy.stop import Stop, StopReason
@@ -13,7 +14,7 @@ from .publish import publish
 from .review.summary import Summary, summarize
 
 
-def finish(folder: JobFolder, db: Checkpoint, ending: Ending) -> Summary:
+def finish(folder: JobFolder, db: Checkpoint, ending: Ending, *, delivery: Delivery | None = None) -> Summary:
     batch, totals = ending.batch, outcomes.totals(db, ending.batch)
     if db.is_gone:
         stop = Stop(StopReason.WRITE_FAILED, f"{db.path} was deleted or replaced during the run.")
@@ -27,7 +28,7 @@ def finish(folder: JobFolder, db: Checkpoint, ending: Ending) -> Summary:
             )
             batches.end_run(db, ending.run_id)
         db.sync()
-        summary = publish(folder, db, batch, totals)
+        summary = publish(folder, db, batch, totals, delivery=delivery)
         if state == "complete" and batch.layout.rows:
             batches.close_redo(db, batch.lineage_id)
     except WriteError as error:

@@ -7,6 +7,7 @@ from .checkpoint.batches import StoredBatch, update_batch
 from .checkpoint.database import Checkpoint
 from .checkpoint.folder import JobFolder
 from .checkpoint.outcomes import Totals
+from .delivery import Delivery
 from .exports import export_to
 from .review.summary import Summary, batch_files, summarize
 from .sinks.atomic import replacing
@@ -15,7 +16,9 @@ from .sinks.registry import sink_for
 from .workspaces.kept import write_kept
 
 
-def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals) -> Summary:
+def publish(
+    folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals, *, delivery: Delivery | None = None
+) -> Summary:
     """Write the files that are missing or stale. Notes that a person made in a current one stay."""
     paths, is_stale = batch_files(folder, batch), batch.files_stamp != totals.stamp
     if is_stale or not paths["failures"].exists():
@@ -31,6 +34,8 @@ def publish(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Total
     batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)
     if "output" in paths and (in_output := export_to(paths["output"], db, batch)) > escaped:
         batch = update_batch(db, batch, escaped=in_output)
+    if batch.results_table:
+        batch = (delivery or Delivery(folder, batch.results_table)).catch_up(db, batch)
     summary = summarize(folder, db, batch, totals)
     with replacing(paths["summary"]) as file:
         file.write(json.dumps(summary, indent=2) + "\n")

@@ -10,6 +10,7 @@ from typing import Any
 from .. import jsontext
 from ..job.load import JobSource
 from ..job.settings import WorkspaceKind
+from ..job.table_target import TableTarget
 from ..layout import Layout
 from ..policy.setting_secrets import without_secrets
 from .database import Checkpoint
@@ -46,6 +47,8 @@ class StoredBatch:
     replays_from: int
     fields: list[str]
     output_path: str | None
+    results_table: TableTarget | None
+    table_writes: int | None
     workspace: WorkspaceKind | None
     state: str
     stop_reason: str | None
@@ -66,6 +69,7 @@ def find_batches(db: Checkpoint, **equal: Any) -> list[StoredBatch]:
     rows = [dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor]
     for row in rows:
         row.update(layout=Layout(**jsontext.loads(row["layout"])), fields=jsontext.loads(row["fields"]))
+        row["results_table"] = row["results_table"] and TableTarget(**jsontext.loads(row["results_table"]))
     return [StoredBatch(**row) for row in rows]
 
 
@@ -74,7 +78,10 @@ def source_plugins(db: Checkpoint) -> Iterator[str | None]:
 
 
 def update_batch(db: Checkpoint, batch: StoredBatch, **values: Any) -> StoredBatch:
-    stored = {name: jsontext.dumps(value) if name == "fields" else value for name, value in values.items()}
+    stored = {
+        name: jsontext.dumps(value) if isinstance(value, list | TableTarget) else value
+        for name, value in values.items()
+    }
     with db.transaction():
         assignments = ", ".join(f"{column} = :{column}" for column in values)
         db.execute(f"UPDATE batches SET {assignments} WHERE id = :id", {**stored, "id": batch.id})

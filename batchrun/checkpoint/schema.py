@@ -45,6 +45,8 @@ CREATE TABLE batches (
     replays_from INTEGER NOT NULL DEFAULT 0,  -- it wants fresher replies than those of runs before this one
     fields TEXT NOT NULL DEFAULT '[]',  -- JSON: the output's declared fields
     output_path TEXT,
+    results_table TEXT,        -- JSON: where results.table was in its last run
+    table_writes INTEGER,      -- the rows that its last command wrote there; null while some may be missing
     workspace TEXT,            -- task.workspace in its last run
     state TEXT NOT NULL DEFAULT 'partial'
         CHECK (state IN ('running', 'complete', 'partial', 'stopped', 'interrupted')),

@@ -101,6 +101,9 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         yield from _labelled(usage[0], [usage[1]])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
     yield from _labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
+    if table := summary["table"]:
+        state = "not up to date" if table["written"] is None else f"{plural(table['written'], 'row')} written"
+        yield from _labelled("Table", [f"{table['name']}: {state}"])
     for name in ("patches", "files"):
         if name in files and os.path.exists(files[name]):
             yield from _labelled(name.capitalize(), [_near(files[name])])

@@ -44,6 +44,7 @@ def _resolve(db: Checkpoint, resolution: Resolution, running: Collection[int] | 
     settled = []
     for batch in batches.find_batches(db, name=resolution.batch):
         settled += resolutions.record(db, batch, resolution, running)
+        batches.update_batch(db, batch, table_writes=None)
         # The person may have been looking at an earlier batch than the one that counts now.
         latest = batches.latest_batch(db, batches.lineage_of(db, batch).name)
         if latest and latest.id != batch.id:

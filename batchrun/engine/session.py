@@ -21,6 +21,7 @@ from ..events import Listener, Listeners
 from ..feeds.feed import Feed
 from ..feeds.provider_batches.takeover import take_over_requests
 from ..job.settings import FallbackSettings
+from ..job.table_target import TableTarget
 from ..job.values import show_duration
 from ..limits.control import Control
 from ..limits.pause import JobPause
@@ -51,6 +52,7 @@ class Request:
     choices: Choices
     selection: Selection
     output: Path | None = None
+    table: TableTarget | None = None
     log: Path | None = None
     progress: bool = False
     edits: fixes.Edits | None = None
@@ -151,6 +153,8 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         job=batches.storable_job(job.source),
         fields=list((job.settings.task.output or {}).get("properties", ())),
         output_path=output and str(output),
+        results_table=request.table,
+        table_writes=None,
         workspace=job.settings.task.workspace,
         is_exact=results.exact,
         explode=results.explode,

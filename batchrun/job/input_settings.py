@@ -4,6 +4,7 @@ import codecs
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from ..errors import UsageError
 from .locations import WrittenLocation
 from .values import Count, Text, TimeLimit, bad, check
 
@@ -26,6 +27,8 @@ def _delimiter(value: Any, where: str) -> str:
 @dataclass(frozen=True)
 class InputSettings:
     path: WrittenLocation | None = None
+    query: Text | None = None
+    table: Text | None = None
     key: Text | None = None
     skip_if: Text | None = None
     ignore: tuple[Text, ...] = ()
@@ -39,3 +42,11 @@ class InputSettings:
     orient: Literal["columns", "index"] | None = None
     header_rows: Count | None = None
     max_age: TimeLimit | None = None
+
+    def __post_init__(self) -> None:
+        if self.query and self.table:
+            raise UsageError("input has both `query` and `table`. Keep one.")
+
+    @property
+    def is_database(self) -> bool:
+        return bool(self.query or self.table)

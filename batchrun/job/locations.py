@@ -1,5 +1,6 @@
 """Where input and results are: a local path, or a URL. `${NAME}` in either is read when it is needed."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -32,6 +33,23 @@ class Url:
 
 
 Location = Path | Url
+
+
+def is_database(location: Location) -> bool:
+    """Whether its name says so."""
+    if isinstance(location, Url):
+        return location.scheme in ("postgres", "postgresql", "mysql", "mariadb", "sqlite", "mssql", "oracle")
+    return location.suffix.lower() in (".db", ".sqlite", ".sqlite3")
+
+
+def may_be_database(location: Location) -> bool:
+    if isinstance(location, Url) or is_database(location):
+        return True
+    with contextlib.suppress(OSError):
+        if location.is_file():
+            with location.open("rb") as file:
+                return file.read(15) == b"SQLite format 3"
+    return False
 
 
 def is_url(text: str) -> bool:

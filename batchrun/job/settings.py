@@ -426,9 +426,22 @@ class LimitSettings:
     max_runtime: TimeLimit | None = None
 
 
+def _columns(value: Any, where: str) -> dict[str, str]:
+    """By field. A list has fields whose columns are called the same."""
+    if isinstance(value, dict):
+        columns = {str(field): v.check(Text, name, f"{where}.{field}") for field, name in value.items()}
+    else:
+        columns = {name: name for name in v.check(tuple[Text, ...], value, where)}
+    if len(set(columns.values())) < len(columns):
+        raise v.bad(where, value, "a column of its own for each field")
+    return columns
+
+
 @dataclass(frozen=True)
 class ResultSettings:
     to: WrittenLocation | None = None
+    table: Text | None = None
+    columns: Annotated[dict[str, str], _columns] | None = None
     exact: bool = False
     explode: Text | None = None
 
@@ -449,3 +462,18 @@ class Settings:
     # One of executors.EXECUTORS, which checks it.
     executor: Text = "thread"
     notify: Annotated[tuple[NotifySettings, ...], notify_settings] = ()
+
+
+def check_table_settings(settings: Settings) -> None:
+    results = settings.results
+    if results.columns and not results.table:
+        raise UsageError("results.columns needs results.table: it names that table's columns.")
+    if results.table and not results.to:
+        raise UsageError("results.table needs results.to: a SQLite file, or a database's URL.")
+    if results.table and not settings.input.key:
+        raise UsageError("results.table needs input.key: the column that its rows are found by.")
+    if results.table and results.explode:
+        raise UsageError(
+            "results.explode cannot go with results.table, which has one row for each key. "
+            "Remove it, and the list is one JSON cell."
+        )

@@ -69,6 +69,7 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "input_notes": batch.layout.notes,
         "needs_approval": count_waiting(db, batch) if totals.counts["failed"] else 0,
         "by_person": answered,
+        "table": batch.results_table and {"name": str(batch.results_table), "written": batch.table_writes},
     }
 
 
@@ -109,4 +110,5 @@ def no_batch_summary(error: BaseException) -> Summary:
         "input_notes": [],
         "needs_approval": 0,
         "by_person": 0,
+        "table": None,
     }

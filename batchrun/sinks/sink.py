@@ -1,13 +1,13 @@
-"""The interface of a sink: a format that results can be written in."""
+"""The interfaces of a sink: a format that results are written in, or a place that takes them by key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ..layout import Layout
 from .atomic import replacing
-from .results import Results
+from .results import Result, Results
 
 
 class Sink(ABC):
@@ -36,3 +36,28 @@ class TextSink(Sink):
 
     def write(self, file: BinaryIO, results: Results) -> None:
         file.writelines(map(str.encode, self.text(results)))
+
+
+class Upserted(NamedTuple):
+    written: int
+    # The key of each row that could not be, with the reason.
+    refused: list[tuple[str, str]]
+
+
+class KeyedSink(ABC):
+    """Takes results by key, a few at a time, as a run goes. It is never called on the event loop.
+
+    A result may come any number of times, so it writes only what it does not have.
+    """
+
+    @abstractmethod
+    def check(self, layout: Layout, keys: Callable[[], Iterable[str]]) -> None:
+        """Before any call: raise an error if the results of this input could not be written."""
+
+    @abstractmethod
+    def upsert(self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout) -> Upserted:
+        """No two have the same key. `givers` has the `_by` of each."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """It may be used again afterwards, and then connects anew."""

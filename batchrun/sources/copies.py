@@ -5,13 +5,14 @@ import hashlib
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from ..errors import UsageError, WriteError
+from ..job.locations import Location
 from .binary import refuse_binary
 from .encoding import MARKED, encoding_of
 from .limits import ROW_LIMIT, check_unpacked, row_too_long
@@ -21,8 +22,20 @@ STDIN = Path("-")
 CHUNK = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 
-# A path, rows as dicts, or a DataFrame.
-Data = Path | Iterable[Any]
+
+@dataclass(frozen=True)
+class DatabaseInput:
+    """The sets have columns that results are written to, in lower case, so that no write changes a row."""
+
+    location: Location
+    # Those that the job names.
+    left_out: Collection[str] = ()
+    # Those that only a result has named. They were empty when the first run read them, and stay so.
+    read_as_empty: Collection[str] = ()
+
+
+# A path, a database, rows as dicts, or a DataFrame.
+Data = Path | DatabaseInput | Iterable[Any]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ..errors import UsageError
 from ..job.input_settings import InputSettings
 from ..plugins import Registry
 from ..sinks.extras import naming_missing_extra
-from .copies import STDIN, Copier, Data
+from .copies import STDIN, Copier, Data, DatabaseInput
 from .folder import EarlierRows, FolderSource, find_file_set
 from .source import Input, Source
 
@@ -52,6 +52,8 @@ def copy_input(
 
 
 def _name_of(data: Data) -> str:
+    if isinstance(data, DatabaseInput):
+        return str(data.location)
     if not isinstance(data, Path):
         return "the input"
     return "standard input" if data == STDIN else str(data)
@@ -61,6 +63,10 @@ def _source_for(data: Data, name: str, settings: InputSettings, earlier: Earlier
     if settings.format and settings.format not in SOURCES:
         hint = SOURCES.hint(settings.format)
         raise UsageError(f"input.format is {settings.format!r}, which is no format. {hint}")
+    if isinstance(data, DatabaseInput):
+        from .database import DatabaseSource
+
+        return DatabaseSource()
     if not isinstance(data, Path):
         from .objects import ObjectsSource
 

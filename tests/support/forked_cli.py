@@ -28,7 +28,10 @@ LIBRARIES = (
     "xlsxwriter",
 )
 # The command line notes when it was imported, and the others need extras.
-NOT_IMPORTED = ("batchrun.cli", "batchrun.__main__", "batchrun.executors.ray", "batchrun.tasks.tools.mcp")
+NOT_IMPORTED = (
+    *("batchrun.cli", "batchrun.__main__"),
+    *("batchrun.databases.alchemy", "batchrun.executors.ray", "batchrun.tasks.tools.mcp"),
+)
 MESSAGE_SIZE = 1 << 20
 
 

@@ -1,0 +1,81 @@
+"""A SQLite file, through the standard library."""
+
+import contextlib
+import sqlite3
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .database import BadValue, ColumnType, Database, DatabaseError, Rows, Unavailable
+
+_TYPE_NAMES = {"integer": "INTEGER", "number": "REAL", "boolean": "BOOLEAN"}
+# The first of these words that a declared type has decides it, much as it does for SQLite itself.
+_TYPE_WORDS: dict[str, ColumnType] = {
+    "INT": "integer",
+    "BOOL": "boolean",
+    **dict.fromkeys(("REAL", "FLOA", "DOUB", "NUM", "DEC"), "number"),
+    **dict.fromkeys(("BLOB", "ANY"), "any"),
+}
+
+
+class SqliteDatabase(Database):
+    def __init__(self, path: Path, *, write: bool) -> None:
+        address = f"{path.absolute().as_uri()}?mode={'rwc' if write else 'ro'}"
+        with _explaining():
+            self._db = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
+        # ATTACH and VACUUM INTO would write to other files.
+        self._db.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+
+    def quoted(self, name: str) -> str:
+        # In double quotes, a name that is no column would be taken for text.
+        return "`" + name.replace("`", "``") + "`"
+
+    def quoted_table(self, table: str) -> str:
+        return self.quoted(table)
+
+    def select(self, query: str | None, table: str | None) -> Generator[Sequence[Any]]:
+        with _explaining():
+            cursor = self._db.execute(query or f"SELECT * FROM {self.quoted(table or '')}")
+            yield [column[0] for column in cursor.description or ()]
+            yield from cursor
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with _explaining(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def execute(self, statement: str, values: Sequence[Any] = ()) -> Rows:
+        return self._db.execute(statement, values).fetchall()
+
+    def execute_many(self, statement: str, rows: Rows) -> None:
+        self._db.executemany(statement, rows)
+
+    def columns(self, table: str) -> dict[str, ColumnType]:
+        found = self.execute(
+            "SELECT name, upper(iif(type = '', 'any', type)) FROM pragma_table_info(?)", [table]
+        )
+        return {
+            name: next((kind for word, kind in _TYPE_WORDS.items() if word in declared), "text")
+            for name, declared in found
+        }
+
+    def type_name(self, kind: ColumnType, *, is_key: bool = False) -> str:
+        return _TYPE_NAMES.get(kind, "TEXT")
+
+    def change_type(self, table: str, column: str, kind: ColumnType) -> None:
+        """Any column can hold any value."""
+
+    def close(self) -> None:
+        self._db.close()
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.IntegrityError, sqlite3.DataError) as error:
+        raise BadValue(str(error)) from None
+    except sqlite3.Error as error:
+        is_busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+        raise (Unavailable if is_busy else DatabaseError)(str(error).rstrip(".")) from None

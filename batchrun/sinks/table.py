@@ -1,0 +1,300 @@
+"""Write results to a table, by key. Each is compared with what is there, so none is written twice."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import jsontext
+from ..databases.connect import connect
+from ..databases.database import BadValue, ColumnType, Database, DatabaseError
+from ..errors import nearest
+from ..job.row import find_column
+from ..job.table_target import STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
+from ..layout import Layout
+from .column_types import (
+    cell,
+    is_integer,
+    key_forms,
+    stored_cell,
+    type_of_keys,
+    type_of_schema,
+    type_of_values,
+)
+from .results import Result
+from .sink import KeyedSink, Upserted
+from .written import Written
+
+# Past this many, an output's keys are data rather than fields.
+MOST_COLUMNS = 200
+# PostgreSQL has no such character, in text or in JSON.
+_NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
+Cells = dict[str, Any]
+
+
+class _Row(NamedTuple):
+    key: str
+    # By column. A row with no result has no fields, so an earlier result stays.
+    fields: Cells
+    status: Cells
+    may_be_added: bool
+
+
+class TableSink(KeyedSink):
+    def __init__(self, target: TableTarget, job_folder: Path) -> None:
+        self._target, self._written = target, Written(job_folder, target)
+        self._connected: Database | None = None
+        # The table's columns, and the one for each field that has been seen.
+        self._types: dict[str, ColumnType] = {}
+        self._columns: dict[str, str] = {}
+
+    @property
+    def _db(self) -> Database:
+        if not self._connected:
+            self._connected = database = connect(self._target.location, write=True)
+            with database.transaction():
+                self._types, self._columns = database.columns(self._target.table), {}
+        return self._connected
+
+    @property
+    def _table(self) -> str:
+        return self._db.quoted_table(self._target.table)
+
+    @property
+    def _key(self) -> str:
+        if column := find_column(self._target.key, self._types):
+            return column
+        hint = nearest(self._target.key, self._types)
+        raise DatabaseError(f"it has no column {self._target.key!r} for input.key. {hint.rstrip('.')}")
+
+    @property
+    def _is_own(self) -> bool:
+        """One that batchrun has made has the status right after the key.
+
+        It gets the columns that it needs, and always shows the results.
+        """
+        return tuple(self._types)[1:6] == STATUS_COLUMNS
+
+    def close(self) -> None:
+        if self._connected:
+            self._connected.close()
+        self._connected = None
+
+    def check(self, layout: Layout, keys: Callable[[], Iterable[str]]) -> None:
+        db = self._db
+        with db.transaction():
+            if not self._types and layout.rows:
+                self._create("text" if layout.has_text_cells else type_of_keys(keys()))
+            if not self._types:
+                return
+            columns = [
+                column for field in self._target.columns if (column := self._column(field, (), layout))
+            ]
+            names = [*map(db.quoted, columns + [name for name in STATUS_COLUMNS if name in self._types])]
+            key, table = db.quoted(self._key), self._table
+            # These change no row, but are refused without the right to.
+            db.execute(f"SELECT {', '.join([key, *names])} FROM {table} WHERE 1 = 0")
+            # With no column known yet, any will do.
+            for name in names or [db.quoted(list(self._types)[-1])]:
+                db.execute(f"UPDATE {table} SET {name} = {name} WHERE 1 = 0")
+            if self._is_own or self._lacks_a_row(keys()):
+                listed = ", ".join([key, *names])
+                db.execute(f"INSERT INTO {table} ({listed}) SELECT {listed} FROM {table} WHERE 1 = 0")
+
+    def _lacks_a_row(self, keys: Iterable[str]) -> bool:
+        pages = itertools.batched((_Row(key, {}, {}, True) for key in keys), 1_000, strict=False)
+        return not self._target.is_input and any(len(self._read(page)) < len(page) for page in pages)
+
+    def _create(self, key_type: ColumnType) -> None:
+        db, target = self._db, self._target
+        types: dict[str, ColumnType | None] = dict.fromkeys(STATUS_COLUMNS, "text")
+        types["_attempts"] = "integer"
+        types |= {
+            self._new_name(field): type_of_schema(target.schemas.get(field)) for field in target.columns
+        }
+        definitions = [f"{db.quoted(target.key)} {db.type_name(key_type, is_key=True)} PRIMARY KEY"]
+        definitions += [f"{db.quoted(name)} {db.type_name(kind)}" for name, kind in types.items() if kind]
+        db.execute(f"CREATE TABLE {self._table} ({', '.join(definitions)})")
+        self._types = db.columns(target.table)
+
+    def _new_name(self, field: str) -> str:
+        name = self._target.columns.get(field, field)
+        if find_column(name, [self._target.key, *STATUS_COLUMNS]) or not name:
+            name = f"output.{name}"
+        # PostgreSQL would cut a longer name without a word.
+        return (
+            name
+            if len(name.encode()) < 64
+            else f"{name.encode()[:46].decode(errors='ignore')}_{jsontext.digest(name)}"
+        )
+
+    def _column(self, field: str, values: Sequence[Any], layout: Layout) -> str | None:
+        """The field's column, which is made or widened if need be. None while no value has shown its type."""
+        db, name = self._db, self._new_name(field)
+        column = self._columns.get(field) or find_column(name, self._types)
+        if self._is_own:
+            present = self._types[column] if column else type_of_schema(self._target.schemas.get(field))
+            if not (kind := type_of_values(values, present)):
+                return None
+            if not column:
+                if len(self._types) > MOST_COLUMNS:
+                    raise DatabaseError("the outputs have too many fields. Choose some with results.columns")
+                db.execute(f"ALTER TABLE {self._table} ADD {db.quoted(name)} {db.type_name(kind)}")
+                column = name
+                self._types[name] = db.columns(self._target.table)[name]
+            elif kind != present:
+                db.change_type(self._target.table, column, kind)
+                self._types[column] = kind
+            if field not in self._columns:
+                self._written.add_column("field", column)
+        elif not column:
+            # An output may repeat its row's key, which the table has already.
+            if find_column(field, [self._key]):
+                return None
+            raise DatabaseError(
+                f"it has no column {name!r}. Add one, or say where each field goes, as in "
+                f"results.columns: {{{field}: COLUMN}}. {nearest(name, self._types).rstrip('.')}"
+            )
+        elif self._target.is_read and field not in self._target.columns | self._columns:
+            self._claim(column, layout)
+        self._columns[field] = column
+        return column
+
+    def _claim(self, column: str, layout: Layout) -> None:
+        """For a column of the input's table that only a result has named."""
+        if column in self._written.columns("claimed"):
+            return
+        query = f"SELECT count({self._db.quoted(column)}) FROM {self._table}"
+        if find_column(column, layout.columns) and self._db.execute(query)[0][0]:
+            raise DatabaseError(
+                f"the output has a field {column!r}, which would overwrite the input. "
+                "Choose the fields to write, as in results.columns: [label]"
+            )
+        self._written.add_column("claimed", column)
+
+    def upsert(self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout) -> Upserted:
+        outputs = [self._fields_of(result) for result in results]
+        with self._db.transaction():
+            if not self._types:
+                raise DatabaseError("there is no such table any more")
+            columns = {}
+            for field in dict.fromkeys(itertools.chain(self._target.columns, *filter(None, outputs))):
+                if column := self._column(field, [output.get(field) for output in outputs if output], layout):
+                    columns[field] = column
+        # A field that an earlier version of the task gave must not stand beside this one's.
+        blank = dict.fromkeys(sorted(self._written.columns("field") & self._types.keys()))
+        rows = []
+        for result, output, giver in zip(results, outputs, givers, strict=True):
+            fields = (
+                {} if output is None else blank | {name: output.get(field) for field, name in columns.items()}
+            )
+            rows.append(self._row(result, fields, giver))
+        return self._write_apart(rows)
+
+    def _fields_of(self, result: Result) -> Cells | None:
+        if result.output is None:
+            return None
+        text, declared = result.output, self._target.columns
+        if "\\u0000" in text and self._db.is_postgresql:
+            text = _NUL.sub("\\1\ufffd", text)
+        output = jsontext.loads(text)
+        is_whole = WHOLE_OUTPUT in declared and not (isinstance(output, dict) and WHOLE_OUTPUT in output)
+        if is_whole or not isinstance(output, dict):
+            output = {**(output if isinstance(output, dict) else {}), WHOLE_OUTPUT: output}
+        if self._target.is_chosen or (declared and not self._is_own):
+            return {field: output.get(field) for field in declared}
+        return output
+
+    def _row(self, result: Result, fields: Cells, giver: str | None) -> _Row:
+        error = f"{result.error_type}: {result.error}".replace("\0", "\ufffd") if result.error_type else None
+        status = {"_status": result.status, "_attempts": result.attempts, "_error": error}
+        if result.output is not None:
+            status |= {"_fallback": result.fallback, "_by": giver}
+        types = self._types
+        status = {name: cell(value, types[name]) for name, value in status.items() if name in types}
+        has_news = bool(fields or status) and result.status != "pending"
+        fields = {name: cell(value, types[name]) for name, value in fields.items()}
+        return _Row(result.key, fields, status, has_news and not self._target.is_input)
+
+    def _write_apart(self, rows: Sequence[_Row]) -> Upserted:
+        """A row that the table refuses holds up no other."""
+        try:
+            return Upserted(self._write(rows), [])
+        except BadValue as error:
+            if len(rows) == 1:
+                return Upserted(0, [(rows[0].key, str(error))])
+        first, second = self._write_apart(rows[: len(rows) // 2]), self._write_apart(rows[len(rows) // 2 :])
+        return Upserted(first.written + second.written, first.refused + second.refused)
+
+    def _write(self, rows: Sequence[_Row]) -> int:
+        digests, known = {}, {}
+        if not self._is_own:
+            digests = {row.key: jsontext.digest(row.fields) for row in rows if row.fields}
+            known = self._written.digests(digests)
+        news = {key: digest for key, digest in digests.items() if known.get(key) != digest}
+        # After a kill in between, it is not known what the table has.
+        self._written.put_digests(dict.fromkeys(news.keys() & known))
+        inserts: dict[tuple[str, ...], list[list[Any]]] = defaultdict(list)
+        updates: dict[tuple[str, ...], list[list[Any]]] = defaultdict(list)
+        with self._db.transaction():
+            stored, key_column = self._read(rows), self._key
+            key_type = self._types[key_column]
+            for row in rows:
+                cells = row.fields | row.status
+                if (present := stored.get(row.key)) is None:
+                    if row.may_be_added:
+                        inserts[tuple(cells)].append([*cells.values(), key_forms(row.key, key_type)[0]])
+                    continue
+                if row.key in known and row.key not in news:
+                    # This result was written, so whoever has put another value there since knows better.
+                    cells = {
+                        name: value for name, value in row.fields.items() if present[name] is None
+                    } | row.status
+                if any(present[name] != value for name, value in cells.items()):
+                    updates[tuple(cells)].append([*cells.values(), present[key_column]])
+            self._insert(inserts)
+            self._update(updates)
+        self._written.put_digests(news)
+        return sum(map(len, [*inserts.values(), *updates.values()]))
+
+    def _read(self, rows: Sequence[_Row]) -> dict[str, Cells]:
+        """What the table has for these rows, by key."""
+        db, keys, key_type = self._db, [row.key for row in rows], self._types[self._key]
+        # MySQL would take any other text for 0.
+        if key_type == "integer" and not all(map(is_integer, keys)):
+            raise BadValue(f"the column {self._key!r} takes only whole numbers")
+        names = [self._key, *dict.fromkeys(name for row in rows for name in (*row.fields, *row.status))]
+        types = [self._types[name] for name in names]
+        forms = [form for key in keys for form in key_forms(key, key_type)]
+        found = db.execute(
+            f"SELECT {', '.join(map(db.quoted, names))} FROM {self._table} "
+            f"WHERE {db.quoted(self._key)} IN ({', '.join([db.mark] * len(forms))})",
+            forms,
+        )
+        stored = {}
+        for values in found:
+            cells = dict(zip(names, map(stored_cell, values, types, strict=True), strict=True))
+            stored[stored_cell(values[0], "text")] = cells | {names[0]: values[0]}
+        # The table may spell a key another way, as 7 for 007. Asked for one key alone, it leaves no doubt.
+        if stored.keys() <= set(keys):
+            return stored
+        if len(rows) == 1:
+            return {keys[0]: stored.popitem()[1]}
+        return {key: cells for row in rows for key, cells in self._read([row]).items()}
+
+    def _insert(self, groups: Mapping[tuple[str, ...], list[list[Any]]]) -> None:
+        db = self._db
+        for names, rows in groups.items():
+            start = f"INSERT INTO {self._table} ({', '.join(map(db.quoted, [*names, self._key]))}) VALUES "
+            marks = f"({', '.join([db.mark] * len(rows[0]))})"
+            for some in itertools.batched(rows, db.most_values // len(rows[0]), strict=False):
+                db.execute(start + ", ".join([marks] * len(some)), [*itertools.chain(*some)])
+
+    def _update(self, groups: Mapping[tuple[str, ...], list[list[Any]]]) -> None:
+        db = self._db
+        for names, rows in groups.items():
+            assignments = ", ".join(f"{db.quoted(name)} = {db.mark}" for name in names)
+            where = f"{db.quoted(self._key)} = {db.mark}"
+            db.execute_many(f"UPDATE {self._table} SET {assignments} WHERE {where}", rows)
