@@ -86,6 +86,14 @@ def example_of(db: Checkpoint, batch: StoredBatch, field: str | None) -> Any:
     return None
 
 
+def own_result(db: Checkpoint, batch: StoredBatch) -> str | None:
+    """Any output that the batch's task has given itself."""
+    query = """SELECT output FROM results WHERE batch_id = ? AND version = ? AND output NOT NULL
+        AND fallback IS NULL AND given_by IS NULL LIMIT 1"""
+    found = db.execute(query, (batch.id, batch.version)).fetchone()
+    return found[0] if found else None
+
+
 def rejected_answers(db: Checkpoint, batch: StoredBatch) -> Callable[[Result], str | None] | None:
     """Gives the answer that was last turned down in the run where a row failed. None if no row has one."""
     query = """SELECT answer FROM results r

@@ -4,7 +4,6 @@ It is the same for a row, a named step, a model turn and a tool. The `Caller` kn
 """
 
 import asyncio
-import random
 
 from ..errors import Failure
 from ..limits.control import RunStopped
@@ -83,7 +82,7 @@ async def recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:
         caller.tries_with(failed, health),
         health,
         now=now,
-        chance=random.random(),
+        chance=caller.chance(),
         is_fallback=caller.way.place.is_fallback,
         still_runs=still_runs,
     )

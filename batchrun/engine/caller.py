@@ -3,6 +3,7 @@
 What a call consists of is in route_caller.py and workflow_caller.py. This is what the two have in common.
 """
 
+import random
 import time
 
 from ..errors import REJECTED_TYPES, Failure
@@ -188,6 +189,10 @@ class Caller:
         if health not in (Health.DOWN, Health.PARTLY_DOWN) and failed.rule.then != "pause":
             tries = self._tries = tries.after(failed.rule)
         return tries
+
+    def chance(self) -> float:
+        """For the jitter of a wait."""
+        return random.random()
 
     def _attempts_before_this_run(self) -> int:
         return 0

@@ -10,11 +10,16 @@ from ..job.settings import MAX_CONCURRENCY, LimitSettings, Settings, TaskSetting
 from ..limits.endpoint import Endpoint
 from ..limits.pacer import Pacer
 from ..limits.pool import Member, Pool, PoolPacer
+from ..models.prices import Usage
+from ..tasks.packer import Packer
 from ..tasks.steps import Place, Route
 from ..tasks.task import Task
 
 if TYPE_CHECKING:
     from ..models.model import Model
+
+# The most of `limits.tpm` or `limits.max_cost` that one shared request may take.
+SHARE_OF_A_LIMIT = 0.1
 
 
 class EndpointPlan:
@@ -56,6 +61,17 @@ class EndpointPlan:
             name = f"endpoints.{number} ({served.deployment.description})"
             members.append(Member(number, name, self._pacer(own, settings, served)))
         return members
+
+    def bound_requests(self, packer: Packer, model: Model, settings: TaskSettings) -> None:
+        """Limits learn a request's cost only afterwards, so none may be a large part of one.
+
+        A token is at least a byte.
+        """
+        limits = self._job.limits
+        for tpm in filter(None, [limits.tpm, *(member.tpm for member in settings.endpoints)]):
+            packer.most_bytes = min(packer.most_bytes, tpm * SHARE_OF_A_LIMIT)
+        if limits.max_cost and (token_price := model.pricing.cost(Usage(1))):
+            packer.most_bytes = min(packer.most_bytes, limits.max_cost / token_price * SHARE_OF_A_LIMIT)
 
     def for_code(self, task: Task, settings: TaskSettings, place: Place) -> Endpoint:
         """For a function, a command, a tool or a plug-in."""

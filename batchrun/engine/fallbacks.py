@@ -21,6 +21,7 @@ from .attempts import attempt_until_settled
 from .caller import Caller
 from .doubts import open_doubt
 from .outcome import EndpointIsDown, GaveUp, Outcome, Success
+from .packed_caller import PackedCaller
 from .replay import PromptCaller, replay_or_attempt
 from .route_caller import RouteCaller
 from .step_run import StepRun
@@ -41,7 +42,9 @@ def _caller(step_run: StepRun, way: Route | Workflow, error: Failure | None = No
         from .metered_caller import MeteredCaller
 
         return MeteredCaller(step_run, way, error, run_step)
-    return PromptCaller(step_run, way, error) if way.prompt else RouteCaller(step_run, way, error)
+    if not way.prompt:
+        return RouteCaller(step_run, way, error)
+    return (PackedCaller if way.packer else PromptCaller)(step_run, way, error)
 
 
 def _attempts(caller: Caller) -> Awaitable[Outcome]:

@@ -14,6 +14,8 @@ from .tally import Tally
 
 # Rows that have started and not ended, as a multiple of the concurrency. Most of the others wait to retry.
 RUNNING_PER_SLOT = 4
+# The same where rows share requests. It keeps memory flat, and is enough requests to tell an outage by.
+MOST_PACKED_ROWS = 6144
 
 
 class Intake:
@@ -137,8 +139,28 @@ class WorkflowIntake(Intake):
         return first.concurrency - first.busy
 
 
+class PackingIntake(Intake):
+    """The first step's requests are shared, so rows start until the next request is full."""
+
+    def room(self) -> int:
+        return max(min(self._feed.ready, MOST_PACKED_ROWS - len(self._running)), 0)
+
+    def start_rows(self, now: float) -> float:
+        feed, packer = self._feed, self._run.plan.routes[0].packer
+        assert packer
+        for _ in range(min(self.room(), packer.most_rows - packer.rows_in_line)):
+            if not self._may_go_on():
+                return math.inf
+            step_run = self._step_run(queued := feed.take())
+            step_run.item.batch_reply = feed.reply_for(queued)
+            self._start(step_run)
+        return math.inf
+
+
 def intake_for(
     run: Run, endpoints: Endpoints, tally: Tally, running: Collection[Item], start: Callable[[StepRun], None]
 ) -> Intake:
-    kind = RouteIntake if isinstance(run.plan.step.main, Route) else WorkflowIntake
+    kind: type[Intake] = RouteIntake if isinstance(run.plan.step.main, Route) else WorkflowIntake
+    if run.plan.routes and run.plan.routes[0].packer:
+        kind = PackingIntake
     return kind(run, endpoints, tally, running, start)

@@ -86,8 +86,8 @@ def _traits(job: Job, state: Path) -> Iterator[str]:
     for task in every_task(job.settings.task):
         if task.python:
             yield jsontext.digest(_origin(task.python, job.source.folder, state))
-        elif task.prompt or task.command:
-            yield jsontext.digest(task.prompt or task.command)
+        elif text := task.prompt or task.embed or task.command:
+            yield jsontext.digest(text)
         elif isinstance(task, PluginTaskSettings):
             yield jsontext.digest([task.plugin, task.options])
 

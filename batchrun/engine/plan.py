@@ -248,9 +248,11 @@ class Plan:
             from ..tasks.reported_cost import ReportsCost
 
             task = ReportsCost(task, settings.cost, place.where)
-        prompt = cast("PromptTask", task) if settings.prompt else None
+        prompt = cast("PromptTask", task) if settings.prompt or settings.embed else None
         if prompt:
             endpoint = self._endpoint_plan.for_model(prompt.model, settings, place)
+            if task.packer:
+                self._endpoint_plan.bound_requests(task.packer, prompt.model, settings)
         else:
             endpoint = self._endpoint_plan.for_code(task, settings, place)
         route = Route(
@@ -262,6 +264,7 @@ class Plan:
             self._check(settings, place),
             self._companion(settings, place, "confirm") if settings.confirm else None,
             prompt if settings.idempotent else None,
+            task.packer,
         )
         self.routes.append(route)
         if settings.is_metered:

@@ -1,6 +1,7 @@
 """A call of a route: get a permit from its endpoint, call its task, judge the output, and pay."""
 
 import dataclasses
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 from .. import jsontext
@@ -14,7 +15,9 @@ from ..limits.outage_check import OutageCheck
 from ..limits.pacer import Permit
 from ..limits.pool import Pool
 from ..limits.rerouting import Rerouting
+from ..models.prices import Usage
 from ..policy.decide import Decision, Health
+from ..policy.rate_headers import Allowance
 from ..policy.rules import suggests_outage
 from ..tasks.call import Call, Draft
 from ..tasks.steps import Route
@@ -91,8 +94,7 @@ class RouteCaller(Caller):
         route, item = self.way, self.item
         breaker, began = route.endpoint.pacer.breaker, item.control.now()
         was_open, openings = breaker.is_open, breaker.openings
-        permit = await route.endpoint.permit(
-            item,
+        permit = await self._ask_for_permit(
             is_evidence=item.is_evidence and not self._outage_check,
             waits_out_outage=route.place.is_required and self.step_run.waits_out_outage,
             failed_at=self._rerouting.failed_at if self._rerouting else NO_FAILURES,
@@ -100,6 +102,13 @@ class RouteCaller(Caller):
         if was_open or breaker.openings != openings or item.run.pause.until > began:
             self._leave_out_of_deadline(began)
         return permit
+
+    def _ask_for_permit(
+        self, *, is_evidence: bool, waits_out_outage: bool, failed_at: Mapping[int, float]
+    ) -> Awaitable[Permit]:
+        return self.way.endpoint.permit(
+            self.item, is_evidence=is_evidence, waits_out_outage=waits_out_outage, failed_at=failed_at
+        )
 
     async def make(self, call: Call) -> str:
         route = self.way
@@ -135,7 +144,7 @@ class RouteCaller(Caller):
             failure.answer = call.answer
         failed, queued, permit = super().failed(call, failure), self.item.queued, self._permit
         self._may_be_outage = bool(permit) and suggests_outage(failure, failed.rule)
-        is_limit, was_probe = failed.rule.then == "pause", bool(permit) and permit is self.way.endpoint.probe
+        is_limit, was_probe = failed.rule.then == "pause", self._is_probe(permit)
         self._end_call(call, failure, self._may_be_outage, is_limit=is_limit)
         self._goes_elsewhere = False
         if permit and call.reached and isinstance(self.way.endpoint, Pool):
@@ -150,6 +159,10 @@ class RouteCaller(Caller):
         if failure.type in REJECTED_TYPES and call.answer is not None:
             self._rejected = call.answer, failure.message
         return failed
+
+    def _is_probe(self, permit: Permit | None) -> bool:
+        """Of a usage limit."""
+        return bool(permit) and permit is self.way.endpoint.probe
 
     def abandon(self, call: Call) -> None:
         self._end_call(call, Failure("Timeout", "no result in time", uncertain=True), may_be_outage=True)
@@ -166,13 +179,11 @@ class RouteCaller(Caller):
             item.run.feed.reply_used(item.queued, call.batch_reply)
         elif permit and call.reached:
             if usage or call.allowances:
-                endpoint.observe(permit, usage.input + usage.output if usage else 0, call.allowances)
-            if failure and is_limit:
-                # Even as a 429, a usage limit says nothing about the pace that the endpoint allows.
-                failure = dataclasses.replace(failure, type="Quota")
-            elif permit is endpoint.probe:
-                item.run.pause.probe_got_through(endpoint, has_succeeded=not failure)
-            endpoint.release(permit, now, failure, may_be_outage)
+                self._observe(permit, usage, call.allowances)
+            if failure or permit is endpoint.probe:
+                self._release(permit, failure, may_be_outage, is_limit=is_limit)
+            else:
+                endpoint.release(permit, now, None, may_be_outage)
         elif permit:
             endpoint.cancel(permit)
         item.unrecorded_seconds += now - call.started
@@ -185,6 +196,20 @@ class RouteCaller(Caller):
             item.run.meter.count_paid_code(call.charged, failure)
         if call.abandoned:
             endpoint.keep_slot_until(call.abandoned, item.control)
+
+    def _observe(self, permit: Permit, usage: Usage | None, allowances: Sequence[Allowance]) -> None:
+        self.way.endpoint.observe(permit, usage.input + usage.output if usage else 0, allowances)
+
+    def _release(
+        self, permit: Permit, failure: Failure | None, may_be_outage: bool, *, is_limit: bool
+    ) -> None:
+        endpoint = self.way.endpoint
+        if failure and is_limit:
+            # Even as a 429, a usage limit says nothing about the pace that the endpoint allows.
+            failure = dataclasses.replace(failure, type="Quota")
+        elif permit is endpoint.probe:
+            self.item.run.pause.probe_got_through(endpoint, has_succeeded=not failure)
+        endpoint.release(permit, self.item.control.now(), failure, may_be_outage)
 
     async def endpoint_health(self, failed: FailedCall) -> Health:
         item, check, is_required = self.item, self._outage_check, self.way.place.is_required

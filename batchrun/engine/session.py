@@ -27,6 +27,7 @@ from ..limits.control import Control
 from ..limits.pause import JobPause
 from ..policy.stop import Stop, StopReason
 from ..tasks.prompt.replies import StoredReplies
+from ..tasks.steps import Route
 from . import driver, function_steps, workspace_plan
 from .admission import Candidate, admit
 from .answers import carry_answers
@@ -202,6 +203,9 @@ def _run(
     replies = StoredReplies(calls.CallStore(db, replays_from), scope, dedupe=job.settings.task.dedupe)
     if plan.step.prompt and not replays_from and submissions.left_behind(db, batch.name):
         take_over_requests(db, batch, plan.step.prompt, scope, batch.version)
+    main = plan.step.main
+    if isinstance(main, Route) and main.packer and (output := outcomes.own_result(db, batch)):
+        main.task.go_on_from(output)
     store = ActionStore(db)
     action_rules = ActionRules(
         store,

@@ -11,6 +11,7 @@ TASK_KINDS = Registry(
     "batchrun.tasks",
     {
         "prompt": "batchrun.tasks.prompt.task:PromptTask",
+        "embed": "batchrun.tasks.embed.task:EmbedTask",
         "python": "batchrun.tasks.python:PythonTask",
         "command": "batchrun.tasks.command:CommandTask",
         "steps": "batchrun.tasks.sequence:SequenceWorkflow",

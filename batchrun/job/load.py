@@ -24,8 +24,8 @@ from .stored import refuse_missing_secrets
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {
-    *("prompt", "system", "model", "name"),
     *("skip_if", "delimiter", "key", "path", "sheet", "records", "query", "table", "to"),
+    *("prompt", "system", "embed", "model", "name"),
 }
 _SHORTHANDS = {"key": "input.key", "concurrency": "limits.concurrency"}
 
@@ -188,7 +188,7 @@ def load_job(source: JobSource) -> Job:
             _check_explode(settings.results.explode, task.output)
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
         for part in every_task(task, fallbacks):
-            for key in ("prompt", "system"):
+            for key in ("prompt", "system", "embed"):
                 if text := getattr(part, key):
                     refuse_file_name(text, key, source.folder)
     except UsageError as error:

@@ -14,11 +14,11 @@ from .code import label
 from .kinds import plugin_keys
 from .request_headers import CREDENTIAL, VARIABLE, Headers
 from .settings import FallbackSettings, McpSettings, StepSettings, TaskSettings, ToolSettings
-from .values import Duration, Text, check, check_keys, mapping
+from .values import Count, Duration, Text, check, check_keys, mapping
 
 TOOL_TIMEOUT = 120.0
 
-_KINDS = ("prompt", "python", "command", "steps")
+_KINDS = ("prompt", "embed", "python", "command", "steps")
 _KEY_SOURCES = ("api_key_env", "api_key_command")
 _ADDRESS = ("base_url", "endpoints", *_KEY_SOURCES, "headers", "protocol")
 _ENDPOINT = ("model", *_ADDRESS, "params", "price", "stream", "idle_timeout")
@@ -34,6 +34,7 @@ _STEP_KEYS = (
     "cost",
     "python",
     "command",
+    "embed",
     *_ENDPOINT,
     *_CONVERSATION,
     *_CHECKS,
@@ -78,9 +79,8 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
     if isinstance(task, settings.PluginTaskSettings):
         kinds.append(task.plugin)
     if len(kinds) != 1:
-        raise UsageError(
-            f"{where} needs one of prompt, python, command or steps; it has {' and '.join(kinds) or 'none'}."
-        )
+        has = " and ".join(kinds) or "none"
+        raise UsageError(f"{where} needs one of prompt, embed, python, command or steps; it has {has}.")
     if task.prompt and not task.model:
         raise UsageError(f"{where}.model is missing. Name one as provider/model, such as ollama/qwen3.")
     if task.cost and (task.model or task.steps):
@@ -89,7 +89,9 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         )
         raise UsageError(f"{where}.cost is for a function or a command that pays by itself. {advice}.")
     shared = (*_ENDPOINT, *_BOUNDS, "system", "dedupe")
-    for key in () if task.prompt else (*_CONVERSATION, *shared):
+    if task.embed:
+        _check_embedding(task, given, where)
+    for key in () if task.prompt or task.embed else (*_CONVERSATION, *shared):
         if key in given and not (task.steps and key in shared) and not (task.is_metered and key in _ENDPOINT):
             if key in _ENDPOINT and (task.python or task.command):
                 raise UsageError(f"{where}.{key} needs {where}.model. Name the model that the task calls.")
@@ -97,7 +99,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
             raise UsageError(f"{where}.{key} is only for prompts, and this task has `{kinds[0]}`. {move}.")
     _check_pool(task, where)
     if task.via == "batch" and (
-        not task.prompt or task.stream or not task.idempotent or task.tools or task.reflect
+        not (task.prompt or task.embed) or task.stream or not task.idempotent or task.tools or task.reflect
     ):
         raise UsageError(
             f"{where}.via: batch takes a single prompt, with no tools, reflect or stream. Remove one."
@@ -126,6 +128,19 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
     if "reflect" in given:
         task = dataclasses.replace(task, reflect=_reviewer(given["reflect"], task, f"{where}.reflect"))
     return _with_steps(task, given, where) if task.steps else task
+
+
+def _check_embedding(task: TaskSettings, given: Mapping[str, Any], where: str) -> None:
+    if not task.model:
+        raise UsageError(f"{where}.model is missing. Name one such as openai/text-embedding-3-small.")
+    unused = (*_CONVERSATION, "stream", "protocol", "output", "empty", "approve", "workspace")
+    for key in (key for key in unused if key in given):
+        raise UsageError(f"{where}.{key} cannot go with `embed`, whose output is a vector. Remove it.")
+    if task.output or not task.idempotent:
+        key = "output" if task.output else "idempotent"
+        raise UsageError(f"`{key}` cannot go with {where}.embed, whose output is a vector. Remove it.")
+    if "dimensions" in (params := task.params or {}):
+        check(Count, params["dimensions"], f"{where}.params.dimensions")
 
 
 def _needing_approval(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
@@ -234,6 +249,11 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
         keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if "prompt" in raw else []
         if "prompt" not in raw and "model" in raw:
             keys = _endpoint_keys(raw, task)
+        if "embed" in raw:
+            keys = _endpoint_keys(raw, task)
+            if raw.get("model", task.model) != task.model:
+                # They are those of a chat model.
+                keys.remove("params")
         if is_last and optional:
             raise UsageError(f"{place} gives the result, so it cannot be optional. Give it a `fallback`.")
         if is_last and for_each:
@@ -334,6 +354,14 @@ def resolve_fallbacks(
     return tuple(made.values())
 
 
+def _refuse_other_vectors(model: str, task: TaskSettings, where: str) -> None:
+    if model.rpartition("/")[2] != str(task.model).rpartition("/")[2]:
+        raise UsageError(
+            f"{where}.model is {model!r}, whose vectors cannot be compared with those of {task.model!r}. "
+            "Name the same model at another server, or remove the fallback."
+        )
+
+
 def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> FallbackSettings:
     plugins = plugin_keys(written, _FALLBACK_KEYS, where)
     raw = mapping(written, where, [*_FALLBACK_KEYS, *plugins])
@@ -349,6 +377,9 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
         keys += ["idempotent", *(_endpoint_keys(raw, task) if "model" in raw else ())]
     elif task.is_metered and "prompt" not in raw:
         keys += [*_endpoint_keys(raw, task), "python", "command", "idempotent"]
+    elif task.embed and "prompt" not in raw:
+        _refuse_other_vectors(str(raw.get("model", task.model)), task, where)
+        keys += [*_endpoint_keys(raw, task), "embed"]
     elif "prompt" in raw or task.prompt:
         keys += [*_endpoint_keys(raw, task), *_CONVERSATION]
     else:

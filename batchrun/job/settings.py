@@ -197,6 +197,7 @@ def _endpoints(value: Any, where: str) -> tuple[MemberSettings, ...]:
 class TaskSettings:
     prompt: TemplateText | None = None
     system: TemplateText | None = None
+    embed: TemplateText | None = None
     attachments: tuple[Text, ...] = ()
     model: Text | None = None
     base_url: Annotated[str, web_address] | None = None
@@ -237,7 +238,7 @@ class TaskSettings:
         """Its name in job/kinds.py."""
         if self.is_agent:
             return "agent"
-        return next((key for key in ("steps", "python", "command") if getattr(self, key)), "prompt")
+        return next((key for key in ("steps", "python", "command", "embed") if getattr(self, key)), "prompt")
 
     @property
     def is_metered(self) -> bool:
@@ -286,6 +287,8 @@ TASK_KEYS = tuple(field.name for field in dataclasses.fields(TaskSettings))
 
 def task_settings(written: Any, where: str) -> TaskSettings:
     raw = {} if written is None else v.mapping(written, where)
+    if "embed" in raw and isinstance(raw.get("price"), dict):
+        raw["price"] = {"output": 0} | raw["price"]
     for plugin in plugin_keys(raw, TASK_KEYS, where):
         place = f"{where}.{plugin}"
         options = _json(raw.pop(plugin), place)

@@ -27,6 +27,7 @@ _ABOUT_FORMAT = re.compile(
 _EXTRAS = {
     "include": re.compile(r"""encrypted.content|['"`]include\b|: include\b""", re.IGNORECASE),
     "stream_options": re.compile("stream_options|include_usage"),
+    "encoding_format": re.compile("encoding.?format|base64", re.IGNORECASE),
 }
 _ABOUT_ATTACHMENT = re.compile("image|pdf|file|media|document", re.IGNORECASE)
 

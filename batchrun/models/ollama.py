@@ -5,6 +5,7 @@ to refuse it instead.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from .. import jsontext
@@ -33,6 +34,11 @@ async def post(transport: Transport, request: Json, idle_timeout: float) -> Resp
     """Takes and gives Chat Completions. Returns None where a gateway offers only /v1."""
     stream = _Stream() if request.get("stream") else None
     response = await transport.post(_request(request), stream, idle_timeout, transport.beside_v1("/api/chat"))
+    return translated(response, lambda body: _completion(body, "message"))
+
+
+def translated(response: Response, convert: Callable[[Json], Json]) -> Response | None:
+    """A reply of Ollama's own API as /v1 would give it. None where a gateway offers only /v1."""
     body = response.body
     if response.status != 200:
         error = _error_in(body)
@@ -42,7 +48,7 @@ async def post(transport: Transport, request: Json, idle_timeout: float) -> Resp
         return response._replace(body=_error(error) if error else body)
     # A body that cannot be read is passed on as it is, to be reported like any other.
     with contextlib.suppress(AttributeError, LookupError, TypeError):
-        return response._replace(body=_completion(body, "message"))
+        return response._replace(body=convert(body))
     return response
 
 

@@ -123,7 +123,9 @@ class Transport:
         renewed = await self._credentials.renew(stale) if self._credentials.can_renew else stale
         return None if renewed == stale else renewed
 
-    async def exchange(self, method: str, path: str, into: IO[bytes] | None = None, **options: Any) -> Any:
+    async def exchange(
+        self, method: str, path: str | URL, into: IO[bytes] | None = None, **options: Any
+    ) -> Any:
         """Any other request to this server. Returns its JSON, or writes its body `into` a file."""
         if (identity := self._credentials.headers) is None:
             identity = await self._credentials.renew(None)
@@ -143,7 +145,7 @@ class Transport:
     async def _exchange(
         self,
         method: str,
-        path: str,
+        path: str | URL,
         into: IO[bytes] | None,
         identity: dict[str, str],
         options: dict[str, Any],
@@ -153,10 +155,9 @@ class Transport:
             "timeout": aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT),
             "headers": _USER_AGENT | identity | options.get("headers", {}),
         }
+        url = path if isinstance(path, URL) else self._address(path)
         try:
-            async with session.request(
-                method, self._address(path), allow_redirects=False, **options
-            ) as response:
+            async with session.request(method, url, allow_redirects=False, **options) as response:
                 if into and response.status == 200:
                     async for chunk in response.content.iter_any():
                         into.write(chunk)

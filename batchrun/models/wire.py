@@ -59,6 +59,8 @@ class Reply:
     text: str = ""
     calls: Sequence[ToolCall] = ()
     messages: Sequence[Json] = ()
+    # Embeddings, each with its index.
+    vectors: Sequence[tuple[Any, Any]] = ()
     failure: Failure | None = None
     usage: Usage | None = None
     allowances: list[Allowance] = field(default_factory=list)

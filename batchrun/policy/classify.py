@@ -33,6 +33,7 @@ _TOO_LONG = _any_of(
     "context_length_exceeded|exceed_context_size|exceeds the available context|maximum context length",
     "prompt is too long|input is too long|exceeds the maximum number of tokens",
     "longer than the context length|request too large|request_too_large|weight_exceeds_budget",
+    "too large to process|larger than the max context size|maximum input length",
 )
 _REFUSED = _any_of(
     "content_filter|content_policy_violation|ResponsibleAIPolicyViolation",

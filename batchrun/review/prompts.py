@@ -23,7 +23,7 @@ def prompt_lines(db: Checkpoint, batch: StoredBatch, item: dict[str, Any]) -> It
         return
     source = JobSource.from_json(batch.job)
     parts = stored_parts(db, item["version"])
-    for key in ("system", "prompt"):
+    for key in ("system", "prompt", "embed"):
         where = f"task.{key}"
         if where not in parts:
             continue

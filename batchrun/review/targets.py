@@ -66,7 +66,11 @@ def _names_in(value: Any, key: str) -> Iterator[str]:
         for entry in value:
             yield from _names_in(entry, key)
     elif isinstance(value, str):
-        yield from _INCLUDED.findall(value) if key in ("prompt", "system") else (value, *_WORD.findall(value))
+        yield from (
+            _INCLUDED.findall(value)
+            if key in ("prompt", "system", "embed")
+            else (value, *_WORD.findall(value))
+        )
 
 
 def earlier_inputs(db: Checkpoint) -> list[Kept]:

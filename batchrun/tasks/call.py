@@ -89,6 +89,8 @@ class Call(Execution):
     # and a reply that is at hand, so that nothing is sent.
     stored_reply: StoredReply | None = None
     batch_reply: BatchReply | None = None
+    # Where rows share a request, this row's part of the reply, or a Failure.
+    share: Any = None
     # Which of the model's `members` the call's permit is for.
     member = 0
     # It sets these for a function or a command.

@@ -23,6 +23,7 @@ from .acceptance import Acceptance
 from .approval import Approval
 from .call import Call
 from .command_check import CommandCheck
+from .packer import Packer
 from .python import Check
 from .task import Role, Setup, Task, TaskKind
 
@@ -72,6 +73,8 @@ class Route:
     confirm: Task | None
     # The task, where it is one model call whose reply is stored and replayed.
     prompt: PromptTask | None
+    # Where rows share the task's requests.
+    packer: Packer | None = None
     # Why a fallback is of no use for the rest of the run.
     disabled_by: Failure | None = None
     approval: Approval | None = None

@@ -13,6 +13,7 @@ from ..job.settings import PluginTaskSettings, TaskSettings
 from ..plugin_guard import code_digests
 from ..workspaces.folders import Workspaces
 from .call import Call
+from .packer import Packer
 
 if TYPE_CHECKING:
     from ..job.templates import Template
@@ -72,6 +73,8 @@ class Task(TaskKind):
     takes_context = False
     # How many calls go at once unless the job says. None leaves that to the pacer to find out.
     concurrency: int | None = 8
+    # For a task whose rows share requests.
+    packer: Packer | None = None
 
     def __init__(self, settings: TaskSettings, setup: Setup) -> None:
         """Raises UsageError for settings that would fail every row."""
@@ -81,6 +84,9 @@ class Task(TaskKind):
         """Raises UsageError if the task does not fit an input with these columns."""
         for template in self.templates:
             template.check_columns(columns, hidden)
+
+    def go_on_from(self, output: str) -> None:
+        """Before a run, a task with a `packer` is shown a result that it has given in this batch, as JSON."""
 
     @abstractmethod
     async def run(self, call: Call) -> Any:

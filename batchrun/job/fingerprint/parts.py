@@ -49,7 +49,7 @@ def _included_parts(task: TaskSettings, folder: Path) -> dict[str, str]:
     parts = {}
     for where, value in _parts(task, folder, "task"):
         if isinstance(value, str | tuple) and where.endswith(
-            (".prompt", ".system", ".attachments", ".command", ".check")
+            (".prompt", ".system", ".embed", ".attachments", ".command", ".check")
         ):
             for source in [value] if isinstance(value, str) else value:
                 for name, text in included_files(source, folder, where).items():
@@ -79,6 +79,7 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
     yield from (
         (f"{where}.{key}", getattr(task, key)) for key in ("prompt", "system", "model", "params", "output")
     )
+    yield f"{where}.embed", task.embed
     yield f"{where}.attachments", task.attachments or None
     yield f"{where}.steps", [step.name for step in task.steps] or None
     yield (

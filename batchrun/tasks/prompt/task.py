@@ -34,13 +34,16 @@ class Dialogue(NamedTuple):
 class PromptTask(Task):
     gives_text = True
     concurrency = None
+    # What the job calls its text.
+    key = "prompt"
+    model_class = Model
 
     def __init__(self, settings: TaskSettings, setup: Setup) -> None:
         super().__init__(settings, setup)
         where, folder = setup.where, setup.folder
         # A fallback or an optional step that has nothing to ask fails, and skips no row.
         self._blank_error = "Skip" if setup.role is Role.REQUIRED else "BadRow"
-        self._prompt = Template(settings.prompt or "", f"{where}.prompt", folder)
+        self._prompt = Template(settings.prompt or "", f"{where}.{self.key}", folder)
         self._system = Template(settings.system, f"{where}.system", folder) if settings.system else None
         self._attachments = Attachments(settings.attachments, folder, f"{where}.attachments")
         self.templates = [self._prompt, *filter(None, [self._system]), *self._attachments.templates]
@@ -51,7 +54,7 @@ class PromptTask(Task):
         self._with_default = {source for template in self.templates for source in template.with_default}
         self._streams = settings.stream
         self._wants_json = bool(settings.output)
-        self.model = Model.of(settings, folder, where)
+        self.model = self.model_class.of(settings, folder, where)
 
     def with_output(self, schema: Json | None) -> PromptTask:
         """The same task, on the same connections, for another `output`."""
