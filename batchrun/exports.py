@@ -11,7 +11,7 @@ from .checkpoint import answers, outcomes, snapshots
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint
 from .checkpoint.search import results_at
-from .checkpoint.versions import TaskFacts, task_facts
+from .checkpoint.versions import TaskFacts, stored_parts, task_facts
 from .errors import UsageError
 from .sinks.exploded import ExplodedResults
 from .sinks.registry import SINKS, sink_for
@@ -32,6 +32,7 @@ class StoredResults(Results):
         self._db, self._batch, self._status, self._chosen = db, batch, status, rows
         self.layout, self.is_exact = batch.layout, batch.is_exact
         self.extra = {FORMS[batch.workspace].field: self._kept_path} if batch.workspace else {}
+        self.has_vectors = any(name.endswith(".embed") for name in stored_parts(db, batch.version))
         self._answered = answers.answered_rows(db, batch)
         if self._answered:
             self.extra = {**self.extra, "by": self.giver()}

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from embedding_server import EmbeddingServer
 from model_server import ModelServer
 from project import Project
 
@@ -19,6 +20,13 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def server():
     made = ModelServer()
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def embedder():
+    made = EmbeddingServer()
     yield made
     made.close()
 

@@ -20,7 +20,9 @@ EXPECTED = {
     "replies": {"succeeded": 10, "retried": 1, "skipped": 1},
     "people": {"succeeded": 3},
     "refunds": {"succeeded": 10, "failed": 1, "skipped": 1},
-    **dict.fromkeys(("triage", "support", "framework", "script_agent", "pool", "overnight"), TICKETS),
+    **dict.fromkeys(
+        ("triage", "support", "framework", "script_agent", "pool", "overnight", "vectors"), TICKETS
+    ),
 }
 LIMITED_ONCE = """#!/bin/sh
 mkdir "$0.limited" 2>/dev/null && echo "Usage limit reached. Try again in 50ms" && exit 1
@@ -46,7 +48,7 @@ def reply(call):
 
 
 @pytest.mark.parametrize("job", sorted({path.stem for path in JOBS.glob("*.yaml")} - RUN_ELSEWHERE))
-def test_an_example_runs(project, server, backup, monkeypatch, job):
+def test_an_example_runs(project, server, backup, embedder, monkeypatch, job):
     server.reply = reply
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     model = (
@@ -54,6 +56,8 @@ def test_an_example_runs(project, server, backup, monkeypatch, job):
         if job in ("triage", "support", "framework", "script_agent", "replies", "refunds", "people")
         else ()
     )
+    if job == "vectors":
+        model = ("--base-url", embedder.url)
     if job == "pool":
         model = ("--model", "m", "--set", f"task.endpoints.0.base_url={server.url}")
         model += ("--set", f"task.endpoints.1.base_url={backup.url}")

@@ -20,7 +20,8 @@ class CsvSink(TextSink):
     def text(self, results: Results) -> Iterator[str]:
         table = TableText(self.delimiter, exact=results.is_exact)
         yield table.lines([name] for name in results.columns.names)
-        yield from map(table.lines, map(results.columns.by_column, pages(results)))
+        for page in pages(results):
+            yield table.lines(results.columns.by_column(page, as_text=True))
         results.escaped = table.escaped
 
     def write(self, file: BinaryIO, results: Results) -> None:

@@ -1,10 +1,12 @@
 """Results as a DataFrame, with the index and the dtypes of the one that was the input."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pandas as pd
 
 from .. import jsontext
@@ -51,7 +53,7 @@ def _restored(values: Any, dtype: Any) -> pd.Series[Any]:
 def results_frame(results: Results, shape: Path | None, original: pd.DataFrame | None) -> pd.DataFrame:
     """`original` is the input, if this program has it. Its columns stand in for the stored ones."""
     columns = results.columns
-    frame = pd.DataFrame(list(results.rows()), columns=columns.names, dtype=object)
+    frame = pd.DataFrame(list(_rows(results)), columns=columns.names, dtype=object)
     levels, dtypes = jsontext.loads(shape.read_bytes() if shape and shape.exists() else b"[[], {}]")
     given: dict[Any, Any] = (
         {} if original is None else {str(name): column for name, column in original.items()}
@@ -75,6 +77,19 @@ def results_frame(results: Results, shape: Path | None, original: pd.DataFrame |
     # The rows had a named index as columns, and now it is the index again.
     in_index = {str(name) for name in frame.index.names if name} - dtypes.keys()
     return frame.drop(columns=[name for name, column in names.items() if column in in_index])
+
+
+def _rows(results: Results) -> Iterator[Sequence[Any]]:
+    """Each vector becomes an array at once, as a list of numbers takes four times the memory."""
+    if not results.has_vectors:
+        return results.rows()
+    are_answers = [name in results.columns.answer_names for name in results.columns.names]
+    return (list(map(_array_if_vector, row, are_answers, strict=True)) for row in results.rows())
+
+
+def _array_if_vector(value: Any, is_answer: bool) -> Any:
+    is_vector = is_answer and type(value) is list and set(map(type, value)) == {float}
+    return np.array(value) if is_vector else value
 
 
 def _inferred(column: pd.Series[Any]) -> Any:

@@ -1,5 +1,7 @@
 """Write Parquet, a group of rows at a time. Values keep their types."""
 
+import itertools
+from collections import defaultdict
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -11,6 +13,8 @@ from .sink import Sink
 
 _GROUP_ROWS = 20_000
 _GROUP_CHARACTERS = 16_000_000
+# Beyond these, an object's keys are data rather than fields, and some readers refuse the nesting.
+_MOST_FIELDS, _MOST_LEVELS = 200, 8
 # The least type that holds every one of these kinds of value; any other mixture is stored as JSON.
 _TYPES = (
     ({"str"}, pa.string()),
@@ -25,21 +29,59 @@ class ParquetSink(Sink):
         """It reads the results twice: a column's type has to be known before its first value is written."""
         types = _column_types(results)
         schema = pa.schema(zip(results.columns.names, types, strict=True))
-        with pq.ParquetWriter(file, schema) as writer:
+        # A dictionary is of no use for the numbers of a vector, and trying one takes long.
+        flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        with pq.ParquetWriter(file, schema, use_dictionary=flat) as writer:
             for group in pages(results, _GROUP_ROWS, _GROUP_CHARACTERS):
                 columns = results.columns.by_column(group)
                 writer.write_table(pa.table(list(map(_array, columns, types, strict=True)), schema=schema))
 
 
+class _Shape:
+    """The kinds of value that a column has had, or a field or the elements within one."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+        self._elements: _Shape | None = None
+        self._fields: dict[str, _Shape] = defaultdict(_Shape)
+
+    def add(self, values: list[Any], level: int = 0) -> None:
+        self._kinds.update(kind.__name__ for kind in set(map(type, values)) if kind is not type(None))
+        if "int" in self._kinds:
+            largest = max((abs(value) for value in values if type(value) is int), default=0)
+            self._kinds.add("int" if largest <= 2**53 else "long" if largest < 2**63 else "huge")
+        if level > _MOST_LEVELS:
+            self._kinds.add("too deep")
+        elif self._kinds == {"list"}:
+            self._elements = self._elements or _Shape()
+            self._elements.add(list(itertools.chain.from_iterable(filter(None, values))), level + 1)
+        elif self._kinds == {"dict"}:
+            objects = list(filter(None, values))
+            names = dict.fromkeys(itertools.chain(self._fields, *objects))
+            if len(names) > _MOST_FIELDS:
+                self._kinds.add("too wide")
+                return
+            for name in names:
+                self._fields[name].add([each.get(name) for each in objects], level + 1)
+
+    def arrow_type(self) -> Any:
+        """None if no one type holds them all."""
+        if self._kinds == {"list"} and self._elements:
+            element = self._elements.arrow_type()
+            return None if element is None else pa.list_(element)
+        # Parquet has no struct without fields.
+        if self._kinds == {"dict"} and self._fields:
+            fields = {name: shape.arrow_type() for name, shape in self._fields.items()}
+            return None if any(each is None for each in fields.values()) else pa.struct(fields)
+        return next((type_ for held, type_ in _TYPES if self._kinds <= held), None)
+
+
 def _column_types(results: Results) -> list[Any]:
-    kinds: list[set[str]] = [set() for _ in results.columns.names]
+    shapes = [_Shape() for _ in results.columns.names]
     for page in pages(results):
-        for seen, cells in zip(kinds, results.columns.by_column(page), strict=True):
-            seen.update(kind.__name__ for kind in set(map(type, cells)) if kind is not type(None))
-            if "int" in seen:
-                largest = max((abs(cell) for cell in cells if type(cell) is int), default=0)
-                seen.add("int" if largest <= 2**53 else "long" if largest < 2**63 else "huge")
-    return [next((type_ for held, type_ in _TYPES if seen <= held), pa.json_()) for seen in kinds]
+        for shape, cells in zip(shapes, results.columns.by_column(page), strict=True):
+            shape.add(cells)
+    return [pa.json_() if (type_ := shape.arrow_type()) is None else type_ for shape in shapes]
 
 
 def _array(cells: list[Any], type_: Any) -> Any:

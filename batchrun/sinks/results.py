@@ -87,10 +87,14 @@ class Columns:
         for page in pages(results):
             yield from zip(page, zip(*self.by_column(page), strict=True), strict=True)
 
-    def by_column(self, page: list[Result]) -> list[list[Any]]:
-        """Each column's values. That takes a fraction of the time of going row by row."""
+    def by_column(self, page: list[Result], *, as_text: bool = False) -> list[list[Any]]:
+        """Each column's values. That takes a fraction of the time of going row by row.
+
+        With `as_text`, an output that is a list stays JSON. Reading a vector just to write it again is slow.
+        """
         inputs = [result.input_values() for result in page]
-        outputs = [jsontext.loads(result.output or "null") for result in page]
+        texts = (result.output or "null" for result in page)
+        outputs = [text if as_text and text[0] == "[" else jsontext.loads(text) for text in texts]
         columns = [[values.get(name) for values in inputs] for name in self.layout.columns]
         if self._fields:
             objects = [output if type(output) is dict else {} for output in outputs]
@@ -120,6 +124,8 @@ class Results(ABC):
     is_exact: bool
     # A sink that escapes cells counts them here.
     escaped = 0
+    # The task embeds, so a list of fractions in an output is a vector.
+    has_vectors = False
     extra: ExtraFields = MappingProxyType({})
 
     @abstractmethod

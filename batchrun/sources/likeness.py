@@ -35,8 +35,17 @@ def plain_spelling(value: Any) -> str:
         return f"{moment[1]}T{moment[2]}".removesuffix("T00:00:00")
     if text.startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
-            return jsontext.canonical(jsontext.loads(text)).decode()
+            return jsontext.canonical(_as_in_any_format(jsontext.loads(text))).decode()
     return text.replace("\r\n", "\n")
+
+
+def _as_in_any_format(value: Any) -> Any:
+    """Parquet gives an object a null for each field that others have, and makes 1 among fractions 1.0."""
+    if isinstance(value, dict):
+        return {name: _as_in_any_format(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return list(map(_as_in_any_format, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def key_in(row: Mapping[str, Any], key_column: str) -> str | None:

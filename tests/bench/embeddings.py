@@ -92,7 +92,9 @@ if __name__ == "__main__":
         case ["--sdk", url]:
             sdk_script(url)
         case counts:
-            server = subprocess.Popen([sys.executable, __file__, "--serve"], stdout=subprocess.PIPE, text=True)
+            server = subprocess.Popen(
+                [sys.executable, __file__, "--serve"], stdout=subprocess.PIPE, text=True
+            )
             try:
                 url = server.stdout.readline().strip()
                 for count in map(int, counts or (10_000, 100_000)):

@@ -79,7 +79,7 @@ class Project:
         self.write("tasks.py", prelude + textwrap.dedent(source))
 
     def job(self, task=None, *, input=None, **settings):
-        if not {"prompt", "command", "steps", "count_words"} & set(task or ()):
+        if not {"prompt", "embed", "command", "steps", "count_words"} & set(task or ()):
             task = {"python": "tasks.py:task", **(task or {})}
         self.write(
             "job.yaml",
