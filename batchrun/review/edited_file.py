@@ -22,6 +22,7 @@ from ..job.row import Row, find_column
 from ..sinks.failures import FAILURE_COLUMNS, REJECTED_COLUMN, failure_cells, failure_names
 from ..sinks.results import Result
 from ..sinks.spreadsheets import cut_to_cell, unescaped
+from ..sources.likeness import plain_spelling
 from ..sources.mangling import Originals, looks_mangled, may_be_mangled
 from ..sources.registry import copy_input
 from ..stamps import Stamp, Stamper, answer_digest
@@ -194,6 +195,8 @@ class EditedFile:
 
 
 def _is_same(was: str, now: str) -> bool:
+    if was != now and was.startswith(("[", "{")) and plain_spelling(was) == plain_spelling(now):
+        return True
     return now.splitlines() in (was.splitlines(), cut_to_cell(was).splitlines())
 
 
