@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from ..checkpoint.queue import QueuedItem
 from ..limits.endpoint import Endpoint
 from ..limits.endpoints import Endpoints
+from ..tasks.packer import Packer
 from ..tasks.steps import Route
 from .item import Item
 from .run import Run
@@ -142,12 +143,19 @@ class WorkflowIntake(Intake):
 class PackingIntake(Intake):
     """The first step's requests are shared, so rows start until the next request is full."""
 
+    @property
+    def _packer(self) -> Packer:
+        packer = self._run.plan.routes[0].packer
+        assert packer
+        return packer
+
     def room(self) -> int:
-        return max(min(self._feed.ready, MOST_PACKED_ROWS - len(self._running)), 0)
+        # With `for_each`, one row has many texts in flight.
+        taken = max(len(self._running), self._packer.rows_in_flight)
+        return max(min(self._feed.ready, MOST_PACKED_ROWS - taken), 0)
 
     def start_rows(self, now: float) -> float:
-        feed, packer = self._feed, self._run.plan.routes[0].packer
-        assert packer
+        feed, packer = self._feed, self._packer
         for _ in range(min(self.room(), packer.most_rows - packer.rows_in_line)):
             if not self._may_go_on():
                 return math.inf

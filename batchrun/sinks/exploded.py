@@ -24,6 +24,7 @@ class ExplodedResults(Results):
     def __init__(self, results: Results, field: str) -> None:
         self._results, self._field = results, field
         self.layout, self.is_exact = results.layout, results.is_exact
+        self.has_vectors = results.has_vectors
         self.extra = {**results.extra, "element": lambda line: getattr(line, "element", None)}
 
     def __iter__(self) -> Iterator[Result]:

@@ -95,8 +95,8 @@ class Packer:
         self._taken_rows = self._taken_bytes = math.inf
         self._filling: dict[Hashable, _Request] = {}
         self._tasks: set[asyncio.Task[bool]] = set()
-        # The rows whose request has no permit yet.
-        self.rows_in_line = 0
+        # The rows whose request has no permit yet, and those whose request has not been answered.
+        self.rows_in_line = self.rows_in_flight = 0
 
     def join(
         self, sharer: Sharer, text: str, terms: Terms, endpoint: Endpoint, control: Control, *, alone: bool
@@ -170,6 +170,7 @@ class Packer:
 
     async def _exchange(self, texts: list[str], permit: Permit) -> tuple[Reply | None, list[Any] | Failure]:
         reply = None
+        self.rows_in_flight += len(texts)
         try:
             async with asyncio.timeout(self._timeout):
                 reply = await self._ask(texts, permit.member)
@@ -178,6 +179,8 @@ class Packer:
             return reply, failure.with_traceback(None)
         except TimeoutError:
             return None, Failure("Timeout", f"no result within {self._timeout:g}s", uncertain=True)
+        finally:
+            self.rows_in_flight -= len(texts)
 
     async def _split(self, request: _Request, failure: Failure, endpoint: Endpoint, control: Control) -> None:
         halves, request.entries = request.halves(), []

@@ -244,6 +244,18 @@ def test_steps_share_requests_too(project, embedder):
     assert embedder.sizes[0] == 100
 
 
+def test_each_chunk_of_a_document_gets_a_vector(project, embedder):
+    step = {"name": "vectors", "for_each": "text.split()", "embed": "{{ item }}"}
+    job = {
+        "task": {"model": "m", "base_url": embedder.url, "steps": [step]},
+        "results": {"explode": "output"},
+    }
+    words = [f"w{n}" for n in range(200)]
+    frame = batchrun.run(job, [{"text": " ".join(words[:150])}, {"text": " ".join(words[150:])}]).to_pandas()
+    assert [vector.tolist() for vector in frame["output"]] == list(map(vector_of, words))
+    assert len(embedder.sizes) < 5, embedder.sizes
+
+
 def test_parquet_and_pandas_have_vectors(project, embedder):
     records = [{"text": "a", "scores": [0.5]}, {"text": "", "scores": [1.5]}]
     batch = batchrun.run({"task": embedder.task()}, records, output="out.parquet")
