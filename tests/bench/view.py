@@ -51,7 +51,7 @@ SCREENS = {
 }
 # The page is shown and hidden in turn, for this many seconds each.
 TURN = 3
-Turn = collections.namedtuple("Turn", "at server_cpu run_cpu")
+Turn = collections.namedtuple("Turn", "at server_cpu browser_cpu run_cpu")
 
 
 def write_rows(folder, left_out=0):
@@ -115,8 +115,13 @@ def screens(folder):
 
 
 def cpu_seconds(pid):
+    """Of a process and its descendants."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            seconds += sum(map(cpu_seconds, children.read_text().split()))
+    return seconds
 
 
 def print_loss(name, rates):
@@ -141,12 +146,11 @@ def during_a_run(folder):
         with viewing(folder) as (pid, address), contextlib.closing(Browser(folder / "profile")) as browser:
             browser.open(address)
             browser.wait_for("Latency")
-            cpu_before = cpu_seconds(pid)
             while run.poll() is None:
                 is_shown = len(turns) % 2 == 0
                 hidden = f"{{value: {'false' if is_shown else 'true'}, configurable: true}}"
                 browser.value(f"Object.defineProperty(document, 'hidden', {hidden}), 0")
-                turns.append(Turn(time.time(), cpu_seconds(pid) - cpu_before, cpu_seconds(run.pid)))
+                turns.append(Turn(time.time(), *map(cpu_seconds, (pid, browser.process.pid, run.pid))))
                 time.sleep(TURN)
     with contextlib.closing(sqlite3.connect(folder / "batches/rows/checkpoint.db")) as db:
         (end,) = db.execute("SELECT max(finished_at) FROM work").fetchone()
@@ -163,9 +167,11 @@ def during_a_run(folder):
         print_loss("rows a second", [rows / seconds for rows, seconds, _ in spans])
     # This one depends less on what else the machine is doing.
     print_loss("rows for a second of the run's CPU", [rows / cpu for rows, _, cpu in spans])
-    print(
-        f"the server's CPU: {100 * turns[-1].server_cpu / (TURN * len(turns) / 2):.1f}% of a core while shown"
-    )
+    for name in ("server", "browser"):
+        used = [getattr(turn, f"{name}_cpu") for turn in turns]
+        shares = [100 * (later - one) / TURN for one, later in itertools.pairwise(used)]
+        shown, hidden = statistics.mean(shares[0::2]), statistics.mean(shares[1::2])
+        print(f"the {name}'s CPU, of a core: {shown:.1f}% shown, {hidden:.1f}% hidden")
 
 
 def main(folder, *parts):

@@ -21,7 +21,7 @@ class Browser:
     def __init__(self, profile):
         # Chromium wants the pipes as its files 3 and 4.
         shell = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             [*shell, *FLAGS, "--remote-debugging-pipe", f"--user-data-dir={profile}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -40,7 +40,7 @@ class Browser:
         """None if it fails, as it may while one page gives way to the next."""
         number = next(self._numbers)
         message = {"id": number, "method": method, "params": params, **self._session}
-        self._process.stdin.write(json.dumps(message).encode() + b"\0")
+        self.process.stdin.write(json.dumps(message).encode() + b"\0")
         while (reply := self._read()).get("id") != number:
             is_blocked = reply.get("params", {}).get("entry", {}).get("source") == "security"
             if is_blocked or reply.get("method") == "Runtime.exceptionThrown":
@@ -49,7 +49,7 @@ class Browser:
 
     def _read(self):
         while b"\0" not in self._unread:
-            more = self._process.stdout.read(1 << 20)
+            more = self.process.stdout.read(1 << 20)
             assert more, "Chromium has ended"
             self._unread += more
         message, _, self._unread = self._unread.partition(b"\0")
@@ -108,6 +108,6 @@ class Browser:
 
     def close(self):
         """Chromium ends when its pipe does."""
-        self._process.stdin.close()
-        self._process.wait()
-        self._process.stdout.close()
+        self.process.stdin.close()
+        self.process.wait()
+        self.process.stdout.close()

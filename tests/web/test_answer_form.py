@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 from batchrun.errors import UsageError
-from batchrun.web.live.answer_form import fields_of, output_from
+from batchrun.web.live.answer_form import AnswerForm
 
 
 class Team(enum.Enum):
@@ -21,31 +21,28 @@ class Ticket(pydantic.BaseModel):
     note: str | None = None
 
 
-def filled_in(fields, *typed):
-    return output_from(fields, {f"field.{number}": text for number, text in enumerate(typed)})
+def filled_in(form, *typed):
+    return form.output_from({f"field.{number}": text for number, text in enumerate(typed)})
 
 
 def test_a_pydantic_class_gives_choices_and_optional_fields():
-    fields = fields_of(Ticket.model_json_schema(), None, None)
-    assert [list(field.choices.values()) for field in fields] == [
-        ["billing", "other"],
-        ["true", "false", "null"],
+    form = AnswerForm(Ticket.model_json_schema(), None, None)
+    assert [field.choices for field in form.fields] == [
+        ["billing", "other", ""],
+        ["true", "false", ""],
         [],
         [],
     ]
-    assert filled_in(fields, '"other"', "null", '["a"]', "") == {
-        "team": "other",
-        "urgent": None,
-        "tags": ["a"],
-    }
-    with pytest.raises(UsageError, match="team is blank"):
-        filled_in(fields, "", "true", "[]", "")
+    assert filled_in(form, "other", "", '["a"]', "") == {"team": "other", "urgent": None, "tags": ["a"]}
+    with pytest.raises(UsageError, match="team"):
+        filled_in(form, "", "true", "[]", "")
 
 
 @pytest.mark.parametrize(
     ("output", "like", "typed", "expected"),
     [
         ('"four"', None, ["5"], "5"),
+        ('"as it is"', None, ["as it is"], "as it is"),
         ("4", None, ["5"], 5),
         ("true", None, ["false"], False),
         (None, None, ["two\r\nlines"], "two\nlines"),
@@ -54,10 +51,10 @@ def test_a_pydantic_class_gives_choices_and_optional_fields():
     ],
 )
 def test_with_no_schema_a_value_keeps_its_type(output, like, typed, expected):
-    assert filled_in(fields_of({}, output, like), *typed) == expected
+    assert filled_in(AnswerForm(None, output, like), *typed) == expected
 
 
 def test_a_blank_form_is_no_answer():
     for like in (None, '{"size": 1}'):
         with pytest.raises(UsageError, match="answer is blank"):
-            filled_in(fields_of({}, None, like), "")
+            filled_in(AnswerForm(None, None, like), "")

@@ -1,110 +1,72 @@
-"""The form in which a person gives a row's output: its fields, and the output that a filled-in one means."""
+"""The form in which a person gives a row's output. Its fields are read as a sheet's cells are."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ... import jsontext
-from ...errors import UsageError
+from ...errors import Failure, UsageError
+from ...review.cell_values import AnswerReader
+from ...review.edited_file import CellChange
 from ..templating import visible
 
-Schema = Mapping[str, Any]
+Schema = dict[str, Any]
 
 
 class Field(NamedTuple):
     # None stands for the whole output.
     name: str | None
-    # What the row has now, as JSON.
-    stored: str | None
-    # The values to choose from, each as JSON and in words.
-    choices: dict[str, str]
-    # What is typed is taken as text, and otherwise as JSON.
-    is_text: bool
-    is_optional: bool
-
-    @property
-    def shown(self) -> str:
-        if self.stored is None or self.choices:
-            return self.stored or ""
-        return str(visible(jsontext.as_text(jsontext.loads(self.stored)) if self.is_text else self.stored))
+    text: str
+    # Empty where any text may be typed.
+    choices: list[str]
 
 
-def fields_of(schema: Schema, output: str | None, like: str | None) -> list[Field]:
-    """Where the schema is silent, the fields are those of the output, or else of one that it is `like`."""
-    present, example = jsontext.loads(output or "null"), jsontext.loads(output or like or "null")
-    declared = schema.get("properties", {})
-    examples = example if isinstance(example, dict) else {}
-    if not (declared or examples):
-        return [_field(None, output, schema, example, schema, is_optional=False)]
-    stored = {name: jsontext.dumps(present[name]) for name in present} if isinstance(present, dict) else {}
-    return [
-        _field(
-            name,
-            stored.get(name),
-            declared.get(name),
-            examples.get(name),
-            schema,
-            is_optional=name not in schema.get("required", ()),
-        )
-        for name in dict.fromkeys([*declared, *examples])
-    ]
+class AnswerForm:
+    def __init__(self, schema: Schema | None, output: str | None, like: str | None) -> None:
+        """With no schema, the fields are those of the output, or else of one that it should be `like`."""
+        self._schema, self._output = schema or {}, output
+        self._examples = _by_field(output or like)
+        declared = self._schema.get("properties", {})
+        names = [name for name in dict.fromkeys([*declared, *self._examples]) if name is not None]
+        present = _by_field(output)
+        self.fields = [
+            self._field(name, present.get(name), self._schema if name is None else declared.get(name))
+            for name in names or [None]
+        ]
+
+    def _field(self, name: str | None, value: Any, schema: Any) -> Field:
+        text, options = visible(jsontext.as_text(value)), self._options(schema)
+        choices = [jsontext.as_text(choice) for option in options for choice in option.get("enum", ())]
+        types = [option.get("type") for option in options]
+        if "boolean" in types or isinstance(self._examples.get(name), bool):
+            choices += ["true", "false"]
+        if choices and "null" in types:
+            choices.append("")
+        # What the row has may be none of them: a blank, or a fallback's value.
+        return Field(name, text, list(dict.fromkeys([*choices, text])) if choices else [])
+
+    def _options(self, schema: Any) -> list[Schema]:
+        """A pydantic class keeps its choices in `$defs`, and writes an optional field as `anyOf`."""
+        if not isinstance(schema, dict):
+            return []
+        defined = self._schema.get("$defs", {})
+        options = (option for option in schema.get("anyOf", [schema]) if isinstance(option, dict))
+        return [defined.get(option.get("$ref", "").rpartition("/")[2], option) for option in options]
+
+    def output_from(self, given: Mapping[str, str]) -> Any:
+        """A field that was not touched keeps its value exactly, however the browser has spelled it."""
+        edits = []
+        for number, field in enumerate(self.fields):
+            typed = given.get(f"field.{number}", field.text).replace("\r\n", "\n")
+            if typed != field.text:
+                edits.append(CellChange(field.name, field.text, typed))
+        if not (edits or self._output):
+            raise UsageError("The answer is blank. Fill it in, or skip the row.")
+        try:
+            return jsontext.loads(AnswerReader(self._schema, self._examples.get).edited(self._output, edits))
+        except Failure as failure:
+            raise UsageError(f"Nothing was recorded: {failure.message}.") from None
 
 
-def _field(
-    name: str | None, stored: str | None, schema: Any, example: Any, root: Schema, *, is_optional: bool
-) -> Field:
-    options = _options(schema, root)
-    types = {kind for option in options for kind in _types(option)}
-    choices = [value for option in options for value in option.get("enum", ())]
-    if (not (types or choices) and isinstance(example, bool)) or types - {"null"} == {"boolean"}:
-        choices = [True, False]
-    if choices and "null" in types:
-        choices.append(None)
-    listed = {jsontext.dumps(value): jsontext.as_text(value) or jsontext.dumps(value) for value in choices}
-    # A fallback's value need not be one of them.
-    if listed and stored:
-        listed.setdefault(stored, stored)
-    is_text = "string" in types if types else isinstance(example, str | None)
-    return Field(name, stored, listed, is_text, is_optional)
-
-
-def _options(schema: Any, root: Schema) -> list[Schema]:
-    """A pydantic class keeps its choices in `$defs`, and writes an optional field as `anyOf`."""
-    if not isinstance(schema, dict):
-        return []
-    defined = root.get("$defs", {})
-    options = (option for option in schema.get("anyOf", [schema]) if isinstance(option, dict))
-    return [defined.get(option.get("$ref", "").rpartition("/")[2], option) for option in options]
-
-
-def _types(schema: Schema) -> list[str]:
-    named = schema.get("type", [])
-    return [named] if isinstance(named, str) else list(named)
-
-
-def output_from(fields: list[Field], form: Mapping[str, str]) -> Any:
-    """A field that was not touched keeps its value exactly, however the browser has spelled it."""
-    values = {}
-    for number, field in enumerate(fields):
-        typed = form.get(f"field.{number}", field.shown).replace("\r\n", "\n")
-        if field.stored is not None and typed == field.shown:
-            values[field.name] = jsontext.loads(field.stored)
-        elif typed or not field.is_optional:
-            values[field.name] = _value(field, typed)
-    output = values.get(None, values)
-    if output in (None, "", {}):
-        raise UsageError("The answer is blank. Fill it in, or skip the row.")
-    return output
-
-
-def _value(field: Field, typed: str) -> Any:
-    if field.is_text and not field.choices:
-        return typed
-    name = field.name or "The output"
-    if not typed:
-        raise UsageError(f"{name} is blank, and needs a value.")
-    try:
-        return jsontext.loads(typed)
-    except ValueError, RecursionError:
-        raise UsageError(
-            f'{name} is {typed[:200]!r}. It has to be a number or other JSON, such as 2.5 or ["a", "b"].'
-        ) from None
+def _by_field(output: str | None) -> dict[str | None, Any]:
+    value = jsontext.loads(output or "null")
+    return value if value and isinstance(value, dict) else {None: value}

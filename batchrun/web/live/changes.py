@@ -18,8 +18,7 @@ from ...review.live import live_status
 from ...sinks.failures import write_failures
 from ...sinks.results import Result
 from ...text import one_line, plural
-from .answer_form import output_from
-from .rows import answer_fields, input_cells, rows_now
+from .rows import answer_form, input_cells, rows_now
 from .visit import ROWS_SHOWN, BatchVisit
 
 # The seconds that a request waits for its command, so that a refusal comes while the form is still there.
@@ -174,7 +173,7 @@ def _answer(at: BatchVisit) -> Change:
     row = _one(at, lambda row: True, "is in the batch")
     if at.visit.given.get("was") != jsontext.digest(row.output):
         raise UsageError("The row has changed since you opened it, so nothing was recorded. Reload it.")
-    output = output_from(answer_fields(at, row.output), at.visit.given)
+    output = answer_form(at, row.output).output_from(at.visit.given)
     words = _resolve_words(at, [row], Word.ANSWER, output)
     title = f"Answer {_named([row])}"
     if row.error_type in PERSON_TYPES:

@@ -20,18 +20,18 @@ from ...checkpoint.search import RowFilter, first_outputs, matching_rows, result
 from ...checkpoint.versions import answer_terms
 from ...errors import UsageError
 from ...events import STATUSES
-from ...exports import StoredResults
+from ...exports import export_to
 from ...policy.suggestions import suggestion
 from ...review.causes import cause_id
 from ...review.prompts import prompt_lines
-from ...sinks.registry import SINKS, sink_for
+from ...sinks.registry import SINKS
 from ...sinks.results import Result
 from ...text import one_line
 from ..items import IN_FULL, brief_input, item_of
 from ..sample import kind_counts
 from ..templating import visible
 from ..wording import clip
-from .answer_form import Field, fields_of
+from .answer_form import AnswerForm
 from .scans import Scan
 from .visit import PATIENCE, ROWS_SHOWN, BatchVisit
 
@@ -153,10 +153,10 @@ def record_at(at: BatchVisit, history: History) -> Record:
     return found[0]
 
 
-def answer_fields(at: BatchVisit, output: str | None) -> list[Field]:
+def answer_form(at: BatchVisit, output: str | None) -> AnswerForm:
     schema = answer_terms(at.db, at.batch.version).schema
     like = None if output or schema else next(first_outputs(at.db, at.batch, 1), None)
-    return fields_of(schema or {}, output, like)
+    return AnswerForm(schema, output, like)
 
 
 def story(at: BatchVisit) -> web.Response:
@@ -178,31 +178,21 @@ def story(at: BatchVisit) -> web.Response:
         advice=suggestion(record["error_type"]) if record["status"] == "failed" else "",
         cells=[(n, name, text) for n, (name, text) in enumerate(cells.items()) if len(text) <= LONGEST_CELL],
         was=jsontext.digest(record["output"]),
-        fields=answer_fields(at, record["output"]) if len(record["output"] or "") <= LONGEST_CELL else [],
+        fields=answer_form(at, record["output"]).fields
+        if len(record["output"] or "") <= LONGEST_CELL
+        else [],
         start=place - place % ROWS_SHOWN,
         previous=found[place - 1] if place else None,
         next=found[after] if after < len(found) else None,
     )
 
 
-class _ChosenResults(StoredResults):
-    def __init__(self, at: BatchVisit) -> None:
-        super().__init__(at.db, at.batch)
-        self._rows = rows_now(at)
-
-    def __iter__(self) -> Iterator[Result]:
-        return results_at(self._db, self._batch, self._rows)
-
-    def count(self) -> int:
-        return len(self._rows)
-
-
 def download(at: BatchVisit) -> web.Response:
-    """Every row that matches, as `export` would write it."""
+    """Every row that matches, as `export --where` would write it, so that `resolve --from` takes it back."""
     if (format := at.visit.path["format"]) not in SINKS:
         raise UsageError(f"Rows cannot be downloaded as {format!r}. {SINKS.hint(format)}")
     with tempfile.TemporaryDirectory() as folder, at.db.transaction():
         path = Path(folder, f"results.{format}")
-        sink_for(path).save(path, _ChosenResults(at).as_written())
+        export_to(path, at.db, at.batch, rows=rows_now(at))
         # The response reads it after the folder is gone, and then closes it.
         return web.Response(body=path.open("rb"), headers={"Content-Disposition": "attachment"})
