@@ -138,16 +138,16 @@ def _project(
     first = plan.routes[0].endpoint
     concurrency = limits.concurrency or (PYTHON_CONCURRENCY if first.is_model else first.pacer.concurrency)
     tokens = scale * (summary["tokens"]["input"] + summary["tokens"]["output"])
-    # A row's time and its call are those of a request, which many rows may share.
-    packer = plan.routes[0].packer if len(plan.required_endpoints) == 1 else None
-    calls_scale = max(scale / packer.most_rows, 1 / max(len(stories), 1)) if packer else scale
     seconds = max(
-        calls_scale * busy / max(min(concurrency, rows / packer.most_rows if packer else rows), 1),
-        calls_scale * max(task.calls for task in stand_ins if task.is_required) * 60 / limits.rpm
+        scale * busy / max(min(concurrency, rows), 1),
+        scale * max(task.calls for task in stand_ins if task.is_required) * 60 / limits.rpm
         if limits.rpm
         else 0,
         tokens * 60 / limits.tpm if limits.tpm else 0,
     )
+    if any(route.packer for route in plan.routes):
+        # A request of a few rows says nothing of how long a full one takes.
+        seconds = 0
     cost = summary["cost_usd"] and scale * summary["cost_usd"] * (
         BATCH_RATE if plan.job.settings.task.via == "batch" else 1
     )

@@ -80,7 +80,6 @@ def main(count, url):
     measure("batchrun", BATCHRUN, "run", "job.yaml")
     (checkpoint,) = Path().glob("batches/*/checkpoint.db")
     print(f"{'its checkpoint':26} {checkpoint.stat().st_size / 1e6:6.0f} MB")
-    measure("then an export to Parquet", BATCHRUN, "export", "-o", "vectors.parquet")
     shutil.rmtree("batches")
     measure("openai SDK script", sys.executable, __file__, "--sdk", url)
 

@@ -224,6 +224,13 @@ def test_a_kill_repeats_only_the_requests_in_flight(project, embedder):
     assert set(embedder.embedded.values()) == {1} and sum(embedder.sizes) == 900 + 256
 
 
+def test_try_projects_the_cost_but_no_time(project, embedder):
+    project.input(rows(1000))
+    project.job(embedder.task(price=PRICE))
+    printed = project.cli("try", "job.yaml").stdout
+    assert "about 2,000 tokens; $2" in printed and "for all" not in printed
+
+
 def test_via_batch(project, embedder):
     summary = run(project, embedder.task(via="batch", price=PRICE), [*rows(10), {"id": "blank", "text": ""}])
     assert list(errors(summary)) == ["blank"]
