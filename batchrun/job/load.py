@@ -19,7 +19,7 @@ from .fingerprint.parts import format_1_parts, task_parts
 from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
 from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
-from .settings import FallbackSettings, Settings, check_table_settings
+from .settings import FallbackSettings, Settings
 from .stored import refuse_missing_secrets
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
@@ -183,7 +183,6 @@ def load_job(source: JobSource) -> Job:
         settings = dataclasses.replace(settings, task=task)
         if settings.limits.tpm and not any(part.model for part in parts_of(task)):
             raise UsageError("limits.tpm needs a `model`: only then are tokens known. Use limits.rpm.")
-        check_table_settings(settings)
         if settings.results.explode and task.output:
             _check_explode(settings.results.explode, task.output)
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
@@ -282,10 +281,9 @@ def _parse_yaml(text: str, where: str) -> Any:
     try:
         return yaml.load(text)
     except (YAMLError, TypeError, ValueError, RecursionError) as error:
-        # No value is quoted: it may be a secret, and a failed start's error is stored and sent.
         mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        line = text.split("\n")[mark.line] if mark and mark.line <= text.count("\n") else ""
+        place = f" at line {mark.line + 1} ({line.strip()[:60]!r})" if mark else ""
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        problem = problem.partition(" with value ")[0]
         hint = "Indent with spaces, and put text that holds `: ` or `{{` in quotes."
         raise UsageError(f"{where} is not valid YAML{place}: {problem}. {hint}") from None
