@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .alerts.failed_starts import source_named, source_of, telling_of_failure
-from .alerts.watch import Watch, setup_problems
+from .alerts.watch import Watch
 from .batch import Batch, PathLike
-from .checkpoint import staging, submissions
-from .checkpoint.batches import StoredBatch, find_batches, source_plugins
-from .checkpoint.calls import CallStore
+from .checkpoint import submissions
+from .checkpoint.batches import StoredBatch, find_batches
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder, find_state
 from .checkpoint.queue import Selection
 from .delivery import Delivery
-from .engine import admission, earlier_work, inbox_reader, naming
-from .engine.answers import rows_answered
+from .engine import admission, inbox_reader, naming
 from .engine.choices import Choices
-from .engine.forecast import forecast_calls, repeat_notes
 from .engine.plan import Plan
 from .engine.session import Request, run_batch
 from .engine.table_plan import check_database_input, database_input, table_target
@@ -30,10 +27,10 @@ from .events import Listener, Listeners
 from .executors.context import Context
 from .finish import finish
 from .job import values
-from .job.input_settings import InputSettings
 from .job.load import Job, JobSource, is_job_file, load_job
 from .job.locations import Url, location_of
-from .review import picking, policy
+from .review import picking
+from .review.edited_file import take_reading
 from .review.edits import read_edits
 from .review.event_log import EventLog
 from .review.locate import State, locate
@@ -43,8 +40,7 @@ from .review.targets import Kept, check_target, earlier_inputs, inputs, job_file
 from .sinks.registry import sink_for
 from .sources.copies import STDIN, Data, storable_path
 from .sources.folder import find_file_set
-from .sources.registry import named_after, refuse_lost_plugin
-from .tasks.prompt.replies import StoredReplies
+from .sources.registry import named_after
 from .text import inert
 
 if TYPE_CHECKING:
@@ -54,7 +50,6 @@ __all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "
 
 JobLike = PathLike | Mapping[str, Any] | Callable[..., Any] | JobSource
 Input = PathLike | Iterable[Any] | None
-_READING = ("encoding", "delimiter", "sheet", "header_line", "header_rows")
 
 
 def run(
@@ -88,7 +83,11 @@ def run(
         request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
     frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr, call-overload]
     return _work(
-        folder, plan, "run", lambda db: (_from_input(db, plan, rows, request.choices), request), frame
+        folder,
+        plan,
+        "run",
+        lambda db: (admission.from_input(db, plan, rows, request.choices), request),
+        frame,
     )
 
 
@@ -123,7 +122,7 @@ def retry(
     """
     errors, keys, causes = map(_one_or_many, (error, key, cause))
     settings = {**(options.pop("settings", None) or {})}
-    reading = _take_reading(settings, edited)
+    reading = take_reading(settings, edited)
 
     def pick(db: Checkpoint, stored: StoredBatch, request: Request) -> Request:
         chosen = [picking.rows_where(db, stored, where)] if where else []
@@ -161,39 +160,11 @@ def resolve(
     `output` is their answer, and `undo` takes one back. Without either, the rows are `done` or skipped.
     Or `edited` is a sheet whose changed output cells are the answers, and `settings` say how it is read.
     """
-    from .engine.resolve import rulings_for_answers, rulings_on, word_for
-    from .resolving import hand_in
-    from .review.corrections import read_corrections
+    from .resolving import Said, resolve_rows
 
-    keys, errors, settings = _one_or_many(key), _one_or_many(error), {**(settings or {})}
-    reading = _take_reading(settings, edited)
-    if settings or (as_typed and not edited):
-        raise UsageError(f"--as-typed and --set go with --from, to set input.{', input.'.join(_READING)}.")
-    if edited and (keys or errors or undo or done is not None or output is not None):
-        raise UsageError(
-            "--from has the rows and their answers, so it takes no key, --error or other answer."
-        )
-    if not (keys or errors or edited):
-        raise UsageError(
-            "Name the rows to resolve: one or more keys, an error type as in --error Repeat, or --from FILE."
-        )
+    said = Said(_one_or_many(key), _one_or_many(error), done, output, undo, edited, as_typed, settings or {})
     folder, stored = _locate(batch, state)
-    with open_checkpoint(folder.checkpoint) as db, db.transaction():
-        if edited:
-            found = read_corrections(db, stored, Path(edited).expanduser(), reading, as_typed=as_typed)
-            rulings, notes = rulings_for_answers(db, stored, found.outputs), found.notes
-        else:
-            rulings, notes = rulings_on(db, stored, keys, errors, word_for(done, output, undo), output)
-    return _as_it_stands(folder, stored, batch, notes + hand_in(folder, stored, rulings))
-
-
-def _take_reading(settings: dict[str, Any], edited: PathLike | None) -> InputSettings:
-    """Remove the settings that say how an edited file is read, if there is such a file."""
-    given = {
-        name: settings.pop(f"input.{name}") for name in _READING if edited and f"input.{name}" in settings
-    }
-    reading: InputSettings = values.check(InputSettings, given, "input")
-    return reading
+    return _as_it_stands(folder, stored, batch, resolve_rows(folder, stored, said))
 
 
 def approve(
@@ -271,36 +242,9 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
 
 
 def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **settings: Any) -> dict[str, Any]:
-    """What `run` would find and how it would treat errors. Nothing is called or stored."""
-    plan, rows, folder = _prepare(job, data, state, settings, choices)
-    if problems := list(setup_problems(plan.job.settings.notify, plan.job.source.folder, is_thorough=True)):
-        raise UsageError("\n".join(problems))
-    with open_checkpoint(folder.checkpoint) as db, db.transaction():
-        candidate = _from_input(db, plan, rows, choices, always_stage=True)
-        if db.is_copy:
-            earlier_work.store_replies(db, plan, candidate.today.version)
-        answered = rows_answered(db, plan.job, candidate.lineage.name, candidate.layout)
-        counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today, answered)
-        store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
-        replays = StoredReplies(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
-        model_calls = forecast_calls(plan, replays, staging.rows_to_do(db))
-    calls, seconds = policy.worst_item(plan.job)
-    return {
-        "job": plan.job.name,
-        "batch": candidate.stored and candidate.stored.name,
-        "rows": {"total": sum(counts), **counts._asdict()},
-        "calls": vars(model_calls) if plan.job.model else None,
-        "notes": [*candidate.notes, *repeat_notes(model_calls.paid, model_calls.repeats)],
-        "policy": policy.policy_table(plan.job),
-        "parts": policy.parts_table(plan.job),
-        "fallbacks": [fallback.name for fallback in plan.job.fallbacks],
-        "timeout": plan.job.settings.task.timeout,
-        "idempotent": plan.job.settings.task.idempotent,
-        "approve": plan.job.settings.task.approve or False,
-        **{section: vars(getattr(plan.job.settings, section)) for section in ("stop", "breaker", "limits")},
-        "worst_case": {"calls": calls, "seconds": seconds},
-        "notify": [{"to": each.name, "when": each.when} for each in plan.job.settings.notify],
-    }
+    from . import dry_run
+
+    return dry_run.forecast(*_prepare(job, data, state, settings, choices), choices)
 
 
 def rehearse(
@@ -333,13 +277,6 @@ def _prepare(
         return plan, database_input(plan.job, rows, folder.path), folder
     assert not isinstance(rows, str | Url)
     return plan, rows, folder
-
-
-def _from_input(
-    db: Checkpoint, plan: Plan, rows: Data, choices: Choices, *, always_stage: bool = False
-) -> admission.Candidate:
-    refuse_lost_plugin(rows, plan.job.settings.input, source_plugins(db))
-    return admission.from_input(db, plan, rows, choices, always_stage=always_stage)
 
 
 def _one_or_many(chosen: Any) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ LAYERS = [
     "api",
     "batch",
     "rehearsal",
+    "dry_run",
     "approvals",
     "resolving",
     "handover",

@@ -19,7 +19,7 @@ from ..layout import Layout
 from ..sources.attached import attachments_of
 from ..sources.copies import STDIN, Data, storable_path
 from ..sources.folder import find_file_set
-from ..sources.registry import copy_input
+from ..sources.registry import copy_input, refuse_lost_plugin
 from ..sources.rows import check_no_rows, input_digest, read_rows, with_keys_in_digests
 from . import earlier_work, guards, naming
 from .choices import Choices
@@ -45,6 +45,7 @@ def from_input(
     db: Checkpoint, plan: Plan, data: Data, choices: Choices, *, always_stage: bool = False
 ) -> Candidate:
     job, settings, name = plan.job, plan.job.settings.input, choices.lineage_name()
+    refuse_lost_plugin(data, settings, batches.source_plugins(db))
     if not choices.take_over:
         naming.check_owner(db, job)
     today = _today(db, job)

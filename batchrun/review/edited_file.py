@@ -19,6 +19,7 @@ from ..errors import UsageError
 from ..exports import StoredResults
 from ..job.input_settings import InputSettings
 from ..job.row import Row, find_column
+from ..job.values import check
 from ..sinks.failures import FAILURE_COLUMNS, REJECTED_COLUMN, failure_cells, failure_names
 from ..sinks.results import Result
 from ..sinks.spreadsheets import cut_to_cell, unescaped
@@ -30,6 +31,16 @@ from ..text import one_line, plural
 
 _PLAIN_KEY = re.compile(r"[1-9]\d{0,10}|[A-Za-z]{1,2}[-_]?\d+")
 _MATCHING_COLUMNS = ("_key", "_row", "_stamp")
+READING_KEYS = ("encoding", "delimiter", "sheet", "header_line", "header_rows")
+
+
+def take_reading(settings: dict[str, Any], edited: object) -> InputSettings:
+    """Remove the settings that say how an edited file is read, if there is such a file."""
+    given = {
+        name: settings.pop(f"input.{name}") for name in READING_KEYS if edited and f"input.{name}" in settings
+    }
+    reading: InputSettings = check(InputSettings, given, "input")
+    return reading
 
 
 class CellChange(NamedTuple):
