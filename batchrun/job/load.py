@@ -19,7 +19,7 @@ from .fingerprint.parts import format_1_parts, task_parts
 from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
 from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
-from .settings import FallbackSettings, Settings
+from .settings import FallbackSettings, Settings, check_table_settings
 from .stored import refuse_missing_secrets
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
@@ -183,6 +183,7 @@ def load_job(source: JobSource) -> Job:
         settings = dataclasses.replace(settings, task=task)
         if settings.limits.tpm and not any(part.model for part in parts_of(task)):
             raise UsageError("limits.tpm needs a `model`: only then are tokens known. Use limits.rpm.")
+        check_table_settings(settings)
         if settings.results.explode and task.output:
             _check_explode(settings.results.explode, task.output)
         fallbacks = resolve_fallbacks(settings.fallback, task, "fallback")
