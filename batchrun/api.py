@@ -29,6 +29,7 @@ from .finish import finish
 from .job import values
 from .job.load import Job, JobSource, is_job_file, load_job
 from .job.locations import Url, location_of
+from .job.request_file import with_request_defaults
 from .review import picking
 from .review.edited_file import take_reading
 from .review.edits import read_edits
@@ -262,7 +263,9 @@ def _prepare(
     job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices
 ) -> tuple[Plan, Data, JobFolder]:
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
-    loaded = load_job(JobSource.of(job, path and named_after(path)).with_settings(settings))
+    loaded = load_job(
+        with_request_defaults(JobSource.of(job, path and named_after(path)).with_settings(settings), path)
+    )
     rows = _input_of(loaded) if data is None else path or data
     check_database_input(rows, loaded.settings.input)
     assert not isinstance(rows, str | os.PathLike) or isinstance(rows, Path)

@@ -167,12 +167,13 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
     from pathlib import Path
 
     from ..job.load import JobSource, is_job_file
+    from ..job.request_file import first_request
     from ..sources.registry import named_after
     from ..sources.writers import watch_since
 
     watch_since(_BEGAN)
     paths, found = list(flags.pop("paths")), take_settings(flags)
-    has_task = found.keys() & {"task.prompt", "task.python", "task.command"}
+    has_task = found.keys() & {"task.prompt", "task.messages", "task.python", "task.command"}
     job: Any = {}
     # Two names that end alike are a glob's, and not a job and its input.
     is_pair = len(paths) == 2 and not (
@@ -186,7 +187,10 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
             "For one item per file, put the pattern in quotes so that the shell leaves it alone, as in "
             "'docs/*.txt'. For the rows of several tables, join them or run each in turn."
         )
-    if not job and not has_task:
+    is_request_file = bool(
+        paths and not job and not Path("job.yaml").is_file() and first_request(Path(paths[0]))
+    )
+    if not job and not has_task and not is_request_file:
         job = "job.yaml"
         if not Path(job).is_file():
             raise UsageError(

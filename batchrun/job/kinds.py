@@ -12,6 +12,7 @@ TASK_KINDS = Registry(
     {
         "prompt": "batchrun.tasks.prompt.task:PromptTask",
         "embed": "batchrun.tasks.embed.task:EmbedTask",
+        "messages": "batchrun.tasks.prompt.messages:MessagesTask",
         "python": "batchrun.tasks.python:PythonTask",
         "command": "batchrun.tasks.command:CommandTask",
         "steps": "batchrun.tasks.sequence:SequenceWorkflow",

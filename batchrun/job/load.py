@@ -25,7 +25,7 @@ from .stored import refuse_missing_secrets
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {
     *("skip_if", "delimiter", "key", "path", "sheet", "records", "query", "table", "to"),
-    *("prompt", "system", "embed", "model", "name"),
+    *("prompt", "messages", "system", "embed", "model", "name"),
 }
 _SHORTHANDS = {"key": "input.key", "concurrency": "limits.concurrency"}
 

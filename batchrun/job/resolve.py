@@ -23,7 +23,8 @@ _KEY_SOURCES = ("api_key_env", "api_key_command")
 _ADDRESS = ("base_url", "endpoints", *_KEY_SOURCES, "headers", "protocol")
 _ENDPOINT = ("model", *_ADDRESS, "params", "price", "stream", "idle_timeout")
 _BOUNDS = ("max_steps", "max_tool_errors", "max_tool_result")
-_CONVERSATION = ("prompt", "system", "attachments", "tools", "reflect", *_BOUNDS)
+_QUESTION = ("prompt", "messages")
+_CONVERSATION = (*_QUESTION, "system", "attachments", "tools", "reflect", *_BOUNDS)
 _CHECKS = ("output", "check", "empty")
 _CODE = ("timeout", "idempotent", "confirm")
 _POLICY = ("retry", "errors", "fallback")
@@ -170,6 +171,8 @@ def _with_no_way_round(fallback: TaskSettings, task: TaskSettings) -> TaskSettin
 
 
 def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], where: str) -> TaskSettings:
+    if raw.keys() & _QUESTION:
+        keys = [key for key in keys if key not in _QUESTION and (key != "attachments" or "prompt" in raw)]
     inherited = {key: getattr(parent, key) for key in keys if key not in raw}
     task = dataclasses.replace(settings.task_settings(raw, where), **inherited)
     if "endpoints" in raw and parent.base_url and not all(member.base_url for member in task.endpoints):
@@ -246,8 +249,8 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
         optional = _take(raw, "optional", bool, place, False)
         for_each = _take(raw, "for_each", _Expression, place)
         retry, errors, fallbacks = _take_policy(raw, place)
-        keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if "prompt" in raw else []
-        if "prompt" not in raw and "model" in raw:
+        keys = [*_endpoint_keys(raw, task), "system", *_BOUNDS] if raw.keys() & _QUESTION else []
+        if not keys and "model" in raw:
             keys = _endpoint_keys(raw, task)
         if "embed" in raw:
             keys = _endpoint_keys(raw, task)
@@ -375,12 +378,12 @@ def _fallback(written: Mapping[str, Any], task: TaskSettings, where: str) -> Fal
     keys = [*_CHECKS, "timeout"] if task.timeout < math.inf else [*_CHECKS]
     if raw.keys() & {"python", "command", *plugins}:
         keys += ["idempotent", *(_endpoint_keys(raw, task) if "model" in raw else ())]
-    elif task.is_metered and "prompt" not in raw:
+    elif task.is_metered and not raw.keys() & _QUESTION:
         keys += [*_endpoint_keys(raw, task), "python", "command", "idempotent"]
-    elif task.embed and "prompt" not in raw:
+    elif task.embed and not raw.keys() & _QUESTION:
         _refuse_other_vectors(str(raw.get("model", task.model)), task, where)
         keys += [*_endpoint_keys(raw, task), "embed"]
-    elif "prompt" in raw or task.prompt:
+    elif raw.keys() & _QUESTION or task.prompt:
         keys += [*_endpoint_keys(raw, task), *_CONVERSATION]
     else:
         raise UsageError(f"{where}.prompt is missing: the task has none for the model to inherit.")

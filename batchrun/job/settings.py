@@ -75,7 +75,7 @@ def _json(value: Any, where: str) -> Any:
         raise v.bad(where, value, "something that JSON can hold") from None
 
 
-def _params(value: Any, where: str) -> dict[str, Any]:
+def check_params(value: Any, where: str) -> dict[str, Any]:
     params = v.mapping(_json(value, where), where)
     for name in sorted(params.keys() & {"model", "messages", "input", "stream", "tools"}):
         raise UsageError(f"{where}.{name} is not a parameter that a job can set. Remove it.")
@@ -198,6 +198,8 @@ class TaskSettings:
     prompt: TemplateText | None = None
     system: TemplateText | None = None
     embed: TemplateText | None = None
+    # A column, or a template. `prompt` is then the template that gives the turns.
+    messages: Text | None = None
     attachments: tuple[Text, ...] = ()
     model: Text | None = None
     base_url: Annotated[str, web_address] | None = None
@@ -206,7 +208,7 @@ class TaskSettings:
     headers: Headers | None = None
     endpoints: Annotated[tuple[MemberSettings, ...], _endpoints] = ()
     protocol: Text | None = None
-    params: Annotated[dict[str, Any], _params] | None = None
+    params: Annotated[dict[str, Any], check_params] | None = None
     price: Annotated[PriceSettings, _price] | None = None
     via: Via = "live"
     dedupe: bool = False
@@ -238,6 +240,8 @@ class TaskSettings:
         """Its name in job/kinds.py."""
         if self.is_agent:
             return "agent"
+        if self.messages:
+            return "messages"
         return next((key for key in ("steps", "python", "command", "embed") if getattr(self, key)), "prompt")
 
     @property
@@ -299,7 +303,14 @@ def task_settings(written: Any, where: str) -> TaskSettings:
             variables=tuple(credential_variables(options, place)),
             where=place,
         )
-    return TaskSettings(**v.check_keys(TaskSettings, raw, where))
+    given = v.check_keys(TaskSettings, raw, where)
+    if column := given.get("messages"):
+        for key in (
+            key for key in ("prompt", "attachments", "embed", "python", "command", "steps") if given.get(key)
+        ):
+            raise UsageError(f"{where}.{key} cannot go with `messages`, which has the turns. Remove one.")
+        given["prompt"] = column if re.search(r"\{[{%]", column) else "{{ row[" + repr(column) + "] }}"
+    return TaskSettings(**given)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ def in_form(wire: Wire, request: Json, form: Form) -> Json:
 
 
 def _part_in_form(wire: Wire, part: Json, form: Form) -> Json:
-    if address := _guessed_address(wire, part):
-        part = wire.attachment(web_attachment(address, is_pdf=looks_like_pdf(address) != form.second_guess))
+    if (address := _guessed_address(wire, part)) and looks_like_pdf(address) != form.second_guess:
+        part = wire.attachment(web_attachment(address, is_pdf=True))
     return wire.fit_part(part)
 
 

@@ -50,7 +50,7 @@ class Model:
 
     @classmethod
     def of(cls, settings: TaskSettings, folder: Path, where: str) -> Model:
-        _refuse_wasted_params(settings.params or {}, f"{where}.params")
+        refuse_wasted_params(settings.params or {}, f"{where}.params")
         model = (cls._pool if settings.endpoints else cls)(settings, folder, where)
         _refuse_unsupported(settings, model.wire, where)
         return model
@@ -189,7 +189,7 @@ def _refuse_unsupported(settings: TaskSettings, wire: Wire, where: str) -> None:
         raise UsageError(f"{where}.via is batch, but the protocol {name!r} has no batch API. Remove it.")
 
 
-def _refuse_wasted_params(params: Json, where: str) -> None:
+def refuse_wasted_params(params: Json, where: str) -> None:
     """Only the text of one answer is kept, so nothing more may be asked for."""
     for name, value in params.items():
         if name in ("n", "candidate_count", "num_return_sequences") and value not in (None, 1):

@@ -163,7 +163,7 @@ class Wire:
 
     def with_opening_parts(self, request: Json, parts: list[Json]) -> Json:
         messages = list(request[self.conversation])
-        messages[self._opening(request)] = {"role": "user", "content": parts}
+        messages[self._opening(request)] = messages[self._opening(request)] | {"content": parts}
         return request | {self.conversation: messages}
 
     def _opening(self, request: Json) -> int:

@@ -80,6 +80,7 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
         (f"{where}.{key}", getattr(task, key)) for key in ("prompt", "system", "model", "params", "output")
     )
     yield f"{where}.embed", task.embed
+    yield f"{where}.messages", task.messages
     yield f"{where}.attachments", task.attachments or None
     yield f"{where}.steps", [step.name for step in task.steps] or None
     yield (
