@@ -4,6 +4,7 @@ A batch is marked as behind before its rows run, and until all are in the table.
 outage, the next run knows to catch up, even where its own input no longer has those rows.
 """
 
+import array
 import contextlib
 import itertools
 import threading
@@ -44,6 +45,8 @@ class Delivery(Listener):
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
         self._written = 0
+        # By batch and row, a hash of the result that has arrived. It spares a second comparison.
+        self._delivered: dict[int, array.array[int]] = {}
 
     def check(self, db: Checkpoint, layout: Layout) -> None:
         """Before any call, with the input's rows in hand."""
@@ -82,6 +85,8 @@ class Delivery(Listener):
                     since = latest
                 except DatabaseError:
                     self._sink.close()
+                    # A database that has crashed may have lost its last commits.
+                    self._delivered.clear()
 
     def catch_up(self, db: Checkpoint, batch: StoredBatch) -> StoredBatch:
         """Write what the table lacks of this batch, and of others that are behind. Raises WriteError."""
@@ -133,10 +138,14 @@ class Delivery(Listener):
     ) -> Iterator[list[tuple[str, str]]]:
         """Yields after each page: the keys that were refused, each with the reason."""
         giver = StoredResults(db, batch).giver()
+        delivered = self._delivered.setdefault(batch.id, array.array("q", [0]) * (batch.layout.rows + 1))
         for some in itertools.batched(rows, ROWS_PER_PAGE, strict=False):
-            for page in pages(filter(self._has_key, results_at(db, batch, some)), ROWS_PER_PAGE):
+            results = (each for each in results_at(db, batch, some) if delivered[each.row] != hash(each))
+            for page in pages(filter(self._has_key, results), ROWS_PER_PAGE):
                 written, refused = self._sink.upsert(page, list(map(giver, page)), batch.layout)
                 self._written += written
+                for result in () if refused else page:
+                    delivered[result.row] = hash(result)
                 yield refused
 
     def _has_key(self, result: Result) -> bool:

@@ -1,6 +1,7 @@
 """A batch's own files: its results, its failures and its summary."""
 
 import json
+import logging
 
 from .checkpoint import outcomes
 from .checkpoint.batches import StoredBatch, update_batch
@@ -8,6 +9,7 @@ from .checkpoint.database import Checkpoint
 from .checkpoint.folder import JobFolder
 from .checkpoint.outcomes import Totals
 from .delivery import Delivery
+from .errors import WriteError
 from .exports import export_to
 from .review.summary import Summary, batch_files, summarize
 from .sinks.atomic import replacing
@@ -34,8 +36,15 @@ def publish(
     batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)
     if "output" in paths and (in_output := export_to(paths["output"], db, batch)) > escaped:
         batch = update_batch(db, batch, escaped=in_output)
-    if batch.results_table:
-        batch = (delivery or Delivery(folder, batch.results_table)).catch_up(db, batch)
+    if delivery:
+        batch = delivery.catch_up(db, batch)
+    elif batch.results_table:
+        try:
+            batch = Delivery(folder, batch.results_table).catch_up(db, batch)
+        except WriteError as error:
+            # A person's word has been recorded, and that is what their command was for.
+            logging.getLogger("batchrun").warning(f"{error} {error.remedy}.")
+            batch = update_batch(db, batch, table_writes=None)
     summary = summarize(folder, db, batch, totals)
     with replacing(paths["summary"]) as file:
         file.write(json.dumps(summary, indent=2) + "\n")

@@ -106,6 +106,16 @@ def test_answers_and_retries_reach_the_table(project, sql):
     assert sql("SELECT label FROM labels WHERE id = 3") == [("NEWER",)]
 
 
+def test_an_answer_stands_though_the_table_cannot_take_it_yet(project, sql):
+    write_job(project, FIELDS)
+    project.run()
+    sql("DROP TABLE labels")
+    said = project.cli("resolve", "1", "--output", '{"label": "mine", "size": 0}').stderr
+    assert "no such table" in said and "not up to date" in said
+    project.cli("resume")
+    assert sql("SELECT label FROM labels") == [("mine",), ("BB",), ("CCC",)]
+
+
 def test_results_arrive_while_the_run_goes_on(project, sql):
     project.code("def task(row): return hold() or 'late' if row['id'] == 3 else 'early'")
     write_job(project, {"output": "string"})
