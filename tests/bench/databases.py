@@ -27,7 +27,7 @@ def task(row):
     return {"label": row["text"][:12].upper(), "size": len(row["text"])}
 """
 RIGHT = """SELECT count(*) FROM tickets JOIN labels USING (id)
-    WHERE label = upper(left(text, 12)) AND size = length(text) AND _status = 'succeeded'"""
+    WHERE labels.label = upper(left(text, 12)) AND labels.size = length(text) AND _status = 'succeeded'"""
 QUERY = {"path": "${DATABASE_URL}", "query": "select id, text from tickets"}
 JOBS = {
     "CSV": ({"path": "in.csv"}, {"to": "out.csv"}),
