@@ -19,6 +19,7 @@ from .checkpoint.queue import Selection
 from .delivery import Delivery
 from .engine import admission, inbox_reader, naming
 from .engine.choices import Choices
+from .engine.downloads import remote_input, restore_downloads
 from .engine.plan import Plan
 from .engine.session import Request, run_batch
 from .engine.table_plan import check_database_input, database_input, table_target
@@ -28,7 +29,7 @@ from .executors.context import Context
 from .finish import finish
 from .job import values
 from .job.load import Job, JobSource, is_job_file, load_job
-from .job.locations import Url, location_of
+from .job.locations import Location, Url, given_location, is_stored_url, location_of, stored_location
 from .job.request_file import with_request_defaults
 from .review import picking
 from .review.edited_file import take_reading
@@ -38,10 +39,10 @@ from .review.locate import State, locate
 from .review.progress import Progress
 from .review.summary import summarize
 from .review.targets import Kept, check_target, earlier_inputs, inputs, job_files
-from .sinks.registry import sink_for
-from .sources.copies import STDIN, Data, storable_path
+from .sinks.registry import check_sink, sink_for
+from .sources.copies import STDIN, Data, RemoteInput, storable_path
 from .sources.folder import find_file_set
-from .sources.registry import named_after
+from .sources.registry import named_after, path_for_naming
 from .text import inert
 
 if TYPE_CHECKING:
@@ -72,16 +73,17 @@ def run(
 ) -> Batch:
     """Start or continue a batch. The same call is always safe to make again.
 
-    `job` is a job file, its settings as a dict, or a function. `data` is a file, a folder, a glob, rows as
-    dicts, or a DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and
+    `job` is a job file, its settings as a dict, or a function. `data` is a file, a folder, a glob, a URL,
+    rows as dicts, or a DataFrame. Other keywords are job keys, as in `retry={"attempts": 5}`, or `key` and
     `concurrency`.
     """
     choices = Choices(batch, keep=keep, redo=redo, go_back=go_back, take_over=take_over)
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
-    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
     with telling_of_failure(lambda: source_of(job, path).with_settings(settings), state, "run", input=path):
         plan, rows, folder = _prepare(job, data, state, settings, choices)
-        request = _with_targets(request, output, log, plan.job, rows if isinstance(rows, Path) else None)
+        place = rows.url if isinstance(rows, RemoteInput) else rows if isinstance(rows, Path) else None
+        request = _with_targets(request, output, log, plan.job, place)
     frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr, call-overload]
     return _work(
         folder,
@@ -219,6 +221,8 @@ def _as_it_stands(
 ) -> Batch:
     with open_checkpoint(folder.checkpoint) as db:
         summary = summarize(folder, db, find_batches(db, id=stored.id)[0])
+    if is_stored_url(stored.output_path):
+        notes = [*notes, f"{stored.output_path} is brought up to date by the next `run` or `resume`."]
     return Batch(folder, summary, batch._source if isinstance(batch, Batch) else None, notes)
 
 
@@ -262,13 +266,12 @@ def rehearse(
 def _prepare(
     job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices
 ) -> tuple[Plan, Data, JobFolder]:
-    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
     loaded = load_job(
         with_request_defaults(JobSource.of(job, path and named_after(path)).with_settings(settings), path)
     )
-    rows = _input_of(loaded) if data is None else path or data
+    rows = _input_of(loaded, data)
     check_database_input(rows, loaded.settings.input)
-    assert not isinstance(rows, str | os.PathLike) or isinstance(rows, Path)
     home = _home_of(rows) if isinstance(rows, Path) and rows != STDIN else None
     near = loaded.source.folder if loaded.source.file else home
     plan, state_folder = Plan(loaded), find_state(state, near)
@@ -278,8 +281,7 @@ def _prepare(
     folder = JobFolder(state_folder / plan.job.name)
     if loaded.settings.input.is_database and isinstance(rows, Path | Url):
         return plan, database_input(plan.job, rows, folder.path), folder
-    assert not isinstance(rows, str | Url)
-    return plan, rows, folder
+    return plan, remote_input(rows, plan.job, folder) if isinstance(rows, Url) else rows, folder
 
 
 def _one_or_many(chosen: Any) -> tuple[str, ...]:
@@ -299,18 +301,12 @@ def _home_of(path: Path) -> Path | None:
     return path.parent if path.is_file() else None
 
 
-def _input_of(job: Job) -> Path | Url:
+def _input_of(job: Job, data: Input) -> Location | Iterable[Any]:
+    if data is not None:
+        return given_location(data, "The input") if isinstance(data, str | os.PathLike) else data
     if not (path := job.settings.input.path):
         raise UsageError("There is no input. Name a file after the job, or set input.path.")
-    if job.settings.input.is_database:
-        return location_of(path, job.source.folder, "input.path")
-    return STDIN if path == "-" else _local(path, job, "input.path")
-
-
-def _local(written: str, job: Job, where: str) -> Path:
-    if isinstance(location := location_of(written, job.source.folder, where), Url):
-        raise UsageError(f"{where} is a {location.scheme}:// URL, which batchrun cannot open. Name a file.")
-    return location
+    return STDIN if path == "-" else location_of(path, job.source.folder, "input.path")
 
 
 def _selection(limit: int | None) -> Selection:
@@ -318,23 +314,33 @@ def _selection(limit: int | None) -> Selection:
 
 
 def _with_targets(
-    request: Request, output: PathLike | None, log: PathLike | None, job: Job, source: PathLike | None
+    request: Request, output: PathLike | None, log: PathLike | None, job: Job, source: Url | PathLike | None
 ) -> Request:
     request = dataclasses.replace(request, table=table_target(job))
-    if not (output or request.table) and (written := job.settings.results.to):
-        output = _local(written, job, "results.to")
-    targets = {
-        name: Path(path).expanduser().absolute() for name, path in (("output", output), ("log", log)) if path
-    }
-    for name, path in targets.items():
-        if storable_path(path) != str(path.resolve()):
-            raise UsageError(f"--{name} {str(path)!a} has characters that are no text. Choose another path.")
-    request = dataclasses.replace(request, output=targets.get("output"), log=targets.get("log"))
-    if targets:
-        _check_targets(request, [*inputs(source), *job_files(job.source, job.parts)])
     if output:
-        sink_for(targets["output"])
+        request = dataclasses.replace(
+            request, output=_absolute(given_location(output, "--output"), "--output")
+        )
+    elif not request.table and (written := job.settings.results.to):
+        target = location_of(written, job.source.folder, "results.to")
+        request = dataclasses.replace(request, output=_absolute(target, "results.to"))
+    if log:
+        if isinstance(path := _absolute(given_location(log, "--log"), "--log"), Url):
+            raise UsageError(f"--log {path} is a URL. Name a local file.")
+        request = dataclasses.replace(request, log=path)
+    if request.output or request.log:
+        _check_targets(request, [*inputs(source), *job_files(job.source, job.parts)])
+    if request.output:
+        sink_for(request.output)
     return request
+
+
+def _absolute(target: Location, option: str) -> Location:
+    if isinstance(target, Url):
+        return target
+    if storable_path(path := target.absolute()) != str(path.resolve()):
+        raise UsageError(f"{option} {str(path)!a} has characters that are no text. Choose another path.")
+    return path
 
 
 def _check_targets(request: Request, kept: list[Kept]) -> None:
@@ -393,16 +399,19 @@ def _continue(
         )
     with telling_of_failure(lambda: source.with_settings(settings), state, request.command, folder=folder):
         plan = Plan(load_job(source.with_settings(settings)).renamed(folder.name))
-    request = _with_targets(
-        dataclasses.replace(request, progress=progress, waits=wait), output, log, plan.job, stored.input_path
-    )
-    return _work(
-        folder,
-        plan,
-        request.command,
-        lambda db: (admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)),
-        batch._frame if isinstance(batch, Batch) else None,
-    )
+    request = dataclasses.replace(request, progress=progress, waits=wait)
+    is_given = output or (plan.job.settings.results.to and not plan.job.settings.results.table)
+    if stored.output_path and is_stored_url(stored.output_path) and not is_given:
+        request = dataclasses.replace(request, output=stored_location(stored.output_path, "--output"))
+    request = _with_targets(request, output, log, plan.job, stored.input_path)
+
+    def find(db: Checkpoint) -> tuple[admission.Candidate, Request]:
+        found = admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)
+        every_row = request.command == "retry" or request.choices.redo
+        restore_downloads(db, stored, plan.job, folder, every_row=every_row)
+        return found
+
+    return _work(folder, plan, request.command, find, batch._frame if isinstance(batch, Batch) else None)
 
 
 def _work(
@@ -419,7 +428,7 @@ def _work(
         if request.output or request.log:
             _check_targets(request, earlier_inputs(db))
         if request.output:
-            sink_for(request.output).check(request.output, candidate.layout)
+            check_sink(request.output, candidate.layout)
         delivery = None
         if request.table:
             delivery = Delivery(folder, request.table, plan.job.settings.breaker.give_up)
@@ -430,7 +439,8 @@ def _work(
             _listening(request, watch, delivery) as listener,
             run_batch(folder, db, plan, candidate, request, listener) as ending,
         ):
-            summary = finish(folder, db, ending, delivery=delivery)
+            url = request.output if isinstance(request.output, Url) else None
+            summary = finish(folder, db, ending, delivery=delivery, url=url)
             watch.finished(db, ending, summary)
         afterwards = ending.notes + [
             f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"

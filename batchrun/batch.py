@@ -16,6 +16,7 @@ from .events import STATUSES
 from .exports import StoredResults, export_to
 from .job import values
 from .job.load import JobSource
+from .job.locations import given_location, is_stored_url
 from .review.picking import rows_to_export
 from .review.summary import Summary
 from .review.targets import check_target, stored_files
@@ -45,7 +46,8 @@ class Batch:
         self.state: str = summary["state"]
         self.stop_reason: str | None = summary["stop_reason"]
         self.counts: dict[str, int] = summary["counts"]
-        self.files = {name: Path(path) for name, path in summary["files"].items()}
+        # A URL is no path, and so is only in the summary.
+        self.files = {name: Path(path) for name, path in summary["files"].items() if not is_stored_url(path)}
 
     def __repr__(self) -> str:
         return f"<Batch {self.job}/{self.id} {self.state} {self.counts}>"
@@ -89,7 +91,7 @@ class Batch:
     ) -> None:
         """Write the results as .csv, .tsv, .jsonl, .xlsx or .parquet. `where` picks rows for review."""
         with self._opened() as (db, batch):
-            check_target(target := Path(path).expanduser(), "-o", stored_files(db, batch))
+            check_target(target := given_location(path, "-o"), "-o", stored_files(db, batch))
             batch = dataclasses.replace(batch, is_exact=exact or batch.is_exact)
             status = values.check(Literal[STATUSES], status, "status") if status else None
             export_to(target, db, batch, status, rows_to_export(db, batch, where))

@@ -13,8 +13,9 @@ from .checkpoint.database import Checkpoint
 from .checkpoint.search import results_at
 from .checkpoint.versions import TaskFacts, stored_parts, task_facts
 from .errors import UsageError
+from .job.locations import Location
 from .sinks.exploded import ExplodedResults
-from .sinks.registry import SINKS, sink_for
+from .sinks.registry import SINKS, local_path, sink_for
 from .sinks.results import Columns, Result, Results
 from .sinks.sink import TextSink
 from .stamps import Stamper
@@ -86,16 +87,17 @@ def _giver(answered: set[int], tasks: dict[str, TaskFacts], result: Result) -> s
 
 
 def export_to(
-    path: Path,
+    target: Location,
     db: Checkpoint,
     batch: StoredBatch,
     status: str | None = None,
     rows: Sequence[int] | None = None,
 ) -> int:
     """Returns how many cells were escaped."""
-    with db.transaction():
+    sink = sink_for(target)
+    with local_path(target) as path, db.transaction():
         results = StoredResults(db, batch, status, rows).as_written()
-        sink_for(path).save(path, results)
+        sink.save(path, results)
     return results.escaped
 
 

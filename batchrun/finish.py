@@ -9,12 +9,20 @@ from .checkpoint.rescue import put_back
 from .delivery import Delivery
 from .engine.session import Ending
 from .errors import WriteError
+from .job.locations import Url
 from .policy.stop import Stop, StopReason
 from .publish import publish
 from .review.summary import Summary, summarize
 
 
-def finish(folder: JobFolder, db: Checkpoint, ending: Ending, *, delivery: Delivery | None = None) -> Summary:
+def finish(
+    folder: JobFolder,
+    db: Checkpoint,
+    ending: Ending,
+    *,
+    delivery: Delivery | None = None,
+    url: Url | None = None,
+) -> Summary:
     batch, totals = ending.batch, outcomes.totals(db, ending.batch)
     if db.is_gone:
         stop = Stop(StopReason.WRITE_FAILED, f"{db.path} was deleted or replaced during the run.")
@@ -28,7 +36,7 @@ def finish(folder: JobFolder, db: Checkpoint, ending: Ending, *, delivery: Deliv
             )
             batches.end_run(db, ending.run_id)
         db.sync()
-        summary = publish(folder, db, batch, totals, delivery=delivery)
+        summary = publish(folder, db, batch, totals, delivery=delivery, url=url)
         if state == "complete" and batch.layout.rows:
             batches.close_redo(db, batch.lineage_id)
     except WriteError as error:

@@ -11,6 +11,7 @@ from .checkpoint.outcomes import Totals
 from .delivery import Delivery
 from .errors import WriteError
 from .exports import export_to
+from .job.locations import Url
 from .review.summary import Summary, batch_files, summarize
 from .sinks.atomic import replacing
 from .sinks.failures import write_failures
@@ -19,9 +20,18 @@ from .workspaces.kept import write_kept
 
 
 def publish(
-    folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Totals, *, delivery: Delivery | None = None
+    folder: JobFolder,
+    db: Checkpoint,
+    batch: StoredBatch,
+    totals: Totals,
+    *,
+    delivery: Delivery | None = None,
+    url: Url | None = None,
 ) -> Summary:
-    """Write the files that are missing or stale. Notes that a person made in a current one stay."""
+    """Write the files that are missing or stale. Notes that a person made in a current one stay.
+
+    `url` is the batch's output, if that is one. Only a run gives it, having made sure that it can be written.
+    """
     paths, is_stale = batch_files(folder, batch), batch.files_stamp != totals.stamp
     if is_stale or not paths["failures"].exists():
         failed = outcomes.results(db, batch, "failed") if totals.counts["failed"] else ()
@@ -34,7 +44,8 @@ def publish(
     if is_stale or escaped is None or not paths["results"].exists():
         escaped = export_to(paths["results"], db, batch)
     batch = update_batch(db, batch, files_stamp=totals.stamp, escaped=escaped)
-    if "output" in paths and (in_output := export_to(paths["output"], db, batch)) > escaped:
+    output = url or paths.get("output")
+    if output and (in_output := export_to(output, db, batch)) > escaped:
         batch = update_batch(db, batch, escaped=in_output)
     if delivery:
         batch = delivery.catch_up(db, batch)

@@ -18,6 +18,8 @@ from .leftovers import end_leftovers
 FRAME_SHAPE = "frame.json"
 # What a run keeps up to date in each batch's folder.
 BATCH_FILES = ("results.csv", "results.jsonl", "failures.csv", "summary.json", FRAME_SHAPE)
+# The copies of a remote folder's files.
+DOWNLOADS = "downloads"
 MOUNTS = Path("/proc/self/mounts")
 # SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
 _NETWORK_FILE_SYSTEM = re.compile(
@@ -82,6 +84,13 @@ class JobFolder:
     @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.db"
+
+    def make_downloads(self) -> Path:
+        try:
+            self.create()
+        except OSError as error:
+            raise self._unusable(error) from None
+        return self.path / DOWNLOADS
 
     def create(self) -> None:
         _refuse_network(self.path)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from .. import jsontext
 from ..layout import PATH_COLUMN, Layout
 from ..sources.likeness import by_column, plain_spelling
-from .batches import StoredBatch
+from .batches import GOOD, StoredBatch
 from .database import Checkpoint
 from .keys import CONTENT_KEY
 
@@ -41,6 +41,13 @@ def rows_of(batch: StoredBatch) -> str:
     """A query for a batch's rows, with the view's columns."""
     return f"""SELECT row, key, digest, occurrence, r.input AS input
         FROM results r CROSS JOIN contents c ON c.id = content_id WHERE batch_id = {batch.id:d}"""
+
+
+def file_paths(db: Checkpoint, batch: StoredBatch, *, every_row: bool) -> list[str]:
+    """For a folder's batch. Unless `every_row`, only of the rows that have no good result."""
+    query = f"""SELECT json_extract(input, '$.{PATH_COLUMN}') AS path FROM results WHERE batch_id = ?
+        AND typeof(path) = 'text' AND occurrence IS NOT NULL AND (? OR status NOT IN {GOOD})"""
+    return [path for (path,) in db.execute(query, (batch.id, every_row))]
 
 
 def _define(db: Checkpoint, query: str) -> None:

@@ -14,11 +14,13 @@ from ..checkpoint.folder import find_state
 from ..errors import UsageError
 from ..job import command_line
 from ..job.load import Job, JobSource, load_job, salvage
+from ..job.locations import is_url
 from ..job.request_headers import VARIABLE
 from ..job.resolve import every_task
 from ..job.settings import PluginTaskSettings
 from ..models.providers import variables_read
 from ..review.targets import Kept, check_target, inputs, job_files
+from ..sources.registry import path_for_naming
 from . import options
 
 _FIELDS = {
@@ -49,7 +51,7 @@ def crontab_line(
     if not (data or job.settings.input.path):
         raise UsageError("There is no input. Name a file after the job, or set input.path.")
     # The input need not be there yet.
-    rows = Path(data) if data else source.folder / (job.settings.input.path or "")
+    rows = path_for_naming(data) if data else source.folder / (job.settings.input.path or "")
     state = find_state(flags["state"], source.folder if source.file else rows.parent)
     log = Path(log_file or job.source.folder / f"{job.name}.log").absolute()
     kept = [*inputs(rows), *job_files(job.source)]
@@ -60,7 +62,7 @@ def crontab_line(
     if not log.parent.is_dir():
         raise UsageError(f"--log-file {log} is in a folder that does not exist, so cron would run nothing.")
     named = {*paths, env_file, flags["output"], flags["log"], flags["state"]} - {None, "-"}
-    arguments = [os.path.abspath(word) if word in named else word for word in words]
+    arguments = [os.path.abspath(word) if word in named and not is_url(word) else word for word in words]
     arguments += [] if flags["state"] else ["--state", str(state)]
     arguments += ["--log-file", str(log)]
     script = Path(sys.executable).with_name("batchrun")
@@ -82,6 +84,9 @@ def crontab_line(
     needed.update(*(task.variables for task in tasks if isinstance(task, PluginTaskSettings)))
     for recipient in job.settings.notify:
         needed.update(VARIABLE.findall(" ".join([recipient.url, *recipient.command])))
+    needed.update(
+        VARIABLE.findall(f"{data or job.settings.input.path} {flags['output'] or job.settings.results.to}")
+    )
     if not job.settings.notify:
         advice.append("Trouble goes only to cron's mail. If nobody reads that, give the job a `notify`.")
     if not env_file and (keys := sorted(needed)):

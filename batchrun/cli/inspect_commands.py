@@ -204,22 +204,23 @@ def export(
     batchrun export triage --where "team == 'other'" -o review.xlsx
     """
     from ..exports import escape_notes, export_to
+    from ..job.locations import given_location
     from ..review.picking import rows_to_export
     from ..review.targets import check_target, stored_files
-    from ..sinks.registry import SINKS
+    from ..sinks.registry import SINKS, extension_of
 
-    extension = Path(output).suffix.lower().removeprefix(".")
+    extension = extension_of(target := given_location(output, "-o"))
     if output == "-":
         escaped = write_results(sys.stdout, batch, state, format, status, exact, where)
     elif format and SINKS.built_in.get(format, format) != SINKS.built_in.get(extension, extension):
-        raise UsageError(f"--format {format} does not fit {output}. A file's name sets its format.")
+        raise UsageError(f"--format {format} does not fit {target}. A file's name sets its format.")
     else:
         with _opened(batch, state, exact) as (_, db, stored):
-            check_target(Path(output), "-o", stored_files(db, stored))
+            check_target(target, "-o", stored_files(db, stored))
             rows = rows_to_export(db, stored, where)
-            escaped = export_to(Path(output), db, stored, status, rows)
+            escaped = export_to(target, db, stored, status, rows)
         if rows == []:
-            say([f"No row matches --where, so {output} has only its header."], sys.stderr)
+            say([f"No row matches --where, so {target} has only its header."], sys.stderr)
     if escaped:
         say(escape_notes(escaped), sys.stderr)
 
@@ -259,14 +260,15 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
     \b
     batchrun report triage -o triage.html
     """
+    from ..job.locations import is_url
     from ..review.summary import summarize
     from ..review.targets import check_report_target, check_target, stored_files
     from ..sinks.atomic import replacing
     from ..web.page import render_page
     from .render import next_steps
 
-    if output == "-":
-        raise UsageError("A report is written to a file. Name one, as in -o report.html.")
+    if output == "-" or is_url(output or ""):
+        raise UsageError("A report is written to a local file. Name one, as in -o report.html.")
     with _opened(batch, state) as (folder, db, stored):
         path = Path(output) if output else folder.path / stored.name / "report.html"
         check_target(path, "-o", stored_files(db, stored))

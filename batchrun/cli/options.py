@@ -107,7 +107,7 @@ running = together(
         "--output",
         metavar="FILE",
         type=PATH,
-        help="Also write the results here: .csv, .tsv, .jsonl, .xlsx, .parquet, or - for stdout.",
+        help="Also write the results here, or to a URL: .csv, .tsv, .jsonl, .xlsx, .parquet; - is stdout.",
     ),
     exact,
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Do at most N items in this run."),
@@ -167,8 +167,9 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
     from pathlib import Path
 
     from ..job.load import JobSource, is_job_file
+    from ..job.locations import without_url_secrets
     from ..job.request_file import first_request
-    from ..sources.registry import named_after
+    from ..sources.registry import named_after, path_for_naming
     from ..sources.writers import watch_since
 
     watch_since(_BEGAN)
@@ -183,7 +184,7 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
         job = paths.pop(0)
     if len(paths) > 1:
         raise UsageError(
-            f"A run takes one input, and got {len(paths)}: {', '.join(paths[:3])}. "
+            f"A run takes one input, and got {len(paths)}: {', '.join(map(without_url_secrets, paths[:3]))}. "
             "For one item per file, put the pattern in quotes so that the shell leaves it alone, as in "
             "'docs/*.txt'. For the rows of several tables, join them or run each in turn."
         )
@@ -198,4 +199,4 @@ def take_job(flags: dict[str, Any]) -> tuple[Any, str | None]:
                 "`batchrun init` writes an example."
             )
     data = paths[0] if paths else None
-    return JobSource.of(job, named_after(Path(data)) if data else None).overridden(found), data
+    return JobSource.of(job, named_after(path_for_naming(data)) if data else None).overridden(found), data

@@ -12,6 +12,7 @@ from ..checkpoint.folder import find_state, jobs_in
 from ..errors import PERSON_TYPES, UsageError
 from ..events import STATUSES, EventKind
 from ..exports import escape_notes
+from ..job.locations import is_stored_url
 from ..job.values import show_duration
 from ..review.live import live_lines
 from ..review.provenance import task_lines
@@ -100,6 +101,12 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     if usage := usage_line(summary["tokens"], summary["cost_usd"]):
         yield from _labelled(usage[0], [usage[1]])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
+    if (
+        is_stored_url(files.get("output"))
+        and summary["state"] != "running"
+        and summary["stop_reason"] != "write_failed"
+    ):
+        written.append(files["output"])
     yield from _labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
     if table := summary["table"]:
         state = "not up to date" if table["written"] is None else f"{plural(table['written'], 'row')} written"

@@ -78,12 +78,13 @@ def _telling_of_missing_files(
 ) -> Iterator[None]:
     """These are opened before the API is called, which tells of every later failure to start."""
     from ..alerts.failed_starts import source_named, source_of, telling_of_failure
+    from ..sources.registry import path_for_naming
 
     try:
         yield
     except FileError:
         source = source_named(paths[0] if paths else "job.yaml")
-        data = Path(paths[0]) if paths and paths[0] and not source else None
+        data = path_for_naming(paths[0]) if paths and paths[0] and not source else None
         with telling_of_failure(lambda: source or source_of({}, data), state, command, input=data):
             raise
 
@@ -105,8 +106,8 @@ def run(dry_run: bool, **flags: Any) -> int:
     """Start or continue a batch.
 
     The same line is always safe to type again: finished rows are never redone. INPUT is a CSV, TSV, JSONL,
-    JSON, xlsx, Parquet or text file, a folder, a quoted pattern, or - for standard input. With no job named,
-    ./job.yaml is used.
+    JSON, xlsx, Parquet or text file, a folder, a quoted pattern, a URL of any of these, or - for standard
+    input. With no job named, ./job.yaml is used.
 
     \b
     batchrun run job.yaml tickets.csv

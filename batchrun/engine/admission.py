@@ -17,7 +17,7 @@ from ..job.load import Job
 from ..job.row import Row, find_column
 from ..layout import Layout
 from ..sources.attached import attachments_of
-from ..sources.copies import STDIN, Data, storable_path
+from ..sources.copies import Data, storable_input
 from ..sources.folder import find_file_set
 from ..sources.registry import copy_input, refuse_lost_plugin
 from ..sources.rows import check_no_rows, input_digest, read_rows, with_keys_in_digests
@@ -88,7 +88,7 @@ def from_input(
         if stored and not stored.layout.is_checked and not staging.is_staged(db, stored):
             digest = jsontext.digest([digest, "read again"])
             stored = _find(db, lineage, digest)
-    path = storable_path(data) if isinstance(data, Path) and data != STDIN else None
+    path = storable_input(data)
     notes += layout.notes
     if settings.key and not stored:
         notes += _drift(db, lineage)

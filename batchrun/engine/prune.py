@@ -11,6 +11,7 @@ from ..checkpoint.folder import BATCH_FILES, JobFolder
 from ..errors import WriteError
 from ..workspaces.folders import ROOT, remove
 from ..workspaces.kept import remove_kept
+from .downloads import free_downloads
 
 _OWN_FILES = (*BATCH_FILES, "report.html")
 
@@ -35,6 +36,8 @@ def prune_job(folder: JobFolder, *, keep: int, older_than: float, dry_run: bool)
                 for batch in old:
                     _remove_files(folder, db, batch)
                 pruning.delete_batches(db, old)
+            if not dry_run:
+                free_downloads(db, folder)
         return Pruned(folder.name, [batch.name for batch in old], in_doubt, max(before - _size(folder), 0))
 
 

@@ -20,6 +20,7 @@ from ..errors import WriteError
 from ..events import Listener, Listeners
 from ..feeds.feed import Feed
 from ..feeds.provider_batches.takeover import take_over_requests
+from ..job.locations import Location
 from ..job.settings import FallbackSettings
 from ..job.table_target import TableTarget
 from ..job.values import show_duration
@@ -52,7 +53,7 @@ class Request:
     command: Literal["run", "resume", "retry", "try"]
     choices: Choices
     selection: Selection
-    output: Path | None = None
+    output: Location | None = None
     table: TableTarget | None = None
     log: Path | None = None
     progress: bool = False

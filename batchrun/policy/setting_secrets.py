@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from ..job.locations import is_url, without_url_secrets
 from ..job.stored import NOT_STORED, map_sensitive
 from .secrets import SHAPES, is_secret
 
@@ -35,7 +36,15 @@ _IN_NOTIFY = [
 
 def without_secrets(source: dict[str, Any]) -> dict[str, Any]:
     """`source` has the fields of a JobSource."""
-    return source | {part: map_sensitive(source[part], _setting) for part in ("written", "overrides")}
+    parts = ("written", "overrides")
+    return source | {part: _with_plain_urls(map_sensitive(source[part], _setting)) for part in parts}
+
+
+def _with_plain_urls(node: Any, where: str = "") -> Any:
+    if isinstance(node, dict):
+        return {key: _with_plain_urls(node[key], f"{where}.{key}".lstrip(".")) for key in node}
+    is_location = where in ("input.path", "results.to") and isinstance(node, str)
+    return without_url_secrets(node) if is_location and is_url(node) else node
 
 
 def address_without_secrets(url: str) -> str:

@@ -15,6 +15,7 @@ from ..checkpoint.outcomes import Totals
 from ..checkpoint.submissions import standing
 from ..errors import JobLocked, UsageError, WriteError
 from ..events import STATUSES
+from ..job.locations import is_stored_url
 from ..policy.setting_secrets import message_without_secrets
 from ..workspaces.kept import FORMS
 from .provenance import provenance
@@ -24,14 +25,14 @@ ERRORS_LISTED = 5
 
 
 def batch_files(folder: JobFolder, batch: StoredBatch) -> dict[str, Path]:
-    home = folder.path / batch.name
+    home, output = folder.path / batch.name, batch.output_path
     return {
         "checkpoint": folder.checkpoint,
         "results": home / f"results.{batch.layout.format}",
         "failures": home / "failures.csv",
         "summary": home / "summary.json",
         **({form.folder: home / form.folder} if (form := FORMS.get(batch.workspace or "")) else {}),
-        **({"output": Path(batch.output_path)} if batch.output_path else {}),
+        **({"output": Path(output)} if output and not is_stored_url(output) else {}),
     }
 
 
@@ -62,7 +63,8 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
             "cached": spending.cached_tokens,
         },
         "cost_usd": spending.cost_usd and round(spending.cost_usd, 10),
-        "files": {name: str(path) for name, path in batch_files(folder, batch).items()},
+        "files": {name: str(path) for name, path in batch_files(folder, batch).items()}
+        | ({"output": batch.output_path} if batch.output_path else {}),
         "replayed": spending.replayed,
         **provenance(db, batch, totals.counts["succeeded"] + totals.counts["retried"] - answered),
         "escaped": batch.escaped or 0,

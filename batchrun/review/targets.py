@@ -15,8 +15,9 @@ from ..checkpoint.leftovers import NOTE
 from ..checkpoint.owner import read_owner
 from ..errors import UsageError
 from ..job.load import JobSource
+from ..job.locations import Location, Url, is_stored_url, is_url, location_of
 from ..sources.copies import STDIN, storable_path
-from ..sources.folder import STATE_MARKER, find_file_set
+from ..sources.folder import STATE_MARKER, FileSet, find_file_set, split_pattern
 
 # No result, log or report has such a name, so these are safe whichever job they belong to.
 _SOURCE_NAME = re.compile(
@@ -32,13 +33,24 @@ _INCLUDED = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s*["'](.+?)["
 class Kept(NamedTuple):
     """A file, folder or pattern that must stay as it is."""
 
-    path: Path
+    path: Location
     role: str
 
 
-def inputs(*paths: os.PathLike[str] | str | None) -> list[Kept]:
+def inputs(*given: Url | os.PathLike[str] | str | None) -> list[Kept]:
     """Standard input may be a file too."""
-    return [Kept(Path("/dev/stdin" if Path(path) == STDIN else path), "the input") for path in paths if path]
+    places = [_place_of(each) for each in given if each]
+    return [Kept(Path("/dev/stdin") if place == STDIN else place, "the input") for place in places]
+
+
+def _place_of(given: Url | os.PathLike[str] | str, folder: Path = Path()) -> Location:
+    if isinstance(given, str):
+        with suppress(UsageError):
+            return location_of(given, folder, "the input")
+        # A URL with a secret left out, or a variable that is not set here.
+        if is_url(given):
+            return Url(given, given)
+    return given if isinstance(given, Url) else folder / given
 
 
 def job_files(source: JobSource, parts: Iterable[str] = ()) -> Iterator[Kept]:
@@ -47,7 +59,7 @@ def job_files(source: JobSource, parts: Iterable[str] = ()) -> Iterator[Kept]:
         yield Kept(source.file, "the job's file")
     section = source.written.get("input")
     if path := source.overrides.get("input.path") or (isinstance(section, Mapping) and section.get("path")):
-        yield from inputs(source.folder / os.path.expanduser(str(path)))
+        yield from inputs(_place_of(str(path), source.folder))
     names = [part.partition(" (")[2].removesuffix(")") for part in parts]
     for key, value in (*source.written.items(), *source.overrides.items()):
         if key.partition(".")[0] in ("task", "fallback", "errors"):
@@ -76,9 +88,10 @@ def _names_in(value: Any, key: str) -> Iterator[str]:
 def earlier_inputs(db: Checkpoint) -> list[Kept]:
     """Those that are the job's own results, fed back to it, may be written again."""
     batches = find_batches(db)
-    outputs = {storable_path(Path(batch.output_path)) for batch in batches if batch.output_path}
+    written = filter(None, (batch.output_path for batch in batches))
+    outputs = {output if is_stored_url(output) else storable_path(Path(output)) for output in written}
     paths = {batch.input_path for batch in batches if batch.input_path} - outputs
-    return inputs(*filter(os.path.isfile, paths))
+    return inputs(*(path for path in paths if is_stored_url(path) or os.path.isfile(path)))
 
 
 def stored_files(db: Checkpoint, batch: StoredBatch) -> list[Kept]:
@@ -91,12 +104,17 @@ def stored_files(db: Checkpoint, batch: StoredBatch) -> list[Kept]:
     return kept
 
 
-def check_target(path: Path, option: str, kept: Iterable[Kept]) -> None:
+def check_target(path: Location, option: str, kept: Iterable[Kept]) -> None:
+    if isinstance(path, Url):
+        _check_url(path, option, kept)
+        return
     if path.is_dir():
         raise UsageError(f"{option} {path} is a folder. Name a file.")
     if path.exists() and not path.is_file():  # A terminal or a pipe holds nothing that could be lost.
         return
     for other, role in kept:
+        if isinstance(other, Url):
+            continue
         if _is_same(path, other):
             raise _refusal(path, option, role)
         if (files := find_file_set(other)) and files.would_hold(path):
@@ -110,6 +128,21 @@ def check_target(path: Path, option: str, kept: Iterable[Kept]) -> None:
         raise _refusal(path, option, "a file of settings or code")
 
 
+def _check_url(url: Url, option: str, kept: Iterable[Kept]) -> None:
+    for other, role in kept:
+        if not isinstance(other, Url):
+            continue
+        if url.address == other.address:
+            raise _refusal(url, option, role)
+        root, pattern = split_pattern(other.address)
+        below = url.address.removeprefix(f"{root}/")
+        if below != url.address and FileSet(Path(), pattern).holds(tuple(below.split("/"))):
+            raise UsageError(
+                f"{option} {url} is among the input's files, so the next run would take it for an item. "
+                f"Choose a place outside {other}."
+            )
+
+
 def check_report_target(path: Path) -> None:
     """A task may read files that nothing here knows of, so a page replaces only another page."""
     if path.suffix.lower() in (".html", ".htm") or not path.is_file():
@@ -119,7 +152,7 @@ def check_report_target(path: Path) -> None:
             raise _refusal(path, "-o", "a file other than a report")
 
 
-def _refusal(path: Path, option: str, role: str) -> UsageError:
+def _refusal(path: Location, option: str, role: str) -> UsageError:
     return UsageError(f"{option} {path} is {role}, which batchrun never overwrites. Choose another path.")
 
 

@@ -1,9 +1,13 @@
 """The sinks, each under the extensions that it writes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import UsageError, WriteError
+from ..job.locations import Location, Url
+from ..layout import Layout
 from ..plugins import INSTALL_HINT, Registry
 from ..policy.secrets import Redactor
 from .extras import naming_missing_extra
@@ -34,8 +38,34 @@ SINKS = Registry(
 )
 
 
-def sink_for(path: Path) -> Sink:
-    if (extension := path.suffix.lower().removeprefix(".")) not in SINKS:
+def extension_of(target: Location) -> str:
+    path = Path(target.file_name) if isinstance(target, Url) else target
+    return path.suffix.lower().removeprefix(".")
+
+
+def check_sink(target: Location, layout: Layout) -> None:
+    """Before any call: raise UsageError if the results of this input could not be written there."""
+    sink_for(target).check(Path(target.file_name) if isinstance(target, Url) else target, layout)
+    if isinstance(target, Url):
+        from .remote import check_writable
+
+        check_writable(target)
+
+
+@contextmanager
+def local_path(target: Location) -> Iterator[Path]:
+    """Where a sink is to write. For a URL, that file is uploaded afterwards."""
+    if isinstance(target, Path):
+        yield target
+        return
+    from .remote import uploading
+
+    with uploading(target) as path:
+        yield path
+
+
+def sink_for(path: Location) -> Sink:
+    if (extension := extension_of(path)) not in SINKS:
         *others, last = (f".{name}" for name in SINKS.names())
         raise UsageError(
             f"{path} cannot be written: its name must end in {', '.join(others)} or {last}. " + INSTALL_HINT

@@ -5,14 +5,14 @@ import hashlib
 import os
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from ..errors import UsageError, WriteError
-from ..job.locations import Location
+from ..job.locations import Location, Url
 from .binary import refuse_binary
 from .encoding import MARKED, encoding_of
 from .limits import ROW_LIMIT, check_unpacked, row_too_long
@@ -34,8 +34,17 @@ class DatabaseInput:
     read_as_empty: Collection[str] = ()
 
 
-# A path, a database, rows as dicts, or a DataFrame.
-Data = Path | DatabaseInput | Iterable[Any]
+@dataclass(frozen=True)
+class RemoteInput:
+    url: Url
+    # Makes and returns the folder that keeps the job's downloads.
+    make_cache: Callable[[], Path]
+    # What a row's `path` is relative to. With None it is absolute.
+    paths_from: Path | None
+
+
+# A path, a URL, a database, rows as dicts, or a DataFrame.
+Data = Path | RemoteInput | DatabaseInput | Iterable[Any]
 
 
 @dataclass(frozen=True)
@@ -123,6 +132,12 @@ class Copier(ExitStack):
         if os.pread(copy.file.fileno(), 2, 0) == _GZIP_MAGIC:
             return self.copy_chunks(_unpacked_chunks(copy), encoding)
         return copy
+
+
+def storable_input(data: Data) -> str | None:
+    if isinstance(data, RemoteInput):
+        return str(data.url)
+    return storable_path(data) if isinstance(data, Path) and data != STDIN else None
 
 
 def storable_path(path: Path, *, resolved: bool = True) -> str:

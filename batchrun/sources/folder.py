@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -25,7 +25,7 @@ from .writers import is_recent, read_finished
 STATE_MARKER = ".batchrun"
 # Leaves room in the row for the other columns.
 TEXT_LIMIT = ROW_LIMIT - 1_000_000
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
+WILDCARD = re.compile(r"[*?]|\[.+\]")
 # Unfinished downloads and copies, editors' locks and backups, and what file managers leave.
 _SCRATCH = re.compile(
     r"~\$.*|.*~|#.*#|thumbs\.db|desktop\.ini"
@@ -48,8 +48,11 @@ class FileSet:
         path, root = path.resolve(), self.root.resolve()
         if not path.is_relative_to(root):
             return False
-        parts = path.relative_to(root).parts
-        return not any(map(_is_hidden, parts)) and self._takes(parts)
+        return self.holds(path.relative_to(root).parts)
+
+    def holds(self, parts: tuple[str, ...]) -> bool:
+        """`parts` are the levels of a name below the root."""
+        return not any(map(is_hidden, parts)) and self._takes(parts)
 
     def _takes(self, parts: tuple[str, ...]) -> bool:
         """A pattern such as `*.tmp` asks for scratch files, and gets them."""
@@ -59,7 +62,7 @@ class FileSet:
 
     def is_only_empty(self) -> bool:
         """Whether matching nothing is no sign of a mistake: its folder is there, and has no other files."""
-        return bool(_WILDCARD.search(self.pattern[0])) and not FileSet(self.root, ("*",)).names()
+        return bool(WILDCARD.search(self.pattern[0])) and not FileSet(self.root, ("*",)).names()
 
     def names(self) -> list[str]:
         """Relative to the root, and in an order that no locale or file system changes."""
@@ -70,7 +73,7 @@ class FileSet:
                 return
             for entry in list(os.scandir(folder)):
                 parts = (*above, entry.name)
-                if _is_hidden(entry.name):
+                if is_hidden(entry.name):
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     if "**" in self.pattern or _matches(parts, self.pattern[:-1][: len(parts)]):
@@ -87,12 +90,19 @@ def find_file_set(path: Path) -> FileSet | None:
     if os.path.exists(path):
         return FileSet(path, ("**",)) if path.is_dir() else None
     root = next((parent for parent in path.parents if os.path.isdir(parent)), None)
-    if root is None or not _WILDCARD.search(str(path.relative_to(root))):
+    if root is None or not WILDCARD.search(str(path.relative_to(root))):
         return None
     return FileSet(root, path.relative_to(root).parts)
 
 
-def _is_hidden(name: str) -> bool:
+def split_pattern(path: str, wildcard: re.Pattern[str] = WILDCARD) -> tuple[str, tuple[str, ...]]:
+    """The folder before the first wildcard, and the levels from there on. With none, all of the folder."""
+    parts = path.rstrip("/").split("/")
+    first = next((index for index, part in enumerate(parts) if wildcard.search(part)), len(parts))
+    return "/".join(parts[:first]), tuple(parts[first:]) or ("**",)
+
+
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__pycache__", "__MACOSX")
 
 
@@ -112,13 +122,16 @@ class FolderSource(Source):
         self._earlier = earlier or {}
 
     def copy(self, data: Any, settings: InputSettings, job_folder: Path, copier: Copier) -> InputCopy:
-        if settings.format:
-            raise UsageError(
-                f"input.format is {settings.format}, but {data} gives one item per file. "
-                "Name one file, or remove input.format."
-            )
+        self.refuse_format(settings, copier.name)
         files = find_file_set(data) or FileSet(data, ("**",))
         return copier.copy_chunks(_listing(files, job_folder, settings.encoding, self._earlier))
+
+    def refuse_format(self, settings: InputSettings, name: str) -> None:
+        if settings.format:
+            raise UsageError(
+                f"input.format is {settings.format}, but {name} gives one item per file. "
+                "Name one file, or remove input.format."
+            )
 
     def read(self, copy: InputCopy, settings: InputSettings) -> Table:
         layout = Layout("csv", ["path", "name", "stem", "size", "sha256"])
@@ -135,7 +148,6 @@ class FolderSource(Source):
 
 
 def _listing(files: FileSet, job_folder: Path, encoding: str, earlier: EarlierRows) -> Iterator[bytes]:
-    """A line of JSON for each file: its row, and what is wrong with it. Dates have no part in it."""
     root = files.root.resolve()
     before = {os.path.relpath(path, root): row for path, row in earlier.items() if files.would_hold(path)}
     names = sorted({*files.names(), *before} - {name for name, row in before.items() if row is None})
@@ -148,27 +160,36 @@ def _listing(files: FileSet, job_folder: Path, encoding: str, earlier: EarlierRo
     prefix = f"./{prefix}" if prefix.startswith("-") else prefix
     for name in names:
         path = name if prefix == "." and not name.startswith("-") else f"{prefix}/{name}"
-        row: dict[str, Any] = {"path": _printable(path), "name": _printable(name)}
-        row["stem"] = os.path.splitext(os.path.basename(row["name"]))[0]
-        is_exact = row["path"].encode() == os.fsencode(path)
-        problem = None if is_exact else f"the name of {row['path']} is not UTF-8; rename it"
-        try:
-            file = os.path.join(root, name)
-            read = functools.partial(_content, file, encoding)
-            if was := before.get(name):
-                row |= {column: was[column] for column in ("size", "sha256", "text") if column in was}
-            else:
-                row |= read_finished(file, read) if is_recent(file) else read()
-        except OSError as error:
-            problem = f"{row['path']} cannot be read: {error.strerror}"
-        yield jsontext.encode([row, problem]) + b"\n"
+        read = functools.partial(_finished_content, os.path.join(root, name), encoding, before.get(name))
+        yield file_line(path, name, read)
+
+
+def _finished_content(file: str, encoding: str, was: dict[str, Any] | None) -> dict[str, Any]:
+    if was:
+        return {column: was[column] for column in ("size", "sha256", "text") if column in was}
+    read = functools.partial(file_content, file, encoding)
+    return read_finished(file, read) if is_recent(file) else read()
+
+
+def file_line(path: str, name: str, read: Callable[[], dict[str, Any]], problem: str | None = None) -> bytes:
+    """A line of JSON: the file's row, and what is wrong with it. Dates have no part in it."""
+    row: dict[str, Any] = {"path": _printable(path), "name": _printable(name)}
+    row["stem"] = os.path.splitext(os.path.basename(row["name"]))[0]
+    try:
+        if not problem:
+            row |= read()
+        if row["path"].encode() != os.fsencode(path):
+            problem = f"the name of {row['path']} is not UTF-8; rename it"
+    except OSError as error:
+        problem = f"{row['path']} cannot be read: {error.strerror}"
+    return jsontext.encode([row, problem]) + b"\n"
 
 
 def _printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _content(path: str, encoding: str) -> dict[str, Any]:
+def file_content(path: str, encoding: str) -> dict[str, Any]:
     """A file that is no text has no `text`, so a prompt that needs it fails rather than being sent blank."""
     with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > TEXT_LIMIT:
