@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import tenacity
+from tqdm import tqdm
 
 from .. import jsontext
 from ..errors import UsageError
@@ -47,6 +49,12 @@ class _RemoteFile(NamedTuple):
     path: str
     # What the listing says of it.
     info: dict[str, Any]
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    # tqdm's own lock is one of multiprocessing's, which starts a process to watch over it.
+    _lock = threading.RLock()
+    monitor_interval = 0
 
 
 class Remote:
@@ -96,15 +104,13 @@ class Remote:
 
     def cached(self, cache: Path) -> Iterator[tuple[str, Path, str | None]]:
         """Each file's name, its copy, and why that is missing if it is, in the order of the names."""
-        from tqdm import tqdm
-
         with self._explaining():
             listed = self._listing()
         # The other file systems may have one connection, which threads cannot share.
         pool = ThreadPoolExecutor(_AT_ONCE if self._files.async_impl or self._url.scheme == "hf" else 1)
         try:
             copies = pool.map(functools.partial(self._cached, cache), listed, buffersize=4 * _AT_ONCE)
-            yield from tqdm(
+            yield from _Bar(
                 copies, "Downloading", len(listed), leave=False, unit="file", disable=None, delay=1
             )
         finally:

@@ -92,8 +92,8 @@ def test_the_summary_tells_of_escapes_and_exact_leaves_them_out(project):
 
 
 def test_results_keys_that_do_not_exist_are_rejected(project):
-    with pytest.raises(batchrun.UsageError, match=r"Unknown key 'results\.to'"):
-        batchrun.run(copy, rows(1), results={"to": "out.csv"})
+    with pytest.raises(batchrun.UsageError, match=r"Unknown key 'results\.into'"):
+        batchrun.run(copy, rows(1), results={"into": "out.csv"})
 
 
 @pytest.mark.parametrize(("last", "has_mark"), [("plain", False), ("Zürich", True)])
