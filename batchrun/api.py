@@ -29,7 +29,7 @@ from .executors.context import Context
 from .finish import finish
 from .job import values
 from .job.load import Job, JobSource, is_job_file, load_job
-from .job.locations import Location, Url, given_location, is_stored_url, location_of, stored_location
+from .job.locations import Location, Url, given_location, is_stored_url, is_url, location_of, stored_location
 from .job.request_file import with_request_defaults
 from .review import picking
 from .review.edited_file import take_reading
@@ -267,9 +267,10 @@ def _prepare(
     job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices
 ) -> tuple[Plan, Data, JobFolder]:
     path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
-    loaded = load_job(
-        with_request_defaults(JobSource.of(job, path and named_after(path)).with_settings(settings), path)
-    )
+    source = JobSource.of(job, path and named_after(path)).with_settings(settings)
+    # For a URL `path` is only a name, which some local file may have too.
+    is_remote = isinstance(data, str) and is_url(data)
+    loaded = load_job(source if is_remote else with_request_defaults(source, path))
     rows = _input_of(loaded, data)
     check_database_input(rows, loaded.settings.input)
     home = _home_of(rows) if isinstance(rows, Path) and rows != STDIN else None
