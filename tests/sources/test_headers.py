@@ -145,7 +145,7 @@ def test_a_binary_file_is_named_for_what_it_is(project, settings):
     openpyxl.Workbook().save("book.csv")
     project.write("rows.pkl", pickle.dumps(ROWS))
     project.write("noise.csv", b"a\n" + random.Random(0).randbytes(2000))
-    kinds = {"shop.db": "SQLite", "book.csv": "workbook", "rows.pkl": "pickle", "noise.csv": "binary"}
+    kinds = {"shop.db": "database", "book.csv": "workbook", "rows.pkl": "pickle", "noise.csv": "binary"}
     for name, kind in kinds.items():
         with pytest.raises(batchrun.UsageError, match=kind) as refusal:
             rows_seen(name, **settings)
