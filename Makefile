@@ -31,7 +31,7 @@ lint: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/python tests/support/soak.py 1000
 
-# SUITE is peers, scale or wide.
+# SUITE is peers, scale, wide or slow.
 bench: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python tests/bench/speed.py $(SUITE)

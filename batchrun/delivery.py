@@ -11,8 +11,6 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-import tenacity
-
 from . import jsontext
 from .checkpoint import table_rows
 from .checkpoint.batches import StoredBatch, find_batches, update_batch
@@ -92,6 +90,8 @@ class Delivery(Listener):
         """Write what the table lacks of this batch, and of others that are behind. Raises WriteError."""
         batch = update_batch(db, batch, table_writes=None)
         behind = [each for each in reversed(find_batches(db)) if self._is_behind(each, batch)]
+        import tenacity
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Unavailable),
             stop=tenacity.stop_after_delay(0 if batch.state == "interrupted" else self._patience),

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from .. import jsontext
 from ..errors import UsageError, WriteError
@@ -161,7 +162,8 @@ def _make_current(db: Checkpoint, version: int) -> None:
 
 
 def _address(path: Path, write: bool) -> str:
-    uri = path.absolute().as_uri()
+    # `Path.as_uri` would import the whole of urllib.request for this.
+    uri = f"file://{quote(bytes(path.absolute()))}"
     if write:
         return f"{uri}?mode=rwc"
     if not path.exists():
