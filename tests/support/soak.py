@@ -233,7 +233,8 @@ class Round:
         enough = activity + self.chance.randint(1, ROWS // 2)
 
         def is_exporting():
-            return any(home.glob(f"*/.*.{self.process.pid}.tmp"))
+            # Only in a batch's folder, since alerts write a file of their own as a run starts.
+            return any(home.glob(f"[0-9]*/.*.{self.process.pid}.tmp"))
 
         starting = (
             lambda: (home / "lock").exists() and (home / "lock").stat().st_mtime >= began - 0.01,
