@@ -115,8 +115,9 @@ def _run_file(path: Path, original: Path) -> types.ModuleType:
     source = path.read_bytes()
     name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(original) + source).hexdigest()[:8]}"
     if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = str(path)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         reloading.remember_file_module(path, name)
         share_with_spawned(name, path)
         try:

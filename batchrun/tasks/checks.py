@@ -30,14 +30,9 @@ def none_means_pass(function: Callable[..., Any]) -> bool:
     if signature_of(function).return_annotation in (None, "None"):
         return True
     for before, step in itertools.pairwise(dis.get_instructions(code)):
-        if step.opname == "RETURN_CONST":
-            constant = step
-        elif step.opname != "RETURN_VALUE":
+        if step.opname != "RETURN_VALUE":
             continue
-        elif before.opname == "LOAD_CONST" and not step.is_jump_target:
-            constant = before
-        else:
-            return False
-        if constant.argval is not None and constant.argval is not False:
+        is_constant = before.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT") and not step.is_jump_target
+        if not (is_constant and (before.argval is None or before.argval is False)):
             return False
     return True

@@ -20,7 +20,7 @@ _PUSHES_NOTHING = re.compile(
     r"POP_|STORE_|DELETE_|JUMP|END_|LIST_(APP|EXT)END|SET_(ADD|UPDATE)|MAP_ADD|DICT_"
 )
 _DOES_NOTHING = {"PRECALL", "NOP", "NOT_TAKEN", "RESUME", "EXTENDED_ARG", "GET_ITER"}
-_ENDS = re.compile(r"RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD.*)")
+_ENDS = re.compile(r"RETURN_VALUE|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD.*)")
 
 
 @dataclass(eq=False)
@@ -164,7 +164,7 @@ class _Reading:
             self._variable(step)
         elif name in ("LOAD_GLOBAL", "LOAD_NAME"):
             stack += [*[None] * (effect - 1), Term("global", step.argval)]
-        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        elif name in ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT"):
             stack.append(Term("constant", step.argval))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             stack += [Term("attribute", step.argval, tuple(self._pop(1))), *[None] * effect]
