@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import jsontext
+from ..job.table_target import WHOLE_OUTPUT
 from .results import FIELD_LIMIT, Columns, Result, Results, renamed_apart
 
-# What `explode` calls an output that is itself the list.
-WHOLE_OUTPUT = "output"
 # What a spreadsheet's cell holds. A longer input, such as a document, is only on its row's first line.
 _LONGEST_REPEATED = 32_767
 

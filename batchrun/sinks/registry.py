@@ -38,14 +38,17 @@ SINKS = Registry(
 )
 
 
+def _named(target: Location) -> Path:
+    return Path(target.file_name) if isinstance(target, Url) else target
+
+
 def extension_of(target: Location) -> str:
-    path = Path(target.file_name) if isinstance(target, Url) else target
-    return path.suffix.lower().removeprefix(".")
+    return _named(target).suffix.lower().removeprefix(".")
 
 
 def check_sink(target: Location, layout: Layout) -> None:
     """Before any call: raise UsageError if the results of this input could not be written there."""
-    sink_for(target).check(Path(target.file_name) if isinstance(target, Url) else target, layout)
+    sink_for(target).check(_named(target), layout)
     if isinstance(target, Url):
         from .remote import check_writable
 
