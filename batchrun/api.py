@@ -1,57 +1,43 @@
 """What the commands and library users call."""
 
-import contextlib
 import dataclasses
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .alerts.failed_starts import source_named, source_of, telling_of_failure
-from .alerts.watch import Watch
 from .batch import Batch, PathLike
-from .checkpoint import submissions
 from .checkpoint.batches import StoredBatch, find_batches
 from .checkpoint.database import Checkpoint, open_checkpoint
-from .checkpoint.folder import JobFolder, find_state
+from .checkpoint.folder import JobFolder
 from .checkpoint.queue import Selection
-from .delivery import Delivery
-from .engine import admission, inbox_reader, naming
+from .engine import admission
 from .engine.choices import Choices
-from .engine.downloads import remote_input, restore_downloads
+from .engine.downloads import restore_downloads
 from .engine.plan import Plan
-from .engine.session import Request, run_batch
-from .engine.table_plan import check_database_input, database_input, table_target
-from .errors import Interrupted, UsageError
-from .events import Listener, Listeners
+from .engine.session import Request
+from .errors import UsageError
 from .executors.context import Context
-from .finish import finish
 from .job import values
-from .job.load import Job, JobSource, is_job_file, load_job
-from .job.locations import Location, Url, given_location, is_stored_url, is_url, location_of, stored_location
-from .job.request_file import with_request_defaults
+from .job.load import JobSource, is_job_file, load_job
+from .job.locations import is_stored_url, stored_location
+from .preparing import Input, JobLike, check_targets, prepare, with_targets
 from .review import picking
 from .review.edited_file import take_reading
 from .review.edits import read_edits
-from .review.event_log import EventLog
 from .review.locate import State, locate
-from .review.progress import Progress
 from .review.summary import summarize
-from .review.targets import Kept, check_target, earlier_inputs, inputs, job_files
-from .sinks.registry import check_sink, sink_for
-from .sources.copies import STDIN, Data, RemoteInput, storable_path
-from .sources.folder import find_file_set
-from .sources.registry import named_after, path_for_naming
-from .text import inert
+from .review.targets import inputs
+from .running import tell, work_on
+from .sources.copies import RemoteInput
+from .sources.registry import path_for_naming
 
 if TYPE_CHECKING:
     from .rehearsal import Rehearsal
 
-__all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "retry", "run", "stop"]
 
-JobLike = PathLike | Mapping[str, Any] | Callable[..., Any] | JobSource
-Input = PathLike | Iterable[Any] | None
+__all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "retry", "run", "stop"]
 
 
 def run(
@@ -81,11 +67,11 @@ def run(
     request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
     path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
     with telling_of_failure(lambda: source_of(job, path).with_settings(settings), state, "run", input=path):
-        plan, rows, folder = _prepare(job, data, state, settings, choices)
+        plan, rows, folder = prepare(job, data, state, settings, choices)
         place = rows.url if isinstance(rows, RemoteInput) else rows if isinstance(rows, Path) else None
-        request = _with_targets(request, output, log, plan.job, place)
+        request = with_targets(request, output, log, plan.job, place)
     frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr, call-overload]
-    return _work(
+    return work_on(
         folder,
         plan,
         "run",
@@ -132,7 +118,7 @@ def retry(
         chosen += [picking.rows_with_cause(db, stored, causes)] if causes else []
         edits = None
         if edited:
-            _check_targets(request, inputs(Path(edited).expanduser()))
+            check_targets(request, inputs(Path(edited).expanduser()))
             edits = read_edits(db, stored, Path(edited).expanduser(), reading, as_typed=as_typed)
             chosen.append(set(edits.rows))
         rows = tuple(set.intersection(*chosen)) if chosen else None
@@ -249,7 +235,7 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
 def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **settings: Any) -> dict[str, Any]:
     from . import dry_run
 
-    return dry_run.forecast(*_prepare(job, data, state, settings, choices), choices)
+    return dry_run.forecast(*prepare(job, data, state, settings, choices), choices)
 
 
 def rehearse(
@@ -257,32 +243,10 @@ def rehearse(
 ) -> Rehearsal:
     from . import rehearsal
 
-    plan, rows, folder = _prepare(job, data, state, settings, Choices())
+    plan, rows, folder = prepare(job, data, state, settings, Choices())
     done = rehearsal.rehearse(plan, rows, folder, limit, inject)
-    _tell(plan.notes())
+    tell(plan.notes())
     return done
-
-
-def _prepare(
-    job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices
-) -> tuple[Plan, Data, JobFolder]:
-    path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
-    source = JobSource.of(job, path and named_after(path)).with_settings(settings)
-    # For a URL `path` is only a name, which some local file may have too.
-    is_remote = isinstance(data, str) and is_url(data)
-    loaded = load_job(source if is_remote else with_request_defaults(source, path))
-    rows = _input_of(loaded, data)
-    check_database_input(rows, loaded.settings.input)
-    home = _home_of(rows) if isinstance(rows, Path) and rows != STDIN else None
-    near = loaded.source.folder if loaded.source.file else home
-    plan, state_folder = Plan(loaded), find_state(state, near)
-    if loaded.is_unnamed:
-        name = naming.name_unnamed(loaded, state_folder, choices, can_act=plan.can_act)
-        plan.job = loaded.renamed(name)
-    folder = JobFolder(state_folder / plan.job.name)
-    if loaded.settings.input.is_database and isinstance(rows, Path | Url):
-        return plan, database_input(plan.job, rows, folder.path), folder
-    return plan, remote_input(rows, plan.job, folder) if isinstance(rows, Url) else rows, folder
 
 
 def _one_or_many(chosen: Any) -> tuple[str, ...]:
@@ -293,63 +257,8 @@ def _one_or_many(chosen: Any) -> tuple[str, ...]:
     )
 
 
-def _home_of(path: Path) -> Path | None:
-    """The folder that an input lies in; a pipe has none."""
-    if files := find_file_set(path):
-        return files.root
-    if not os.path.exists(path):
-        raise UsageError(f"There is no input file {path}. Check the path.")
-    return path.parent if path.is_file() else None
-
-
-def _input_of(job: Job, data: Input) -> Location | Iterable[Any]:
-    if data is not None:
-        return given_location(data, "The input") if isinstance(data, str | os.PathLike) else data
-    if not (path := job.settings.input.path):
-        raise UsageError("There is no input. Name a file after the job, or set input.path.")
-    return STDIN if path == "-" else location_of(path, job.source.folder, "input.path")
-
-
 def _selection(limit: int | None) -> Selection:
     return Selection(limit=None if limit is None else values.check(values.Count, limit, "limit"))
-
-
-def _with_targets(
-    request: Request, output: PathLike | None, log: PathLike | None, job: Job, source: Url | PathLike | None
-) -> Request:
-    request = dataclasses.replace(request, table=table_target(job))
-    if output:
-        request = dataclasses.replace(
-            request, output=_absolute(given_location(output, "--output"), "--output")
-        )
-    elif not request.table and (written := job.settings.results.to):
-        target = location_of(written, job.source.folder, "results.to")
-        request = dataclasses.replace(request, output=_absolute(target, "results.to"))
-    if log:
-        if isinstance(path := _absolute(given_location(log, "--log"), "--log"), Url):
-            raise UsageError(f"--log {path} is a URL. Name a local file.")
-        request = dataclasses.replace(request, log=path)
-    if request.output or request.log:
-        _check_targets(request, [*inputs(source), *job_files(job.source, job.parts)])
-    if request.output:
-        sink_for(request.output)
-    return request
-
-
-def _absolute(target: Location, option: str) -> Location:
-    if isinstance(target, Url):
-        return target
-    if storable_path(path := target.absolute()) != str(path.resolve()):
-        raise UsageError(f"{option} {str(path)!a} has characters that are no text. Choose another path.")
-    return path
-
-
-def _check_targets(request: Request, kept: list[Kept]) -> None:
-    if request.output:
-        check_target(request.output, "--output", kept)
-        kept = [*kept, Kept(request.output, "the --output")]
-    if request.log:
-        check_target(request.log, "--log", kept)
 
 
 def _locate(batch: Batch | PathLike | None, state: State) -> tuple[JobFolder, StoredBatch]:
@@ -404,7 +313,7 @@ def _continue(
     is_given = output or (plan.job.settings.results.to and not plan.job.settings.results.table)
     if stored.output_path and is_stored_url(stored.output_path) and not is_given:
         request = dataclasses.replace(request, output=stored_location(stored.output_path, "--output"))
-    request = _with_targets(request, output, log, plan.job, stored.input_path)
+    request = with_targets(request, output, log, plan.job, stored.input_path)
 
     def find(db: Checkpoint) -> tuple[admission.Candidate, Request]:
         found = admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)
@@ -412,62 +321,4 @@ def _continue(
         restore_downloads(db, stored, plan.job, folder, every_row=every_row)
         return found
 
-    return _work(folder, plan, request.command, find, batch._frame if isinstance(batch, Batch) else None)
-
-
-def _work(
-    folder: JobFolder,
-    plan: Plan,
-    command: str,
-    find: Callable[[Checkpoint], tuple[admission.Candidate, Request]],
-    frame: Any = None,
-) -> Batch:
-    watch = Watch(folder.name, folder, plan.job.settings.notify, plan.job.source.folder, command)
-    with watch.holding(folder), open_checkpoint(folder.checkpoint, write=True) as db:
-        inbox_reader.take_in(db)
-        candidate, request = find(db)
-        if request.output or request.log:
-            _check_targets(request, earlier_inputs(db))
-        if request.output:
-            check_sink(request.output, candidate.layout)
-        delivery = None
-        if request.table:
-            delivery = Delivery(folder, request.table, plan.job.settings.breaker.give_up)
-            delivery.check(db, candidate.layout)
-        notes = [*candidate.notes, *(request.edits.notes if request.edits else ())]
-        _tell(notes if request.progress else ())
-        with (
-            _listening(request, watch, delivery) as listener,
-            run_batch(folder, db, plan, candidate, request, listener) as ending,
-        ):
-            url = request.output if isinstance(request.output, Url) else None
-            summary = finish(folder, db, ending, delivery=delivery, url=url)
-            watch.finished(db, ending, summary)
-        afterwards = ending.notes + [
-            f"Batch {name} has rows with the provider. Collect them: batchrun resume {folder.name}/{name}"
-            for name in submissions.left_behind(db, summary["batch"])
-        ]
-        _tell(afterwards if request.progress else ())
-        notes += afterwards
-    batch = Batch(folder, summary, plan.job.source, notes + watch.problems)
-    batch.news = watch.news
-    if frame is not None or request.command == "run":
-        batch._remember(frame)
-    if ending.signals:
-        raise Interrupted(ending.signals[0], batch)
-    return batch
-
-
-@contextlib.contextmanager
-def _listening(request: Request, watch: Watch, delivery: Delivery | None) -> Iterator[Listener]:
-    listeners: list[Listener] = [watch, Progress(sys.stderr)] if request.progress else [watch]
-    listeners += [delivery] if delivery else []
-    with contextlib.ExitStack() as stack:
-        if request.log:
-            listeners.append(stack.enter_context(contextlib.closing(EventLog(request.log))))
-        yield Listeners(listeners)
-
-
-def _tell(lines: Iterable[str]) -> None:
-    with contextlib.suppress(OSError):
-        sys.stderr.writelines(f"{inert(line)}\n" for line in lines)
+    return work_on(folder, plan, request.command, find, batch._frame if isinstance(batch, Batch) else None)

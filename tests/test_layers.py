@@ -14,6 +14,8 @@ LAYERS = [
     "__main__",
     "cli",
     "api",
+    "running",
+    "preparing",
     "batch",
     "rehearsal",
     "dry_run",

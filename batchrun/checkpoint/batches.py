@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import jsontext
 from ..job.load import JobSource
-from ..job.settings import WorkspaceKind
 from ..job.table_target import TableTarget
+from ..job.task_settings import WorkspaceKind
 from ..layout import Layout
 from ..policy.setting_secrets import without_secrets
 from .database import Checkpoint

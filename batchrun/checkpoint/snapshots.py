@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ..job.settings import WorkspaceKind
+from ..job.task_settings import WorkspaceKind
 from .batches import GOOD, StoredBatch
 from .database import Checkpoint
 

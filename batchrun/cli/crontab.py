@@ -17,7 +17,7 @@ from ..job.load import Job, JobSource, load_job, salvage
 from ..job.locations import is_url
 from ..job.request_headers import VARIABLE
 from ..job.resolve import every_task
-from ..job.settings import PluginTaskSettings
+from ..job.task_settings import PluginTaskSettings
 from ..models.providers import variables_read
 from ..review.targets import Kept, check_target, inputs, job_files
 from ..sources.registry import path_for_naming

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..executors.executors import Executors
-from ..job.settings import MAX_CONCURRENCY, LimitSettings, Settings, TaskSettings
+from ..job.setting_types import MAX_CONCURRENCY
+from ..job.settings import LimitSettings, Settings
+from ..job.task_settings import TaskSettings
 from ..limits.endpoint import Endpoint
 from ..limits.pacer import Pacer
 from ..limits.pool import Member, Pool, PoolPacer

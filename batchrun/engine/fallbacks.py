@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from .. import jsontext
 from ..errors import REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..events import EventKind
-from ..job.settings import FallbackSettings
+from ..job.task_settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.answer_breaker import AnswerBreaker
 from ..policy.decide import AskPerson, Fail, FallBack, Skip

@@ -16,7 +16,8 @@ from ..errors import UsageError
 from ..job.code import located
 from ..job.load import Job
 from ..job.resolve import every_task
-from ..job.settings import Code, PluginTaskSettings
+from ..job.setting_types import Code
+from ..job.task_settings import PluginTaskSettings
 from .choices import Choices
 
 

@@ -15,7 +15,7 @@ from ..job.kinds import load_kind
 from ..job.load import Job
 from ..job.predicates import load_predicates
 from ..job.resolve import every_task
-from ..job.settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
+from ..job.task_settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
 from ..limits.answer_breaker import AnswerBreaker
 from ..limits.endpoint import Endpoint
 from ..models.providers import PROVIDERS

@@ -8,8 +8,8 @@ from .. import jsontext
 from ..checkpoint.actions import ActionState
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
-from ..job.settings import FallbackSettings
 from ..job.storable import storable
+from ..job.task_settings import FallbackSettings
 from ..limits.endpoint import NO_FAILURES
 from ..limits.outage_check import OutageCheck
 from ..limits.pacer import Permit

@@ -17,7 +17,7 @@ from ..checkpoint.journal import Journal
 from ..checkpoint.keys import idempotency_key_from, row_idempotency_key, step_idempotency_key
 from ..checkpoint.queue import QueuedItem
 from ..errors import Failure
-from ..job.settings import OnChange
+from ..job.task_settings import OnChange
 from ..sources.likeness import by_column, changed_columns
 from ..tasks.call import Call
 from ..text import one_line

@@ -21,8 +21,8 @@ from ..events import Listener, Listeners
 from ..feeds.feed import Feed
 from ..feeds.provider_batches.takeover import take_over_requests
 from ..job.locations import Location
-from ..job.settings import FallbackSettings
 from ..job.table_target import TableTarget
+from ..job.task_settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.control import Control
 from ..limits.pause import JobPause

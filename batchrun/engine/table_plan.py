@@ -9,8 +9,8 @@ from ..errors import UsageError
 from ..job.input_settings import InputSettings
 from ..job.load import Job
 from ..job.locations import Location, Url, is_database, location_of, may_be_database
-from ..job.settings import PluginTaskSettings
 from ..job.table_target import STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
+from ..job.task_settings import PluginTaskSettings
 from ..sinks.written import Written
 from ..sources.copies import DatabaseInput
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..job.settings import Code
+from ..job.setting_types import Code
 from .execution import Execution
 from .function import Function
 

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from ..errors import UsageError
-from ..job.settings import Code
+from ..job.setting_types import Code
 from ..plugins import Registry
 from .blocking import BlockingWatch
 from .executor import Executor

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..job.code import load_function, located
-from ..job.settings import Code
+from ..job.setting_types import Code
 
 
 class Function:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..job.settings import Code
+from ..job.setting_types import Code
 from ..plugin_guard import guard_of
 from ..policy.exceptions import classify_exception
 from ..policy.secrets import Redactor

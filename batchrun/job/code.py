@@ -16,7 +16,7 @@ from ..errors import UsageError, nearest
 from .fingerprint import reloading
 from .fingerprint.data_files import watch_files
 from .fingerprint.imports import Imports, Module
-from .settings import Code
+from .setting_types import Code
 from .spawning import share_with_spawned
 
 

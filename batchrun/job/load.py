@@ -19,8 +19,9 @@ from .fingerprint.parts import format_1_parts, task_parts
 from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
 from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
-from .settings import FallbackSettings, Settings, check_table_settings
+from .settings import Settings, check_table_settings
 from .stored import refuse_missing_secrets
+from .task_settings import FallbackSettings
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import Failure
 from .code import load_function, takes_extra
 from .row import Row
-from .settings import RuleSettings
+from .rule_settings import RuleSettings
 
 Predicate = Callable[[Failure, Row], bool]
 

@@ -9,7 +9,7 @@ from ..errors import UsageError
 from .kinds import TASK_KINDS
 from .load import JobSource, salvage
 from .locations import location_of
-from .settings import TASK_KEYS
+from .task_settings import TASK_KEYS
 
 _LONGEST_LINE = 64_000_000
 

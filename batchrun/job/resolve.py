@@ -9,11 +9,22 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from ..errors import UsageError
-from . import command_line, settings
+from . import command_line
 from .code import label
 from .kinds import plugin_keys
 from .request_headers import CREDENTIAL, VARIABLE, Headers
-from .settings import FallbackSettings, McpSettings, StepSettings, TaskSettings, ToolSettings
+from .rule_settings import RetrySettings, Rule
+from .setting_types import Command, RawSection, Variable, web_address
+from .task_settings import (
+    TASK_KEYS,
+    FallbackSettings,
+    McpSettings,
+    PluginTaskSettings,
+    StepSettings,
+    TaskSettings,
+    ToolSettings,
+    task_settings,
+)
 from .values import Count, Duration, Text, check, check_keys, mapping
 
 TOOL_TIMEOUT = 120.0
@@ -44,7 +55,7 @@ _STEP_KEYS = (
     "approve",
 )
 _FALLBACK_KEYS = ("name", "cost", "python", "command", "cached", "value", *_ENDPOINT, *_CONVERSATION, *_CODE)
-RESERVED_KEYS = {*settings.TASK_KEYS, *_STEP_KEYS, *_FALLBACK_KEYS}
+RESERVED_KEYS = {*TASK_KEYS, *_STEP_KEYS, *_FALLBACK_KEYS}
 _TOOL_FALLBACK_KEYS = ("name", "python", "cached", "value", *_CODE)
 _StepName = Annotated[
     str, Meta(pattern=r"^[^\W\d][\w-]*\Z", description="a name such as `notes`, for later steps to refer to")
@@ -77,7 +88,7 @@ def model_settings(task: TaskSettings) -> TaskSettings:
 def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> TaskSettings:
     """`given` is the task as written; what it does not name may be inherited, and so resolved already."""
     kinds = [kind for kind in _KINDS if getattr(task, kind)]
-    if isinstance(task, settings.PluginTaskSettings):
+    if isinstance(task, PluginTaskSettings):
         kinds.append(task.plugin)
     if len(kinds) != 1:
         has = " and ".join(kinds) or "none"
@@ -174,7 +185,7 @@ def _inherit(raw: Mapping[str, Any], parent: TaskSettings, keys: Iterable[str], 
     if raw.keys() & _QUESTION:
         keys = [key for key in keys if key not in _QUESTION and (key != "attachments" or "prompt" in raw)]
     inherited = {key: getattr(parent, key) for key in keys if key not in raw}
-    task = dataclasses.replace(settings.task_settings(raw, where), **inherited)
+    task = dataclasses.replace(task_settings(raw, where), **inherited)
     if "endpoints" in raw and parent.base_url and not all(member.base_url for member in task.endpoints):
         raise UsageError(
             f"{where}.endpoints does not inherit base_url, so its keys could go to the wrong server. "
@@ -232,9 +243,9 @@ def _take(raw: dict[str, Any], key: str, kind: Any, where: str, default: Any = N
 
 def _take_policy(raw: dict[str, Any], where: str) -> tuple[dict[str, Any], Any, Any]:
     return (
-        check_keys(settings.RetrySettings, raw.pop("retry", None), f"{where}.retry"),
-        _take(raw, "errors", tuple[settings.Rule, ...], where, ()),
-        _take(raw, "fallback", tuple[settings.RawSection, ...], where, ()),
+        check_keys(RetrySettings, raw.pop("retry", None), f"{where}.retry"),
+        _take(raw, "errors", tuple[Rule, ...], where, ()),
+        _take(raw, "fallback", tuple[RawSection, ...], where, ()),
     )
 
 
@@ -284,14 +295,14 @@ def _list_schema(step: StepSettings) -> dict[str, Any]:
 
 
 def _server(raw: dict[str, Any], idempotent: bool | None, where: str) -> McpSettings:
-    written = _take(raw, "mcp", settings.Command, where)
+    written = _take(raw, "mcp", Command, where)
     only = _take(raw, "only", tuple[Text, ...], where, ())
     if not (isinstance(written, str) and re.match(r"\w+://|\$\{", written)):
         if "headers" in raw:
             raise UsageError(
                 f"{where}.headers is only for a server at a URL. Name a command's variables in `env`."
             )
-        variables = _take(raw, "env", tuple[settings.Variable, ...], where, ())
+        variables = _take(raw, "env", tuple[Variable, ...], where, ())
         return McpSettings(only, idempotent, command_line.split(written, f"{where}.mcp"), variables)
     if "env" in raw:
         raise UsageError(
@@ -305,7 +316,7 @@ def _server(raw: dict[str, Any], idempotent: bool | None, where: str) -> McpSett
 def check_address(url: str, where: str, written: str | None = None) -> None:
     """Of an MCP server. An error shows it as `written`, since its variables may hold a key."""
     try:
-        settings.web_address(url, where)
+        web_address(url, where)
     except UsageError:
         shown = re.sub(r"//[^/]*@", "//...@", written or url)
         raise UsageError(

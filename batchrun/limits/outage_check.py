@@ -3,7 +3,7 @@
 import math
 
 from ..errors import Failure
-from ..job.settings import RetrySettings
+from ..job.rule_settings import RetrySettings
 from ..policy.decide import Health
 from .control import Waiter
 from .endpoint import Endpoint

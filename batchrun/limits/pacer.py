@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from ..errors import Failure
 from ..events import EventKind, Wait, WaitKind
-from ..job.settings import MAX_CONCURRENCY, BreakerSettings, LimitSettings
+from ..job.setting_types import MAX_CONCURRENCY
+from ..job.settings import BreakerSettings, LimitSettings
 from ..job.values import show_duration
 from ..policy.rate_headers import Allowance
 from .breaker import Breaker

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import SETUP_TYPES, Failure
 from ..events import EventKind, Wait
-from ..job.settings import MAX_CONCURRENCY, BreakerSettings
+from ..job.setting_types import MAX_CONCURRENCY
+from ..job.settings import BreakerSettings
 from ..policy.rate_headers import Allowance
 from .breaker import LONGEST_COOLDOWN
 from .endpoint import NO_FAILURES, Endpoint

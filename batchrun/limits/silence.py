@@ -8,7 +8,8 @@ import enum
 import math
 
 from ..errors import Failure
-from ..job.settings import BreakerSettings, RetrySettings
+from ..job.rule_settings import RetrySettings
+from ..job.settings import BreakerSettings
 from .breaker import probe_wait
 
 # These say that the server is not there, whatever was asked of it. A 500 may well be the row's doing.

@@ -12,7 +12,7 @@ from subprocess import DEVNULL, PIPE
 from ..errors import Failure, UsageError
 from ..job import command_line
 from ..job.request_headers import VARIABLE, filled_in, read_variable
-from ..job.settings import TaskSettings
+from ..job.task_settings import TaskSettings
 from .wire import Wire
 
 COMMAND_TIMEOUT = 60.0

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import Failure, UsageError
-from ..job.settings import TaskSettings
+from ..job.task_settings import TaskSettings
 from ..plugin_guard import guard_of
 from ..policy.classify import classify_reply
 from ..policy.rate_headers import allowances

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import Failure
-from ..job.settings import TOKEN_CAPS
+from ..job.task_settings import TOKEN_CAPS
 from .chat import ChatStream
 from .transport import Response, Transport
 from .wire import Json

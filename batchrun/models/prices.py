@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..job.settings import PriceSettings
+from ..job.task_settings import PriceSettings
 from .providers import Deployment
 
 # The share of the usual price that a batch API charges, where the list has no price for it.

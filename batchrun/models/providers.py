@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from ..errors import Failure, UsageError, nearest
 from ..job.request_headers import VARIABLE
-from ..job.settings import MemberSettings, TaskSettings, web_address
+from ..job.setting_types import web_address
+from ..job.task_settings import MemberSettings, TaskSettings
 from ..limits.concurrency import Hosting
 from ..plugins import Registry
 from ..policy.exceptions import classify_exception

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from .. import jsontext
 from ..errors import Failure, UsageError
-from ..job.settings import TOKEN_CAPS
+from ..job.task_settings import TOKEN_CAPS
 from ..policy.rate_headers import Allowance
 from .prices import Usage
 from .providers import Deployment

@@ -16,7 +16,8 @@ from ..errors import (
 )
 from ..job.predicates import Predicate
 from ..job.row import Row
-from ..job.settings import RetrySettings, RuleSettings, StepSettings
+from ..job.rule_settings import RetrySettings, RuleSettings
+from ..job.task_settings import StepSettings
 from .backoff import backoff
 
 _DEFAULT = "default"

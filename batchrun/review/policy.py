@@ -8,7 +8,7 @@ from ..errors import ERROR_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, 
 from ..job.code import label
 from ..job.load import Job
 from ..job.resolve import parts_of
-from ..job.settings import FallbackSettings, StepSettings, TaskSettings
+from ..job.task_settings import FallbackSettings, StepSettings, TaskSettings
 from ..job.values import show_duration
 from ..policy.rules import Rule, Rules, worst_case
 

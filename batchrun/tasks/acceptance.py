@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from .. import jsontext
 from ..errors import Failure
 from ..job.output import ClassSchema, Shorthand, schema_problem
-from ..job.settings import TaskSettings
 from ..job.storable import storable
+from ..job.task_settings import TaskSettings
 from . import json_answers
 
 if TYPE_CHECKING:

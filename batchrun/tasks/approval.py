@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from .. import jsontext
 from ..job.approve import ApproveIf
 from ..job.fingerprint.parts import comparable_parts
-from ..job.settings import TaskSettings
 from ..job.step_outputs import element_of
+from ..job.task_settings import TaskSettings
 from .call import Call
 from .task import Task
 

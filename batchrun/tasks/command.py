@@ -8,8 +8,8 @@ from ..errors import Failure
 from ..executors.command_process import STDERR_KEPT, Finished
 from ..executors.executor import Executor
 from ..executors.processes import describe_death
-from ..job.settings import TaskSettings
 from ..job.storable import OUTPUT_LIMIT
+from ..job.task_settings import TaskSettings
 from .call import Call
 from .program import LAST_ERROR, LAST_WORDS, Program
 from .task import Setup, Task

@@ -16,8 +16,9 @@ from ..executors.context import Charge, Context, GatewayKey
 from ..executors.executors import Executors
 from ..executors.function import Function
 from ..job.code import label, signature_of, takes_extra
-from ..job.settings import Code, TaskSettings
+from ..job.setting_types import Code
 from ..job.step_outputs import StepOutputs
+from ..job.task_settings import TaskSettings
 from ..policy.exceptions import classify_exception
 from .call import Call
 from .checks import none_means_pass, truth_of

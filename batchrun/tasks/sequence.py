@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import jsontext
-from ..job.settings import TaskSettings
+from ..job.task_settings import TaskSettings
 from .call import Call
 from .for_each import run_for_each
 from .steps import Place, Planner, Step, Steps, Workflow

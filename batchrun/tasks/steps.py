@@ -15,7 +15,7 @@ from ..checkpoint.steps import StepKind
 from ..errors import Failure
 from ..job.code import label
 from ..job.elements import ForEach
-from ..job.settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
+from ..job.task_settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
 from ..limits.answer_breaker import AnswerBreaker
 from ..limits.endpoint import Endpoint
 from ..policy.rules import Rules

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..executors.executors import Executors
 from ..job.plugin_options import with_credentials
-from ..job.settings import PluginTaskSettings, TaskSettings
+from ..job.task_settings import PluginTaskSettings, TaskSettings
 from ..plugin_guard import code_digests
 from ..workspaces.folders import Workspaces
 from .call import Call

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .. import jsontext
 from ..errors import WriteError
-from ..job.settings import WorkspaceKind
+from ..job.task_settings import WorkspaceKind
 
 # In the job's state folder, while a run is on.
 ROOT = "workspaces"

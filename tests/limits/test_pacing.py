@@ -9,7 +9,8 @@ import pytest
 from simulation import Bucket, FixedWindow, SlidingWindow, simulate
 
 from batchrun.errors import Failure
-from batchrun.job.settings import BreakerSettings, LimitSettings, TaskSettings
+from batchrun.job.settings import BreakerSettings, LimitSettings
+from batchrun.job.task_settings import TaskSettings
 from batchrun.limits.concurrency import Hosting
 from batchrun.limits.pacer import Pacer
 from batchrun.limits.start_up import FIRST_CALLS_WAIT

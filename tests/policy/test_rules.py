@@ -7,7 +7,7 @@ import pytest
 
 from batchrun.errors import Failure
 from batchrun.job.row import Row
-from batchrun.job.settings import RetrySettings, RuleSettings
+from batchrun.job.rule_settings import RetrySettings, RuleSettings
 from batchrun.policy.decide import Retry, Tries, decide
 from batchrun.policy.rules import Rules, suggests_outage, worst_case
 

@@ -8,7 +8,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from batchrun.errors import OUTAGE_TYPES, Failure
-from batchrun.job.settings import BreakerSettings, LimitSettings, RetrySettings
+from batchrun.job.rule_settings import RetrySettings
+from batchrun.job.settings import BreakerSettings, LimitSettings
 from batchrun.limits.concurrency import Hosting
 from batchrun.limits.pacer import Pacer
 from batchrun.policy.decide import Retry, Tries, decide

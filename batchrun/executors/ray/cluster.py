@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ...errors import Failure, UsageError
 from ...job.code import module_of
-from ...job.settings import Code
+from ...job.setting_types import Code
 from .. import children
 from ..channel import Channel
 from ..processes import ProcessExecutor, Worker, describe_death, kill_group, start_module

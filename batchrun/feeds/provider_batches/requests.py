@@ -10,7 +10,7 @@ from ...checkpoint.calls import Asker
 from ...checkpoint.submissions import Entry
 from ...errors import Failure
 from ...job.row import Row
-from ...job.settings import TOKEN_CAPS
+from ...job.task_settings import TOKEN_CAPS
 from ...models.batch_apis import BatchApi
 from ...models.forms import Form
 from ...models.prices import BATCH_RATE, Usage

@@ -12,7 +12,7 @@ from .. import command_line
 from ..code import label, source_text
 from ..includes import included_files
 from ..kinds import load_kind
-from ..settings import PluginTaskSettings, TaskSettings
+from ..task_settings import PluginTaskSettings, TaskSettings
 from .format_1 import describe_function
 from .reached import Reach
 from .scripts import named_scripts

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ... import jsontext
 from ...errors import Failure, nearest
-from ...job.settings import TaskSettings
 from ...job.step_outputs import element_of
+from ...job.task_settings import TaskSettings
 from ...models.wire import Attachment, Json, ToolCall, ToolResult
 from ..call import Call
 from ..prompt.task import Dialogue, PromptTask

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from ...job.output import output_schema
-from ...job.settings import TaskSettings
+from ...job.task_settings import TaskSettings
 
 _SYSTEM = (
     "You review a draft answer before it is used. Check that it answers the question, that the tool results "

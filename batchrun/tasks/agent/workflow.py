@@ -8,7 +8,7 @@ from typing import Any
 
 from ... import jsontext
 from ...errors import Failure, UsageError
-from ...job.settings import TaskSettings
+from ...job.task_settings import TaskSettings
 from ...models.providers import find_deployment
 from ..call import Call
 from ..steps import Place, Planner, Step, Steps, Workflow

@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import jsontext
 from ...errors import Failure, UsageError
-from ...job.settings import TaskSettings
+from ...job.task_settings import TaskSettings
 from ...models.embeddings import EmbeddingModel, in_order
 from ...models.wire import Reply
 from ..call import Call, StoredReply

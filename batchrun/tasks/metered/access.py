@@ -10,7 +10,7 @@ from ... import jsontext
 from ...errors import Failure, UsageError
 from ...job.output import output_schema
 from ...job.resolve import model_settings
-from ...job.settings import TaskSettings
+from ...job.task_settings import TaskSettings
 from ...models.gateway import Gateway
 from ..acceptance import Acceptance
 from ..steps import Place, Planner, Route, Step

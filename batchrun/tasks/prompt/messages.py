@@ -7,7 +7,7 @@ from typing import Any
 from ... import jsontext
 from ...errors import Failure, UsageError
 from ...job.row import Row
-from ...job.settings import TOKEN_CAPS, check_params
+from ...job.task_settings import TOKEN_CAPS, check_params
 from ...models.model import refuse_wasted_params
 from ...models.turns import read_turns
 from ...models.wire import Json, Wire

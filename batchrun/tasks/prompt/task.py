@@ -11,7 +11,7 @@ from ...errors import Failure
 from ...job.attachments import Attachments
 from ...job.prompt_mistakes import refuse_placeholders
 from ...job.row import Row
-from ...job.settings import TaskSettings
+from ...job.task_settings import TaskSettings
 from ...job.templates import Template
 from ...models.attachments import load_attachment
 from ...models.model import Model

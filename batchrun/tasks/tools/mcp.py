@@ -17,7 +17,7 @@ from referencing import Registry
 from ... import jsontext
 from ...errors import Failure, UsageError, nearest
 from ...executors.threads import needing_a_thread
-from ...job.settings import McpSettings
+from ...job.task_settings import McpSettings
 from ...models.wire import Attachment, ToolSpec
 from ..call import Call
 from .tool import Tool, with_attachments

@@ -15,8 +15,8 @@ from ... import jsontext
 from ...errors import Failure
 from ...job.request_headers import filled_in
 from ...job.resolve import check_address
-from ...job.settings import McpSettings
 from ...job.storable import OUTPUT_LIMIT
+from ...job.task_settings import McpSettings
 from ...models.network import proxy_for, tls_context
 from ...policy.classify import classify_reply
 from ...policy.exceptions import classify_exception

@@ -11,7 +11,7 @@ import mcp
 
 from ...errors import Failure, UsageError
 from ...executors import children
-from ...job.settings import McpSettings
+from ...job.task_settings import McpSettings
 from ...policy.exceptions import classify_exception
 from ..call import Call
 from .mcp import McpServer

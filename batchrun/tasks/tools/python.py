@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from ... import jsontext
 from ...errors import Failure, UsageError, nearest
 from ...job.code import label, signature_of
-from ...job.settings import TaskSettings, ToolSettings
+from ...job.task_settings import TaskSettings, ToolSettings
 from ...models.wire import ToolSpec
 from ..call import Call
 from ..python import UserFunction

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...errors import UsageError
-from ...job.settings import ToolSettings
+from ...job.task_settings import ToolSettings
 from ..steps import Place, Planner, Step
 from .tool import Tool
 
