@@ -57,6 +57,7 @@ class StoredBatch:
     files_stamp: str | None
     is_exact: bool
     explode: str | None
+    cascade_target: float | None
     escaped: int | None
     created_at: float
     used_at: float

@@ -15,7 +15,7 @@ from .keys import CONTENT_KEY, content_idempotency_key, step_idempotency_key
 from .schema import create_missing
 
 # The tables whose columns are not those of format 1. Each is made anew, and keeps the columns that it had.
-_RESHAPED = ("tasks", "lineages", "batches", "runs", "steps", "submitted", "events")
+_RESHAPED = ("tasks", "lineages", "batches", "runs", "work", "steps", "submitted", "events")
 
 
 def from_format_1(checkpoint: sqlite3.Connection, job_name: str) -> None:

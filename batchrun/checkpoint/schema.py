@@ -56,6 +56,7 @@ CREATE TABLE batches (
     files_stamp TEXT,          -- of the outcomes that its files show
     is_exact INTEGER NOT NULL DEFAULT 0,  -- results.exact in its last run
     explode TEXT,              -- results.explode in its last run
+    cascade_target REAL,       -- task.cascade.agreement in its last run
     escaped INTEGER,           -- the cells that got a ' in its results; null until they are written that way
     created_at REAL NOT NULL,
     used_at REAL NOT NULL,
@@ -112,6 +113,8 @@ CREATE TABLE work (
     pruned_key TEXT,           -- its key in a batch that is gone, for `cached`
     deaths INTEGER NOT NULL DEFAULT 0,       -- runs that died with it in flight
     deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
+    agreement REAL,                          -- the share of task.samples that gave the output
+    audit_id INTEGER REFERENCES audits,      -- for a cascade's guess, the audit that certified it
     UNIQUE (lineage_id, content_id, occurrence)
 );
 
@@ -205,6 +208,26 @@ CREATE TABLE calls (
     turn TEXT CHECK ((turn IS NULL) != (text IS NULL)),  -- JSON: an agent's messages, in place of text
     UNIQUE (request, key, step)
 );
+
+CREATE TABLE audits (
+    -- A cascade's guesses, checked against the job's model on a random sample of them.
+    id INTEGER PRIMARY KEY,
+    purpose TEXT NOT NULL,     -- a digest of the batch, the task and task.cascade that it was drawn for
+    guesser TEXT NOT NULL,     -- task.cascade.first
+    rate REAL NOT NULL,        -- each guess's chance of being in the sample
+    tolerance INTEGER NOT NULL,  -- guesses are accepted, surest first, until more than this many are wrong
+    most_wrong INTEGER         -- the confidence bound on accepted guesses; null until the sample is answered
+);
+
+CREATE TABLE guesses (
+    -- What an audit is about. Once it is over, only its sample stays.
+    audit_id INTEGER NOT NULL REFERENCES audits,
+    rank INTEGER NOT NULL,     -- the surest is first
+    work_id INTEGER NOT NULL REFERENCES work,
+    output TEXT NOT NULL,      -- JSON
+    is_sampled INTEGER NOT NULL,
+    PRIMARY KEY (audit_id, work_id)
+) WITHOUT ROWID;
 
 CREATE TABLE identities (
     -- A row that has begun an action, followed through edits to it and to the input's settings.
@@ -338,7 +361,9 @@ SELECT i.batch_id, i.row, i.line, i.key,
     w.provisional, iif(a.work_id, NULL, w.version) AS version,
     w.finished_at, w.input_tokens, w.output_tokens, w.cached_tokens, w.cost_usd,
     w.seconds, i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
-    w.status AS work_status, iif(a.work_id, 'person', NULL) AS given_by
+    w.status AS work_status, iif(a.work_id, 'person', NULL) AS given_by,
+    iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.agreement) AS agreement,
+    iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.audit_id) AS audit_id
 FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.work_id = w.id
 """
 

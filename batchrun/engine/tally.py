@@ -68,6 +68,8 @@ class Tally:
             success.fallback,
             success.provisional,
             success.version,
+            success.agreement,
+            success.audit_id,
         )
         if item.workspace:
             item.workspace.record_result(is_constant=success.fallback in self._without_task)

@@ -9,6 +9,7 @@ from .. import jsontext
 from ..errors import UsageError
 from . import command_line
 from . import values as v
+from .cascade_settings import CascadeSettings
 from .kinds import plugin_keys
 from .output import output_schema
 from .plugin_options import credential_variables
@@ -123,6 +124,7 @@ class TaskSettings:
     price: Annotated[PriceSettings, _price] | None = None
     via: Via = "live"
     dedupe: bool = False
+    cascade: CascadeSettings | None = None
     stream: bool = False
     idle_timeout: TimeLimit = 120.0
     max_steps: Count = 20

@@ -30,6 +30,9 @@ class Result(NamedTuple):
     retryable: bool | None
     version: str | None
     finished_at: float | None
+    agreement: float | None = None
+    # Set where the output is a cascade's guess.
+    audit_id: int | None = None
 
     def input_values(self) -> dict[str, Any]:
         values: dict[str, Any] = jsontext.loads(self.input)
