@@ -47,6 +47,7 @@ def run(
     state: State = None,
     output: PathLike | None = None,
     limit: int | None = None,
+    sample: int | None = None,
     batch: str | None = None,
     keep: bool = False,
     redo: bool = False,
@@ -64,7 +65,7 @@ def run(
     `concurrency`.
     """
     choices = Choices(batch, keep=keep, redo=redo, go_back=go_back, take_over=take_over)
-    request = Request("run", choices, _selection(limit), progress=progress, waits=wait)
+    request = Request("run", choices, _selection(limit, sample), progress=progress, waits=wait)
     path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
     with telling_of_failure(lambda: source_of(job, path).with_settings(settings), state, "run", input=path):
         plan, rows, folder = prepare(job, data, state, settings, choices)
@@ -232,19 +233,27 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
         )
 
 
-def forecast(job: JobLike, data: Input, choices: Choices, *, state: State, **settings: Any) -> dict[str, Any]:
+def forecast(
+    job: JobLike, data: Input, choices: Choices, *, state: State, sample: int | None, **settings: Any
+) -> dict[str, Any]:
     from . import dry_run
 
-    return dry_run.forecast(*prepare(job, data, state, settings, choices), choices)
+    return dry_run.forecast(*prepare(job, data, state, settings, choices), choices, sample)
 
 
 def rehearse(
-    job: JobLike, data: Input, *, state: State, limit: int, inject: Mapping[str, float], **settings: Any
+    job: JobLike,
+    data: Input,
+    *,
+    state: State,
+    selection: Selection,
+    inject: Mapping[str, float],
+    **settings: Any,
 ) -> Rehearsal:
     from . import rehearsal
 
     plan, rows, folder = prepare(job, data, state, settings, Choices())
-    done = rehearsal.rehearse(plan, rows, folder, limit, inject)
+    done = rehearsal.rehearse(plan, rows, folder, selection, inject)
     tell(plan.notes())
     return done
 
@@ -257,8 +266,11 @@ def _one_or_many(chosen: Any) -> tuple[str, ...]:
     )
 
 
-def _selection(limit: int | None) -> Selection:
-    return Selection(limit=None if limit is None else values.check(values.Count, limit, "limit"))
+def _selection(limit: int | None, sample: int | None = None) -> Selection:
+    return Selection(
+        limit=None if limit is None else values.check(values.Count, limit, "limit"),
+        sample=None if sample is None else values.check(values.Count, sample, "sample"),
+    )
 
 
 def _locate(batch: Batch | PathLike | None, state: State) -> tuple[JobFolder, StoredBatch]:

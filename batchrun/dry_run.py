@@ -7,6 +7,7 @@ from .checkpoint import staging
 from .checkpoint.calls import CallStore
 from .checkpoint.database import open_checkpoint
 from .checkpoint.folder import JobFolder
+from .checkpoint.sampling import draw_sample
 from .engine import admission, earlier_work
 from .engine.answers import rows_answered
 from .engine.choices import Choices
@@ -18,7 +19,9 @@ from .sources.copies import Data
 from .tasks.prompt.replies import StoredReplies
 
 
-def forecast(plan: Plan, rows: Data, folder: JobFolder, choices: Choices) -> dict[str, Any]:
+def forecast(
+    plan: Plan, rows: Data, folder: JobFolder, choices: Choices, sample: int | None
+) -> dict[str, Any]:
     if problems := list(setup_problems(plan.job.settings.notify, plan.job.source.folder, is_thorough=True)):
         raise UsageError("\n".join(problems))
     with open_checkpoint(folder.checkpoint) as db, db.transaction():
@@ -26,7 +29,8 @@ def forecast(plan: Plan, rows: Data, folder: JobFolder, choices: Choices) -> dic
         if db.is_copy:
             earlier_work.store_replies(db, plan, candidate.today.version)
         answered = rows_answered(db, plan.job, candidate.lineage.name, candidate.layout)
-        counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today, answered)
+        sampled = draw_sample(db, candidate.layout, sample, plan.read_columns) if sample else None
+        counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today, answered, sampled)
         store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
         replays = StoredReplies(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
         model_calls = forecast_calls(plan, replays, staging.rows_to_do(db))
@@ -35,6 +39,7 @@ def forecast(plan: Plan, rows: Data, folder: JobFolder, choices: Choices) -> dic
         "job": plan.job.name,
         "batch": candidate.stored and candidate.stored.name,
         "rows": {"total": sum(counts), **counts._asdict()},
+        "sampled_from": candidate.layout.rows if sample else None,
         "calls": vars(model_calls) if plan.job.model else None,
         "notes": [*candidate.notes, *repeat_notes(model_calls.paid, model_calls.repeats)],
         "policy": policy.policy_table(plan.job),

@@ -86,7 +86,9 @@ def _check_injections(inject: Mapping[str, float]) -> None:
         raise UsageError("--inject takes shares from 0 to 1 that add up to 1 at most, as in Timeout=0.5.")
 
 
-def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mapping[str, float]) -> Rehearsal:
+def rehearse(
+    plan: Plan, data: Data, real: JobFolder, selection: Selection, inject: Mapping[str, float]
+) -> Rehearsal:
     _check_injections(inject)
     stand_ins: list[_StandIn] = []
 
@@ -98,7 +100,7 @@ def rehearse(plan: Plan, data: Data, real: JobFolder, limit: int, inject: Mappin
         yield
 
     plan.while_running(with_stand_ins)
-    request = Request("try", Choices(), Selection(limit=limit))
+    request = Request("try", Choices(), selection)
     with (
         tempfile.TemporaryDirectory() as scratch,
         open_checkpoint(Path(scratch, "checkpoint.db"), write=True) as db,

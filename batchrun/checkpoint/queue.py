@@ -12,6 +12,7 @@ from ..errors import PERSON_TYPES
 from .actions import ActionState, rows_with
 from .batches import StoredBatch
 from .database import Checkpoint
+from .sampling import draw_sample
 
 PAGE_ROWS = 512
 PAGE_CHARACTERS = 4_000_000
@@ -29,6 +30,13 @@ class Selection:
     rows: tuple[int, ...] | None = None
     limit: int | None = None
     by_expression: bool = False
+    # The size of a random sample of all the batch's rows, finished or not.
+    sample: int | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a run takes only part of what is pending."""
+        return bool(self.is_picked or self.limit or self.sample)
 
     @property
     def is_picked(self) -> bool:
@@ -81,7 +89,11 @@ class QueuedItem(NamedTuple):
 
 
 class Queue:
-    def __init__(self, db: Checkpoint, batch: StoredBatch, selection: Selection) -> None:
+    def __init__(
+        self, db: Checkpoint, batch: StoredBatch, selection: Selection, read_columns: Collection[str]
+    ) -> None:
+        """`read_columns` are those that the task reads, for drawing a sample."""
+        sampled = draw_sample(db, batch.layout, selection.sample, read_columns) if selection.sample else None
         self._db, self.batch_id = db, batch.id
         self._page: deque[QueuedItem] = deque()
         self._read_to = 0
@@ -93,6 +105,7 @@ class Queue:
             self.size = self.remaining = db.execute(
                 f"""INSERT INTO queue (queued_row) SELECT row FROM results
                 WHERE batch_id = :batch AND occurrence IS NOT NULL AND ({selection._condition()})
+                AND (:sampled IS NULL OR row IN (SELECT value FROM json_each(:sampled)))
                 ORDER BY deferrals, row LIMIT :limit""",
                 {
                     "batch": batch.id,
@@ -100,6 +113,7 @@ class Queue:
                     "keys": jsontext.dumps(selection.keys),
                     "rows": jsontext.dumps(selection.rows),
                     "waiting": jsontext.dumps(sorted(PERSON_TYPES - selection.overruled)),
+                    "sampled": None if sampled is None else jsontext.dumps(sampled),
                     "limit": selection.limit or -1,
                 },
             ).rowcount

@@ -118,9 +118,17 @@ def staged_good_by_version(db: Checkpoint, lineage: Lineage) -> dict[str, int]:
 
 
 def forecast(
-    db: Checkpoint, lineage: Lineage, stored: StoredBatch | None, today: Today, answered: list[int]
+    db: Checkpoint,
+    lineage: Lineage,
+    stored: StoredBatch | None,
+    today: Today,
+    answered: list[int],
+    sampled: list[int] | None,
 ) -> Forecast:
-    """`answered` are the rows with a person's answer. Also notes each row's kind, for `rows_to_do`."""
+    """Of all rows, or of the `sampled` ones. Also notes each row's kind, for `rows_to_do`.
+
+    `answered` are the rows with a person's answer.
+    """
     db.execute(
         f"""CREATE TEMP TABLE forecast AS SELECT s.row, CASE
             WHEN verdict = 'Skip' THEN 'skipped'
@@ -141,6 +149,11 @@ def forecast(
         "UPDATE forecast SET kind = 'reused' WHERE row IN (SELECT value FROM json_each(?))",
         (jsontext.dumps(answered),),
     )
+    if sampled is not None:
+        db.execute(
+            "DELETE FROM forecast WHERE row NOT IN (SELECT value FROM json_each(?))",
+            (jsontext.dumps(sampled),),
+        )
     kinds = db.execute("SELECT kind, count(*) FROM forecast GROUP BY 1")
     return Forecast(**dict.fromkeys(Forecast._fields, 0) | dict(kinds))
 

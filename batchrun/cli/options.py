@@ -50,6 +50,12 @@ def batch_argument[Command: Callable[..., Any]](name: str) -> Callable[[Command]
     return click.argument(name, required=False, shell_complete=_complete_batch)
 
 
+def sample[Command: Callable[..., Any]](
+    help: str, default: int | None = None
+) -> Callable[[Command], Command]:
+    return click.option("--sample", type=click.IntRange(1), default=default, metavar="N", help=help)
+
+
 def load_env_file(path: str) -> None:
     """What the environment has already wins."""
     import dotenv

@@ -250,7 +250,10 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
         for kind, count in rows.items()
         if kind in ("new", "changed", "reused") or (count and kind != "total")
     ]
-    yield from _labelled("Rows", [f"{rows['total']:,}: {', '.join(shown)}"])
+    total = f"{rows['total']:,}"
+    if forecast["sampled_from"]:
+        total = f"a sample of {total} of {forecast['sampled_from']:,}"
+    yield from _labelled("Rows", [f"{total}: {', '.join(shown)}"])
     yield from _labelled("Calls", _call_lines(forecast["calls"]) if forecast["calls"] else [])
     yield from _labelled(
         "Note", [line for note in forecast["notes"] for line in textwrap.wrap(note, width() - 13)]

@@ -17,6 +17,8 @@ from .process import JOB_LOCKED, lasting_imports, reserve_stdout, say, say_json,
 if TYPE_CHECKING:
     from ..api import Batch
 
+ROWS_TRIED = 5
+
 
 def _exit_code(summary: dict[str, Any], has_failures: bool) -> int:
     if summary["state"] == "stopped":
@@ -92,6 +94,7 @@ def _telling_of_missing_files(
 @click.command()
 @options.job_and_input
 @options.running
+@options.sample("Do only a random sample of N rows, which is the same each time.")
 @click.option(
     "--log-file", metavar="FILE", type=options.PATH, help="Append all messages here, and print only alerts."
 )
@@ -133,7 +136,7 @@ def run(dry_run: bool, **flags: Any) -> int:
     choices = Choices(
         flags["batch"], **{name: flags[name] for name in ("keep", "redo", "go_back", "take_over")}
     )
-    forecast = api.forecast(job, data, choices, state=flags["state"])
+    forecast = api.forecast(job, data, choices, state=flags["state"], sample=flags["sample"])
     say_json(forecast, stdout) if flags["as_json"] else say(render.forecast_lines(forecast), stdout)
     return 0
 
@@ -273,16 +276,22 @@ def resolve(
 
 @click.command("try")
 @options.job_and_input
-@click.option(
-    "-n", "--limit", type=click.IntRange(1), default=5, metavar="N", help="How many rows. Default: 5."
-)
+@options.sample(f"How many rows to draw at random. Default: {ROWS_TRIED}.")
+@click.option("-n", "--limit", type=click.IntRange(1), metavar="N", help="Try the first N rows instead.")
 @click.option(
     "--inject", multiple=True, metavar="TYPE=SHARE", help="Make this share of calls fail, as in Timeout=0.5."
 )
 @options.settings
 @options.state
 @options.as_json
-def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, **flags: Any) -> int:
+def try_(
+    sample: int | None,
+    limit: int | None,
+    inject: tuple[str, ...],
+    state: str | None,
+    as_json: bool,
+    **flags: Any,
+) -> int:
     """Show a few rows, with the projected cost and time.
 
     The calls are real, but nothing is stored, and non-idempotent actions are shown without being run.
@@ -291,6 +300,7 @@ def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, 
     batchrun try job.yaml --inject Timeout=0.5
     """
     from .. import api
+    from ..checkpoint.queue import Selection
     from ..executors.children import claim_process
     from . import render
 
@@ -301,7 +311,8 @@ def try_(limit: int, inject: tuple[str, ...], state: str | None, as_json: bool, 
     job, data = options.take_job(flags)
     stdout = reserve_stdout()
     claim_process()
-    rehearsal = api.rehearse(job, data, state=state, limit=limit, inject=shares)
+    selection = Selection(limit=limit, sample=sample if sample or limit else ROWS_TRIED)
+    rehearsal = api.rehearse(job, data, state=state, selection=selection, inject=shares)
     if as_json:
         projected = {
             name: value for name, value in vars(rehearsal).items() if name not in ("summary", "stories")

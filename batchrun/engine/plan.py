@@ -97,6 +97,12 @@ class Plan:
         return list(dict.fromkeys(route.endpoint for route in self.routes if route.place.is_required))
 
     @property
+    def read_columns(self) -> set[str]:
+        """Those that the task's templates name. A function's are not known."""
+        routes = (route for route in self.routes if not route.place.is_fallback)
+        return {name for route in routes for template in route.task.templates for name in template.columns}
+
+    @property
     def is_slow_to_open(self) -> bool:
         return self._has_servers or self.executors.is_slow_to_open
 

@@ -251,7 +251,7 @@ def _run(
         )
         listener = Listeners([listener, StatusFile(folder)])
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
-        takes_any_row = not (request.selection.is_picked or request.selection.limit or feed.brings_replies)
+        takes_any_row = not (request.selection.is_partial or feed.brings_replies)
         inbox = InboxReader(db, run, queue, tally, adds_rows=takes_any_row)
         try:
             scheduler = Scheduler(run, tally, inbox)
@@ -267,7 +267,7 @@ def _run(
 
 
 def _queue(db: Checkpoint, batch: StoredBatch, plan: Plan, request: Request, run_id: int) -> Queue:
-    queue = Queue(db, batch, request.selection)
+    queue = Queue(db, batch, request.selection, plan.read_columns)
     if (age := plan.job.settings.input.max_age) and batch.created_at < time.time() - age:
         queue.skip_stale(
             time.time() - age, run_id, f"read more than {show_duration(age)} ago (input.max_age)"
