@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import json
+import math
 import types
 
 import anthropic
@@ -14,7 +15,7 @@ import pydantic
 import pytest
 from model_server import completion, error
 from project import QUICK, nonzero, read_json_lines
-from protocols import EVENTS, PROTOCOLS, Say, framed, use
+from protocols import EVENTS, PROTOCOLS, Say, framed, sure, use
 
 import batchrun
 from batchrun.policy.rate_headers import allowances, retry_after
@@ -83,6 +84,19 @@ def test_the_test_servers_replies_and_streams_parse_in_the_sdks(server, protocol
         else:
             found = reply.output_text, json.loads(reply.output[2].arguments)
         assert found == (TURN.text, {"order": "A-1"})
+
+
+def test_the_test_servers_logprobs_parse_in_the_sdk(server):
+    server.script(sure({"topic": "billing"}, 0.5))
+    turns = [{"role": "user", "content": "hi"}]
+    chat = functools.partial(creator(server, "chat").create, model="m", messages=turns)
+    response = creator(server, "responses").create(
+        model="m", input=turns, include=["message.output_text.logprobs"]
+    )
+    for tokens in (chat(logprobs=True).choices[0].logprobs.content, response.output[0].content[0].logprobs):
+        assert b"".join(bytes(token.bytes) for token in tokens) == b'{"topic": "billing"}'
+        assert {token.token: token.logprob for token in tokens}["billing"] == math.log(0.5)
+    assert chat().choices[0].logprobs is None
 
 
 def declared(value):

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
 from protocols import EVENTS, WHOLE, Say, framed
@@ -75,7 +75,14 @@ class Call:
         section = self.body.get("text") or self.body.get("output_config") or {}
         return self.body.get("response_format") or section.get("format") or {}
 
+    @property
+    def wants_logprobs(self):
+        if self.protocol == "responses":
+            return "message.output_text.logprobs" in self.body.get("include", ())
+        return self.body.get("logprobs") is True
+
     def whole(self, say):
+        say = say if self.wants_logprobs else replace(say, logprobs=[])
         return WHOLE[self.protocol](say, len(self.messages))
 
     def events(self, say):

@@ -1,6 +1,8 @@
 """One model turn as each protocol sends it, whole and streamed. The official SDKs check these."""
 
 import json
+import math
+import re
 from dataclasses import dataclass, field
 
 PROTOCOLS = ("chat", "messages", "responses")
@@ -15,6 +17,33 @@ class Say:
     is_cut: bool = False
     # Of the input, the output, and the part of the input that was cached.
     tokens: tuple = (10, 2, 0)
+    # Each is a token, as text or bytes, and its logprob. They are sent only to a request that asks for them.
+    logprobs: list = field(default_factory=list)
+
+
+def sure(output, chance, **more):
+    """An output as JSON, with logprobs by which its values together have this chance."""
+    values = list(output.values()) if isinstance(output, dict) else [output]
+    text, share = json.dumps(output), math.log(chance) / len(values)
+    pieces = re.findall(r'"[^"]*": |\w[^",}]*|.', text)
+    # A model that is held to a schema is often surprised by the punctuation.
+    logprobs = [(piece, share if re.match(r"\w", piece) else -0.7) for piece in pieces]
+    return Say(text, logprobs=logprobs, **more)
+
+
+def _logprobs(say):
+    raw = [
+        (token if isinstance(token, bytes) else token.encode(), logprob) for token, logprob in say.logprobs
+    ]
+    return [
+        {
+            "token": token.decode(errors="replace"),
+            "bytes": list(token),
+            "logprob": logprob,
+            "top_logprobs": [],
+        }
+        for token, logprob in raw
+    ]
 
 
 def use(name, **arguments):
@@ -43,13 +72,14 @@ def chat(say, turn):
             for n, (name, given) in enumerate(say.calls)
         ]
     ending = "length" if say.is_cut else "tool_calls" if say.calls else "stop"
+    logprobs = {"logprobs": {"content": _logprobs(say), "refusal": None}} if say.logprobs else {}
     prompt, output, cached = say.tokens
     return {
         "id": "chatcmpl-1",
         "object": "chat.completion",
         "created": 1,
         "model": "m",
-        "choices": [{"index": 0, "finish_reason": ending, "message": message}],
+        "choices": [{"index": 0, "finish_reason": ending, "message": message, **logprobs}],
         "usage": {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -134,6 +164,8 @@ def messages_events(body):
 def responses(say, turn):
     thought = {"type": "reasoning", "id": f"rs_{turn}", "summary": [], "encrypted_content": say.thought}
     part = {"type": "output_text", "text": say.text, "annotations": []}
+    if say.logprobs:
+        part["logprobs"] = _logprobs(say)
     said = {
         "type": "message",
         "id": f"msg_{turn}",
@@ -214,6 +246,7 @@ def ollama(say, turn):
         "done_reason": "length" if say.is_cut else "stop",
         "prompt_eval_count": say.tokens[0],
         "eval_count": say.tokens[1],
+        **({"logprobs": _logprobs(say)} if say.logprobs else {}),
     }
 
 
