@@ -205,7 +205,7 @@ CREATE TABLE calls (
     work_id INTEGER REFERENCES work,          -- null once that is pruned
     run_id INTEGER NOT NULL REFERENCES runs,  -- that paid for it
     text TEXT,
-    turn TEXT CHECK ((turn IS NULL) != (text IS NULL)),  -- JSON: an agent's messages, in place of text
+    turn TEXT CHECK ((turn IS NULL) != (text IS NULL)),  -- JSON: an agent's messages, or a cascade's guess
     UNIQUE (request, key, step)
 );
 

@@ -15,7 +15,13 @@ from ..job.kinds import load_kind
 from ..job.load import Job
 from ..job.predicates import load_predicates
 from ..job.resolve import every_task
-from ..job.task_settings import FallbackSettings, PluginTaskSettings, StepSettings, TaskSettings
+from ..job.task_settings import (
+    FallbackSettings,
+    ModelCascadeSettings,
+    PluginTaskSettings,
+    StepSettings,
+    TaskSettings,
+)
 from ..limits.answer_breaker import AnswerBreaker
 from ..limits.endpoint import Endpoint
 from ..models.providers import PROVIDERS
@@ -34,6 +40,7 @@ from .workspace_plan import workspaces_for
 if TYPE_CHECKING:
     from ..models.gateway import Gateway
     from ..tasks.metered.access import ModelAccess
+    from ..tasks.prompt.first_model import FirstModel
     from ..tasks.prompt.task import PromptTask
 
 
@@ -61,6 +68,7 @@ class Plan:
         rules = Rules(settings.retry, settings.errors, load_predicates(settings.errors, job.source.folder))
         # The job's own task.
         self.step = self._step("task", settings.task, Place("task", "task", rules), job.fallbacks, "fallback")
+        self.first_model = self._first_model(rules)
         self._endpoint_plan.hold_to_budget(self.routes)
         if self.workspaces:
             templates = (template for route in self.routes for template in route.task.templates)
@@ -228,6 +236,18 @@ class Plan:
             step.answer_breaker = AnswerBreaker(self.job.settings.breaker, endpoint)
         self.steps.append(step)
         return step
+
+    def _first_model(self, rules: Rules) -> FirstModel | None:
+        """A cascade's. Its route comes last, as only the feed calls it."""
+        cascade = self.job.settings.task.cascade
+        if not isinstance(cascade, ModelCascadeSettings):
+            return None
+        from ..tasks.prompt.first_model import FirstModel
+
+        place = Place("task.cascade.first", "cascade.first", rules)
+        # Like a fallback, it skips no row, and takes a row's request that names the job's model.
+        task = load_kind(cascade.task.kind)(cascade.task, self.setup(place._replace(role=Role.FALLBACK)))
+        return FirstModel(self._route(task, cascade.task, place))
 
     def _route_or_workflow(self, settings: TaskSettings, place: Place) -> Route | Workflow:
         if place.tool:

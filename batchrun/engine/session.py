@@ -122,6 +122,8 @@ def run_batch(
             if plan.job.model and not (plan.job.settings.task.dedupe or plan.gateway):
                 ending.notes += repeat_notes(*calls.count_repeats(db, run_id))
             ending.notes += [line for endpoint in plan.endpoints for line in endpoint.troubles()]
+            if plan.first_model:
+                ending.notes += plan.first_model.notes()
             if hint := plan.executors.blocking.hint:
                 ending.notes.append(hint)
             yield ending

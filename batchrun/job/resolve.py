@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from ..errors import UsageError
 from . import command_line
+from .cascade_settings import CascadeSettings
 from .code import label
 from .kinds import plugin_keys
 from .request_headers import CREDENTIAL, VARIABLE, Headers
@@ -19,6 +20,7 @@ from .task_settings import (
     TASK_KEYS,
     FallbackSettings,
     McpSettings,
+    ModelCascadeSettings,
     PluginTaskSettings,
     StepSettings,
     TaskSettings,
@@ -78,6 +80,8 @@ def every_task(task: TaskSettings, fallbacks: Iterable[FallbackSettings] = ()) -
         yield from every_task(inner)
     for part in (*task.steps, *task.tools):
         yield from every_task(part.task, part.fallbacks)
+    if isinstance(task.cascade, ModelCascadeSettings):
+        yield task.cascade.task
 
 
 def model_settings(task: TaskSettings) -> TaskSettings:
@@ -139,7 +143,31 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
         task = dataclasses.replace(task, tools=tools)
     if "reflect" in given:
         task = dataclasses.replace(task, reflect=_reviewer(given["reflect"], task, f"{where}.reflect"))
+    if task.cascade and not task.cascade.is_local:
+        cascade = _with_first_model(task.cascade, given["cascade"]["first"], task, f"{where}.cascade.first")
+        task = dataclasses.replace(task, cascade=cascade)
     return _with_steps(task, given, where) if task.steps else task
+
+
+def _with_first_model(
+    cascade: CascadeSettings, written: Any, task: TaskSettings, where: str
+) -> ModelCascadeSettings:
+    if not task.prompt or task.is_agent:
+        raise UsageError(
+            f"{where} is a model, which can stand in only for a single prompt, with no tools or reflect. "
+            "Use `first: local`."
+        )
+    raw = written if isinstance(written, Mapping) else {"model": written}
+    raw = mapping(raw, where, ("model", *_ADDRESS, "params", "price", "timeout"))
+    # Its answers are a few tokens long, and their logprobs are read from whole replies.
+    endpoint = [key for key in _endpoint_keys(raw, task) if key not in ("stream", "idle_timeout")]
+    question = (*_QUESTION, "system", "attachments", "output", "empty")
+    own = _inherit(raw, task, [*endpoint, *question, "timeout"], where)
+    if all(getattr(own, key) == getattr(task, key) for key in ("model", "base_url", "endpoints", "params")):
+        raise UsageError(
+            f"{where} is {own.model!r}, the job's own model. Name a cheaper one, or use `first: local`."
+        )
+    return ModelCascadeSettings(**vars(cascade), task=own)
 
 
 def _check_embedding(task: TaskSettings, given: Mapping[str, Any], where: str) -> None:

@@ -199,6 +199,14 @@ class PluginTaskSettings(TaskSettings):
         return self.plugin
 
 
+@dataclass(frozen=True)
+class ModelCascadeSettings(CascadeSettings):
+    """For a cascade whose `first` is a model."""
+
+    # The job's question, as it is put to that model.
+    task: TaskSettings = dataclasses.field(kw_only=True)
+
+
 TASK_KEYS = tuple(field.name for field in dataclasses.fields(TaskSettings))
 
 

@@ -131,6 +131,7 @@ class Chat(Wire):
     stream = ChatStream
     batch_api = "openai"
     stream_fields: ClassVar[Json] = {"stream": True, "stream_options": {"include_usage": True}}
+    logprob_fields: ClassVar[Json] = {"logprobs": True}
 
     def token_cap(self, written: str) -> str:
         # Providers reject, or silently drop, the other name. An unknown server gets what the job says.
@@ -231,6 +232,7 @@ class Chat(Wire):
                 return reply.failure is not None
         message = choice["message"]
         reply.text, reply.messages = self.text_of([message]), [message]
+        reply.logprobs = choice.get("logprobs")
         if message.get("refusal"):
             reply.failure = refusal(message["refusal"])
         elif calls := message.get("tool_calls"):

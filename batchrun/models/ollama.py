@@ -16,7 +16,7 @@ from .transport import Response, Transport
 from .wire import Json
 
 # Any other parameter is one of Ollama's `options`.
-_TOP_LEVEL = ("model", "tools", "stream", "think", "keep_alive", "format")
+_TOP_LEVEL = ("model", "tools", "stream", "think", "keep_alive", "format", "logprobs")
 _NOT_OPTIONS = {
     *_TOP_LEVEL,
     *TOKEN_CAPS,
@@ -120,8 +120,11 @@ def _completion(body: Json, holder: str) -> Json:
     if not body["done"]:
         # Ollama ends a reply so when its model has died, or has begun to repeat itself.
         return {"choices": [{holder: message, "finish_reason": "aborted" if holder == "message" else None}]}
+    choice = {holder: message, "finish_reason": body.get("done_reason") or "stop"}
+    if logprobs := body.get("logprobs"):
+        choice["logprobs"] = {"content": logprobs}
     return {
-        "choices": [{holder: message, "finish_reason": body.get("done_reason") or "stop"}],
+        "choices": [choice],
         "usage": {
             "prompt_tokens": body.get("prompt_eval_count"),
             "completion_tokens": body.get("eval_count"),

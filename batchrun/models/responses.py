@@ -1,7 +1,7 @@
 """OpenAI's Responses protocol, with nothing kept on the server."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from .prices import Usage
 from .schemas import strict_formats
@@ -45,6 +45,7 @@ class Responses(Wire):
     conversation = "input"
     format_section = "text"
     batch_api = "openai"
+    logprob_fields: ClassVar[Json] = {"include": ["message.output_text.logprobs"]}
 
     def token_cap(self, written: str) -> str:
         return "max_output_tokens"
@@ -112,6 +113,7 @@ class Responses(Wire):
             return False
         items = reply.messages = body["output"]
         reply.text = self.text_of(items)
+        reply.logprobs = [token for part in _answer_parts(items) for token in part.get("logprobs") or ()]
         refusals = (refusal(part["refusal"]) for part in _answer_parts(items) if part["type"] == "refusal")
         reply.failure = next(refusals, None)
         reply.calls = [

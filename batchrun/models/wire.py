@@ -61,6 +61,8 @@ class Reply:
     messages: Sequence[Json] = ()
     # Embeddings, each with its index.
     vectors: Sequence[tuple[Any, Any]] = ()
+    # As the server sent them, for models/logprobs.py to read.
+    logprobs: Any = None
     failure: Failure | None = None
     usage: Usage | None = None
     allowances: list[Allowance] = field(default_factory=list)
@@ -97,6 +99,8 @@ class Wire:
     key_header: ClassVar[str | None] = None
     stream: ClassVar[type[Stream] | None] = None
     stream_fields: ClassVar[Json] = {"stream": True}
+    # What a request needs for its reply to have logprobs; nothing if the protocol has none.
+    logprob_fields: ClassVar[Json] = {}
     # Whose batch API takes these requests.
     batch_api: ClassVar[Literal["openai", "anthropic"] | None] = None
     # The fields of a request that hold the conversation, and the section with the output's `format`.

@@ -103,6 +103,7 @@ class Call(Execution):
     request: dict[str, Any] | None = None
     reply: StoredReply | None = None
     answer: str | None = None
+    logprobs: Any = None
     usage: Usage | None = None
     allowances: Sequence[Allowance] = ()
 

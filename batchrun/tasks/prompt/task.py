@@ -160,7 +160,7 @@ class PromptTask(Task):
         ]
 
     def _text(self, call: Call, reply: Reply) -> str:
-        call.usage, call.allowances = reply.usage, reply.allowances
+        call.usage, call.allowances, call.logprobs = reply.usage, reply.allowances, reply.logprobs
         call.answer = self._answer(call, reply.text)
         if reply.failure:
             raise reply.failure

@@ -1,0 +1,67 @@
+"""A cascade's cheaper model, and what a run has found out about it."""
+
+from ...errors import Failure, UsageError
+from ...policy.stop import Stop, StopReason
+from ..steps import Route, Step
+
+# Until a reply has had logprobs, only this many rows are asked at once, and this many without stop the run.
+TRIAL_ROWS = 8
+# If this many rows come before any guess, the model is asked no more.
+MOST_USELESS_ROWS = 100
+_INSTEAD = "Name a model that gives logprobs, or use `first: local`."
+
+
+class FirstModel:
+    def __init__(self, route: Route) -> None:
+        """Raises UsageError."""
+        assert route.prompt
+        self.step = Step("task", route, [], route.acceptance, None)
+        self.endpoint = route.endpoint
+        self.name = f"{route.place.where} ({route.settings.model})"
+        for member in route.prompt.model.members:
+            if not member.wire.logprob_fields:
+                protocol = member.deployment.protocol
+                raise UsageError(
+                    f"{self.name} has no logprobs, as the protocol {protocol!r} has none. {_INSTEAD}"
+                )
+            member.wire.body |= member.wire.logprob_fields
+        # A call of this run has come back with logprobs.
+        self.has_logprobs = False
+        # A row has had a guess, perhaps a stored one.
+        self.has_guessed = False
+        # Why rows have had no guess before then: those that may lack logprobs, and the rest.
+        self._without_logprobs: list[str] = []
+        self._useless: list[str] = []
+
+    def note_no_logprobs(self, evidence: str) -> None:
+        if not self.has_logprobs:
+            self._without_logprobs.append(evidence)
+
+    def note_no_answer(self, failure: Failure) -> None:
+        if not self.has_guessed:
+            self._useless.append(str(failure))
+
+    @property
+    def is_useless(self) -> bool:
+        return not self.has_guessed and len(self._useless) >= MOST_USELESS_ROWS
+
+    @property
+    def trial_rows_left(self) -> int:
+        return TRIAL_ROWS - len(self._without_logprobs)
+
+    def stop_for_no_logprobs(self) -> Stop | None:
+        """For when no more rows are to be tried."""
+        if self.has_logprobs or not self._without_logprobs:
+            return None
+        return self.stop(self._without_logprobs[-1])
+
+    def stop(self, evidence: str) -> Stop:
+        return Stop(StopReason.FATAL, f"{self.name} gives no logprobs: {evidence}\n{_INSTEAD}")
+
+    def notes(self) -> list[str]:
+        if self.has_guessed or not self._useless:
+            return []
+        return [
+            f"{self.name} gave no usable answer for any of the {len(self._useless):,} rows that it was asked "
+            f"about. Fix that, or use `first: local`. The last: {self._useless[-1]}"
+        ]
