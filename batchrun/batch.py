@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .checkpoint import outcomes
 from .checkpoint.batches import StoredBatch, find_batches
@@ -85,6 +85,18 @@ class Batch:
             if frame is not None and outcomes.has_fixes(db):  # The stored cells have a person's edits.
                 frame = frame[[]]
             return results_frame(StoredResults(db, batch), self._shape_file, frame)
+
+    def score(self, gold: str, field: str | None = None) -> dict[str, Any]:
+        """How many answers match the column `gold`, as `batchrun score --json` gives it."""
+        from .review.score_batch import score_of
+        from .review.score_gold import Gold, remember
+
+        column = values.check(values.Text, gold, "gold")
+        field = None if field is None else values.check(values.Text, field, "field")
+        with self._opened() as (db, batch):
+            found = score_of(db, batch, Gold(column, field))
+        remember(self._folder, Gold(found.gold, field))
+        return found.as_json()
 
     def export(
         self, path: PathLike, status: str | None = None, *, where: str | None = None, exact: bool = False

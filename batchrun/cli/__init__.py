@@ -6,6 +6,7 @@ from .. import __version__
 from . import approval_commands, inspect_commands, run_commands, upkeep_commands
 from .init_command import init
 from .process import Commands
+from .score_command import score
 from .stop_command import stop
 from .view_command import view
 
@@ -29,6 +30,7 @@ for command in (
     stop,
     *approval_commands.COMMANDS,
     *inspect_commands.COMMANDS,
+    score,
     view,
     init,
     *upkeep_commands.COMMANDS,

@@ -251,8 +251,12 @@ def diff(before: str | None, after: str | None, state: str | None, as_json: bool
 @click.option(
     "-o", "--output", metavar="FILE", type=options.PATH, help="Default: report.html in the batch's folder."
 )
+@click.option("--gold", metavar="COLUMN", help="Score against this column. Default: as the last `score` did.")
+@options.field
 @options.state
-def report(batch: str | None, output: str | None, state: str | None) -> None:
+def report(
+    batch: str | None, output: str | None, gold: str | None, field: str | None, state: str | None
+) -> None:
     """Write a batch's report, as one HTML page that works offline.
 
     It holds rows and results, so share it as you would the input. Its path goes to stdout.
@@ -266,6 +270,7 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
     from ..sinks.atomic import replacing
     from ..web.page import render_page
     from .render import next_steps
+    from .score_command import score_for_report
 
     if output == "-" or is_url(output or ""):
         raise UsageError("A report is written to a local file. Name one, as in -o report.html.")
@@ -275,7 +280,8 @@ def report(batch: str | None, output: str | None, state: str | None) -> None:
         check_report_target(path)
         with db.transaction():  # one snapshot, while a run goes on
             summary = summarize(folder, db, stored)
-            page = render_page(db, stored, summary, next_steps(summary))
+            score = score_for_report(folder, db, stored, gold, field)
+            page = render_page(db, stored, summary, next_steps(summary), score)
     with replacing(path) as file:
         file.write(page)
     say([str(path)])

@@ -83,6 +83,11 @@ state = click.option(
     type=PATH,
     help="The state folder. Default: $BATCHRUN_STATE, or the nearest batches/.",
 )
+field = click.option(
+    "--field",
+    metavar="NAME",
+    help="The output's field to score. Default: its only one, or one named like --gold.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON to stdout.")
 exact = click.option(
     "--exact", is_flag=True, default=None, help="In CSV and TSV, put no ' before what looks like a formula."

@@ -100,12 +100,12 @@ class Classes:
         if not all(spelling in self._spelt for spelling in truths):
             self._spelt = {key: alike for key, alike in self._spelt.items() if key not in truths}
         self._has_numbers = bool(examples) and all(type(each) in (int, float) for each in examples)
-        self._of_short_text = functools.lru_cache(maxsize=10_000)(self._of)
+        self._cached = functools.lru_cache(maxsize=10_000, typed=True)(self._of)
 
     def of(self, value: Any) -> str:
         """An id of the value's class, which is not for showing."""
-        if type(value) is str and len(value) <= _LONGEST_CACHED:
-            return self._of_short_text(value)
+        if isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_CACHED):
+            return self._cached(value)
         return self._of(value)
 
     def name(self, value: Any) -> str:
@@ -119,11 +119,11 @@ class Classes:
 
     def _of(self, value: Any) -> str:
         if meant := self._choice_meant(value):
-            return f"choice {next(iter(meant))}"
+            return jsontext.digest(["choice", *meant])
         text = _plain(value)
         if self._has_numbers:
             text = _LEADING_ZEROS.sub("", text)
-        return f"other {_TRUTH_WORDS.get(text, text)}"
+        return jsontext.digest(_TRUTH_WORDS.get(text, text))
 
     def _choice_meant(self, value: Any) -> dict[str, Any]:
         """The one choice that is closest to the value, under its JSON; empty if there is none, or a tie."""

@@ -13,10 +13,12 @@ from ..checkpoint.history import History
 from ..checkpoint.journal import spending_of
 from ..review.causes import group_failures
 from ..review.provenance import task_lines
+from ..review.score_batch import Score
 from ..review.summary import Summary
 from .items import items_at
 from .latency import latency_of
 from .sample import SPOT_CHECKS, choose_rows, kind_counts, spot_checks
+from .score import report_parts
 from .templating import assets, render
 from .timeline import timeline_of
 
@@ -26,7 +28,11 @@ FAILURES_GROUPED = 50_000
 
 
 def render_page(
-    db: Checkpoint, batch: StoredBatch, summary: Summary, next_steps: list[tuple[str, str]]
+    db: Checkpoint,
+    batch: StoredBatch,
+    summary: Summary,
+    next_steps: list[tuple[str, str]],
+    score: Score | None = None,
 ) -> str:
     history, kinds = History(db, batch), kind_counts(summary)
     causes = causes_of(history) if kinds["failed"] else []
@@ -39,6 +45,7 @@ def render_page(
     return render(
         "page.html",
         **dict(charts_of(db, batch)),
+        **report_parts(db, batch, score) if score else {"score": None},
         summary=summary,
         task_lines=task_lines(summary),
         next_steps=next_steps,

@@ -66,6 +66,7 @@ def _environment() -> jinja2.Environment:
         "dollars": dollars,
         "one_line": one_line,
         "share": wording.share,
+        "percent": wording.percent,
         "duration": wording.duration,
         "whole_seconds": whole_seconds,
         "rate": rate_text,

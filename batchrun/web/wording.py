@@ -5,7 +5,7 @@ from datetime import datetime
 from ..job.values import show_duration
 
 
-def share(part: int, whole: int) -> str:
+def share(part: float, whole: int) -> str:
     """Rounding never turns a few into none, or most into all."""
     percent = 100 * part / whole if whole else 0
     if 0 < percent < 0.1:
@@ -13,6 +13,13 @@ def share(part: int, whole: int) -> str:
     if 99.9 < percent < 100:
         return ">99.9%"
     return f"{percent:.1f}".removesuffix(".0") + "%"
+
+
+def percent(fraction: float | None) -> str:
+    """With one decimal, so that a column of them lines up."""
+    if fraction is None:
+        return "-"
+    return share(fraction, 1) if 0 < fraction < 0.001 or 0.999 < fraction < 1 else f"{fraction:.1%}"
 
 
 def duration(seconds: float) -> str:

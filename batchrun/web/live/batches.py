@@ -21,6 +21,7 @@ from ...text import one_line
 from ..items import brief_input
 from ..page import FAILURES_GROUPED, causes_of, charts_of
 from ..sample import kind_counts
+from .score import scored
 from .visit import ROWS_SHOWN, BatchVisit, Visit, notices_of, up_to_date
 
 BATCHES_OF_EACH_JOB = 5
@@ -92,6 +93,7 @@ def overview(at: BatchVisit) -> web.Response:
     return at.page(
         "overview.html",
         **{"timeline": None, "latency": None, "rates": [], "unconfirmed_usd": 0} | (drawn.value or {}),
+        **scored(at),
         is_drawn=drawn.is_complete,
         summary=summary,
         kinds=summary and kind_counts(summary),

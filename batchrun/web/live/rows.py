@@ -29,10 +29,12 @@ from ...sinks.results import Result
 from ...text import one_line
 from ..items import IN_FULL, brief_input, item_of
 from ..sample import kind_counts
+from ..score import wrong_row
 from ..templating import visible
 from ..wording import clip
 from .answer_form import AnswerForm
 from .scans import Scan
+from .score import WrongRows, wrong_rows, wrong_rows_now
 from .visit import PATIENCE, ROWS_SHOWN, BatchVisit
 
 KINDS = (*STATUSES, "fallback", "person")
@@ -48,23 +50,29 @@ LONGEST_CELL = 200_000
 def rows(at: BatchVisit) -> web.Response:
     start = at.visit.number("start", 0)
     labelling, finding = _start_labels(at), _start_finding(at)
-    summary = at.summary(patience=0.1)
-    found, is_complete = _found(at, finding, PATIENCE)
+    summary, wrong = at.summary(patience=0.1), wrong_rows(at)
+    found, is_complete = _found(at, finding, wrong, PATIENCE)
     # It is worth waiting a little longer for a search's first screen of rows.
     while at.wanted.text and not is_complete and len(found) < start + ROWS_SHOWN:
         if (waited := time.monotonic() - at.visit.began) > SEARCH_PATIENCE:
             break
-        found, is_complete = _found(at, finding, waited + 0.02)
-    listed = list(map(_listed, results_at(at.db, at.batch, found[start : start + ROWS_SHOWN])))
+        found, is_complete = _found(at, finding, wrong, waited + 0.02)
+    results = list(results_at(at.db, at.batch, found[start : start + ROWS_SHOWN]))
+    listed = list(map(_listed, results))
     fields = list(dict.fromkeys([*at.batch.fields, *(name for row in listed for name in row["cells"])]))
-    labels = at.ready(labelling).value or {}
+    labels, columns = at.ready(labelling).value or {}, fields[:FIELDS_SHOWN] or [""]
+    if wrong and wrong.score:
+        columns = ["Gold", "Answer"]
+        for row, result in zip(listed, results, strict=True):
+            row |= wrong_row(at.db, at.batch, wrong.score, result)
     return at.page(
         "rows.html",
         summary=summary,
         kinds=summary and kind_counts(summary),
         rows=listed,
         answered=answered_rows(at.db, at.batch),
-        fields=fields[:FIELDS_SHOWN] or [""],
+        fields=columns,
+        wrong=wrong,
         all_fields=list(dict.fromkeys([*fields, *labels]))[:200],
         labels={field: values for field, values in labels.items() if values},
         start=start,
@@ -85,18 +93,26 @@ def _start_finding(at: BatchVisit) -> Scan[Sequence[int]] | None:
     return at.start(wanted, read) if any(wanted) else None
 
 
-def _found(at: BatchVisit, scan: Scan[Sequence[int]] | None, patience: float) -> tuple[Sequence[int], bool]:
+def _found(
+    at: BatchVisit, scan: Scan[Sequence[int]] | None, wrong: WrongRows | None, patience: float
+) -> tuple[Sequence[int], bool]:
     """The rows so far, and whether that is all."""
+    is_scored = not wrong or bool(wrong.score)
     if not scan:
-        return range(1, at.batch.layout.rows + 1), True
+        return wrong.rows if wrong else range(1, at.batch.layout.rows + 1), is_scored
     shown = at.ready(scan, patience)
-    is_complete = shown.is_complete
-    return shown.value or (), is_complete
+    is_complete = shown.is_complete and is_scored
+    return _among(shown.value or (), wrong.rows if wrong else None), is_complete
+
+
+def _among(rows: Sequence[int], wrong: Sequence[int] | None) -> Sequence[int]:
+    return rows if wrong is None else sorted(set(wrong).intersection(rows))
 
 
 def rows_now(at: BatchVisit) -> list[int]:
     """All that match, however long it takes."""
-    return [row for found in matching_rows(at.db, at.batch, _checked(at.wanted), cause_id) for row in found]
+    stretches = matching_rows(at.db, at.batch, _checked(at.wanted), cause_id)
+    return list(_among([row for found in stretches for row in found], wrong_rows_now(at)))
 
 
 def _checked(wanted: RowFilter) -> RowFilter:
@@ -168,7 +184,7 @@ def story(at: BatchVisit) -> web.Response:
     if not any(line.label == "Prompt" for line in item["lines"]):
         prompts = prompt_lines(at.db, at.batch, record)
         item["lines"][1:1] = [line._replace(text=clip(line.text, IN_FULL.longest)) for line in prompts]
-    found, _ = _found(at, finding, 0.1)
+    found, _ = _found(at, finding, wrong_rows(at), 0.1)
     place, after = bisect.bisect_left(found, item["row"]), bisect.bisect_right(found, item["row"])
     cells = input_cells(at.batch, record["input"])
     return at.page(

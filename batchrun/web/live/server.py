@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ...checkpoint.database import open_checkpoint
 from ...errors import UsageError, WriteError
-from . import batches, changes, rows
+from . import batches, changes, rows, score
 from .access import Access
 from .visit import ASSETS, BatchVisit, Site, Visit
 
@@ -75,6 +75,7 @@ def application(site: Site, access: Access) -> web.Application:
         ("GET", batch, _of_batch(batches.overview)),
         ("GET", f"{batch}/failures", _of_batch(batches.failures)),
         ("GET", f"{batch}/compare", _of_batch(batches.compare)),
+        ("GET", f"{batch}/score", _of_batch(score.score)),
         ("GET", f"{batch}/rows", _of_batch(rows.rows)),
         ("GET", f"{batch}/rows/{{row}}", _of_batch(rows.story)),
         ("GET", f"{batch}/results.{{format}}", _of_batch(rows.download)),

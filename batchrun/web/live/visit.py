@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from aiohttp import web
@@ -19,6 +19,7 @@ from ...checkpoint.search import RowFilter
 from ...errors import UsageError
 from ...review.causes import cause_id
 from ...review.live import live_status, live_totals
+from ...review.score_gold import remembered
 from ...review.summary import Summary, saved_summary, summarize
 from ..templating import assets, render
 from .commands import Commands
@@ -28,6 +29,16 @@ ASSETS = assets(["style.css", "live/style.css"], "live/script.js")
 # The seconds that a screen waits for its scans, before it shows what there is.
 PATIENCE = 0.2
 ROWS_SHOWN = 50
+
+
+class WrongFilter(NamedTuple):
+    """The part of a filter that picks wrong rows."""
+
+    gold: str
+    # The field of the output.
+    scored: str
+    # A pair of classes, as `Pair` writes it.
+    wrong: str
 
 
 @dataclass
@@ -47,7 +58,8 @@ class Site:
         if None in stamps:
             return ""
         commands = [(command.number, command.code) for command in self.commands.shown]
-        return jsontext.digest([stamps, list(map(notices_of, folders)), commands])
+        golds = list(map(remembered, folders))
+        return jsontext.digest([stamps, list(map(notices_of, folders)), commands, golds])
 
 
 @dataclass
@@ -105,6 +117,10 @@ class BatchVisit:
         return RowFilter(*(self.visit.given.get(name, "") for name in RowFilter._fields))
 
     @property
+    def wrong_filter(self) -> WrongFilter:
+        return WrongFilter(*(self.visit.given.get(name, "") for name in WrongFilter._fields))
+
+    @property
     def reference(self) -> str:
         """What a command calls this batch."""
         return f"{self.folder.name}/{self.batch.name}"
@@ -142,7 +158,7 @@ class BatchVisit:
             "input_name": PurePath(self.batch.input_path or "").name,
             "url": self.url,
             "approval_cause": cause_id("NeedsApproval", ""),
-            "wanted": self.wanted._asdict(),
+            "wanted": self.wanted._asdict() | self.wrong_filter._asdict(),
         }
         if state == "partial" and (summary := values.get("summary")):
             shared["state"] = summary["state"]

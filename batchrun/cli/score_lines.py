@@ -1,0 +1,82 @@
+"""What `score` prints."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..checkpoint.batches import StoredBatch
+from ..checkpoint.database import Checkpoint
+from ..checkpoint.folder import JobFolder
+from ..checkpoint.search import results_at
+from ..review.score_batch import ANY, FAILED, Pair, Score
+from ..review.summary import batch_files
+from ..text import one_line, plural
+from ..web.wording import percent
+from .render import _command, _labelled
+
+CLASSES_LISTED = 20
+CONFUSIONS_LISTED = 10
+KEYS_LISTED = 3
+NAME_WIDTH = 48
+
+
+def score_lines(folder: JobFolder, db: Checkpoint, batch: StoredBatch, score: Score) -> Iterator[str]:
+    def keys(pair: Pair) -> str:
+        rows = score.wrong_rows(pair)
+        first = [one_line(result.key, 24) for result in results_at(db, batch, rows[:KEYS_LISTED])]
+        return ", ".join([*first, "..."] if len(rows) > KEYS_LISTED else first)
+
+    low, high = map(percent, score.interval)
+    yield f"{folder.name}: {score.field or 'output'} against {score.gold}, in batch {batch.name}"
+    yield from _labelled("Accuracy", [f"{percent(score.right / score.rows)} (95% interval: {low} to {high})"])
+    yield from _labelled(
+        "Rows", [f"{score.rows:,} scored: {score.right:,} right, {score.rows - score.right:,} wrong"]
+    )
+    if score.failed:
+        yield from _labelled(
+            "Failed", [f"{score.failed:,}, counted as wrong. Keys: {keys(Pair(ANY, FAILED))}"]
+        )
+    if score.left_out_words:
+        yield from _labelled("Left out", [score.left_out_words])
+    if score.macro_f1 is not None:
+        yield from _labelled("Macro F1", [percent(score.macro_f1)])
+    yield from _labelled("Note", score.warnings)
+    yield from _class_lines(score)
+    if commonest := list(itertools.islice(score.confusions.items(), CONFUSIONS_LISTED)):
+        yield ""
+        yield from _table(
+            "><<<",
+            ["Rows", "Gold", "Answer", "Keys"],
+            *([f"{count:,}", *map(score.name, pair), keys(pair)] for pair, count in commonest),
+        )
+    if rest := len(score.confusions) - len(commonest):
+        yield f"  ... and {plural(rest, 'rarer confusion')}"
+    if score.right < score.rows:
+        place = {"job": folder.name, "batch": batch.name, "files": batch_files(folder, batch)}
+        yield ""
+        yield from _labelled(
+            "Next", [f"{_command(place, 'view')}  # the confusion matrix and the wrong rows"]
+        )
+
+
+def _class_lines(score: Score) -> Iterator[str]:
+    classes = list(score.gold_classes.values())
+    if not classes:
+        return
+    yield ""
+    yield from _table(
+        "<>>>>",
+        ["Class", "Rows", "Precision", "Recall", "F1"],
+        *(
+            [one.name, f"{one.support:,}", *map(percent, (one.precision, one.recall, one.f1))]
+            for one in classes[:CLASSES_LISTED]
+        ),
+    )
+    if rest := classes[CLASSES_LISTED:]:
+        yield f"  ... and {len(rest):,} more, with an F1 from {percent(rest[0].f1)}; --json has them all"
+
+
+def _table(alignments: str, *rows: list[str]) -> Iterator[str]:
+    cells = [[one_line(cell, NAME_WIDTH) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  " + "  ".join(map("{:{}{}}".format, row, alignments, widths, strict=True)).rstrip()
