@@ -37,6 +37,8 @@ class StoredResults(Results):
         self._answered = answers.answered_rows(db, batch)
         if self._answered:
             self.extra = {**self.extra, "by": self.giver()}
+        if outcomes.has_samples(db, batch):
+            self.extra = {**self.extra, "agreement": lambda result: result.agreement}
         if rows is not None:
             stamper = Stamper(db, batch)
             self.extra = {

@@ -10,7 +10,7 @@ from ..sinks.results import FIELD_LIMIT, Columns, ExtraFields, Result
 from . import answers
 from .batches import RESULT_OF_WORK, StoredBatch
 from .database import Checkpoint
-from .versions import task_facts
+from .versions import task_facts, versions_with_part
 
 RESULTS = (
     f"SELECT {', '.join(Result._fields).replace('retryable', 'provisional')} FROM results WHERE batch_id = ?1"
@@ -134,6 +134,14 @@ def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     query = """SELECT version, count(*) FROM results WHERE batch_id = ? AND output IS NOT NULL
         AND given_by IS NULL GROUP BY 1 ORDER BY 2 DESC"""
     return dict(db.execute(query, (batch.id,)))
+
+
+def has_samples(db: Checkpoint, batch: StoredBatch) -> bool:
+    """Whether its task has `samples`, or one whose results it has kept."""
+    if not (sampled := versions_with_part(db, "task.samples")):
+        return False
+    kept = "SELECT 1 FROM results WHERE batch_id = ? AND agreement NOT NULL"
+    return batch.version in sampled or db.has(kept, (batch.id,))
 
 
 def result_columns(db: Checkpoint, batch: StoredBatch, extra: ExtraFields) -> Columns:

@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-# The job's own task, a named step, a model turn, a reviewer's turn, a tool call, and a `ctx.step`.
-StepKind = Literal["task", "step", "turn", "review", "tool", "code"]
+# The job's own task, a named step, a model turn, a reviewer's turn, a sample, a tool call, and a `ctx.step`.
+StepKind = Literal["task", "step", "turn", "review", "sample", "tool", "code"]
 # These only ask a model.
-MODEL_KINDS = ("turn", "review")
+MODEL_KINDS = ("turn", "review", "sample")
 
 
 class StepRecord(NamedTuple):

@@ -67,6 +67,11 @@ def stored_parts(db: Checkpoint, version: str) -> dict[str, str]:
     return dict(jsontext.loads(parts))
 
 
+def versions_with_part(db: Checkpoint, name: str) -> set[str]:
+    query = "SELECT version FROM tasks, json_each(parts) part WHERE part.key = ?"
+    return {version for (version,) in db.execute(query, (name,))}
+
+
 def changed_parts(db: Checkpoint, version: str, job: Job) -> list[str]:
     """The names of the parts in which today's task differs from that version."""
     before = stored_parts(db, version)

@@ -62,7 +62,8 @@ def _with_inner_steps(item: Item, call: Call, success: Success) -> Success:
     """A result says so if any of its steps fell back."""
     records = filter(None, map(item.records.get, call.inner_steps))
     names = filter(None, [success.fallback, *item.fallbacks_behind(call)])
-    return Success(success.output, ", ".join(names) or None, any(each.provisional for each in records))
+    is_provisional = any(each.provisional for each in records)
+    return Success(success.output, ", ".join(names) or None, is_provisional, agreement=success.agreement)
 
 
 async def recover(caller: Caller, failed: FailedCall) -> Outcome | Retry:

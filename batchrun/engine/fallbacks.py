@@ -133,7 +133,10 @@ def _all_have_failed(outcome: Outcome) -> bool:
 
 def _nothing_to_ask(step_run: StepRun) -> GaveUp | None:
     """A row that would be skipped for its blank prompt is skipped while its model is out of use too."""
-    if prompt := step_run.step.prompt:
+    step = step_run.step
+    if isinstance(step.main, Workflow) and step.main.first_step:
+        step = step.main.first_step
+    if prompt := step.prompt:
         try:
             prompt.request(step_run.item.row(), step_run.outputs, *step_run.arguments or ())
         except Failure as failure:

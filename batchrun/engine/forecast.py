@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .. import jsontext
 from ..checkpoint.calls import Asker
@@ -13,6 +13,9 @@ from ..tasks.prompt.replies import Question, StoredReplies
 from ..tasks.sequence import SequenceWorkflow
 from ..tasks.steps import Route, Step, Workflow
 from .plan import Plan
+
+if TYPE_CHECKING:
+    from ..tasks.samples.workflow import SamplesWorkflow
 
 # Fewer repeats than this, or than this share of the calls, are not worth a word.
 FEWEST_REPEATS = 5
@@ -71,10 +74,27 @@ class _Counter:
                 output = self._count_step(step, key, row_json, dict(outputs))
                 if not isinstance(output, _Unknown):
                     outputs[name] = output
+        elif main.settings.samples > 1:
+            self._count_samples(cast("SamplesWorkflow", main), key, row_json)
         else:
             self._count(main, Asker(key, "task"), row_json, None)
         if self._is_open:
             self.forecast.open_rows += 1
+
+    def _count_samples(self, samples: SamplesWorkflow, key: str, row_json: str) -> None:
+        """The fewest that the row can do with, given the answers that are stored."""
+        vote = samples.new_vote()
+        while needed := vote.needed:
+            outputs = []
+            for number in range(vote.asked + 1, vote.asked + needed + 1):
+                step, name = samples.sample(number)
+                assert isinstance(step.main, Route)
+                outputs.append(self._count_call(step.main, Asker(key, name), row_json, None, number))
+            if any(isinstance(output, _Unknown) for output in outputs):
+                self._is_open = needed < vote.left
+                return
+            for output in outputs:
+                vote.add(output)
 
     def _count_step(self, step: Step, key: str, row_json: str, outputs: dict[str, Any]) -> Any:
         def count(name: str, given: dict[str, Any]) -> Any:
@@ -103,9 +123,12 @@ class _Counter:
             self._count(way.first_step.main, asker, row_json, steps)
         return _Unknown.NOT_RUN
 
-    def _count_call(self, route: Route, asker: Asker, row_json: str, steps: dict[str, Any] | None) -> Any:
+    def _count_call(
+        self, route: Route, asker: Asker, row_json: str, steps: dict[str, Any] | None, sample: int = 1
+    ) -> Any:
         assert route.prompt
-        request, stored = self._replies.look_up(Question(route.prompt, steps), asker, row_json, self._done)
+        question = Question(route.prompt, steps, sample=sample)
+        request, stored = self._replies.look_up(question, asker, row_json, self._done)
         if stored:
             output = _output_of(route, stored.text)
             if output is not _Unknown.NEW_REPLY:

@@ -161,6 +161,8 @@ class Plan:
         """What looks like a mistake in the job. A reviewer gets the draft, and needs no column."""
         steps = (step for step in self.steps if step.kind != "review" and not step.main.place.is_fallback)
         notes = [note for step in steps if step.prompt for note in step.prompt.notes()]
+        if isinstance(self.step.main, Workflow):
+            notes += self.step.main.notes()
         return notes + self.workspaces.notes() if self.workspaces else notes
 
     def inner_step(self, kind: StepKind, task: TaskSettings, place: Place) -> Step:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .. import jsontext
 from ..checkpoint.actions import Action
@@ -11,7 +11,7 @@ from ..checkpoint.calls import Asker
 from ..checkpoint.steps import StepRecord
 from ..errors import REJECTED_TYPES, TRANSIENT_TYPES, Failure
 from ..job.step_outputs import element_of
-from ..policy.decide import AskPerson, Skip
+from ..policy.decide import AskPerson, FallBack, Skip
 from ..tasks.call import Call
 from ..tasks.prompt.replies import Question, request_of
 from ..tasks.steps import Step, StepResult
@@ -65,6 +65,8 @@ class RecordedSteps:
             left -= 1
             if left:
                 item.branches -= 1
+                # If it has failed, nothing else tells the scheduler that its permit is free for the others.
+                item.control.wake()
 
         tasks = [asyncio.create_task(run) for run in runs]
         for task in tasks:
@@ -115,6 +117,9 @@ class RecordedSteps:
         self._item.attempts += 1
         self._item.record_progress()
 
+    def give_up(self, failure: Failure) -> NoReturn:
+        raise StepGaveUp(GaveUp(failure, FallBack()))
+
 
 def _record_of(step_run: StepRun, outcome: Outcome) -> StepRecord:
     """Raises StepGaveUp if the workflow cannot go on."""
@@ -147,6 +152,10 @@ def _record_of(step_run: StepRun, outcome: Outcome) -> StepRecord:
 def _can_go_on_without(step: Step, outcome: GaveUp) -> bool:
     if isinstance(outcome.decision, Skip | AskPerson):
         return False
+    if step.kind == "sample":
+        # An answer that is of no use is a lost vote. A call that got no answer has to be made again.
+        is_unusable = outcome.failure.type in {*REJECTED_TYPES, "Truncated", "Refused"}
+        return is_unusable and isinstance(outcome.decision, FallBack)
     is_unreadable_review = step.kind == "review" and outcome.failure.type in {*REJECTED_TYPES, "Truncated"}
     return step.is_optional or is_unreadable_review or outcome.failure.type == "Denied"
 

@@ -50,7 +50,7 @@ class Records:
 def _still_holds(step: StepRecord, queued: QueuedItem) -> bool:
     if queued.work_status == "pending":
         return True
-    if step.kind == "step" and step.state == "failed":
+    if step.kind in ("step", "sample") and step.state == "failed":
         return False
     # A good result is being redone: all of it, or what it owes to a fallback.
     return queued.work_status in ("failed", "skipped") or bool(queued.fallback and not step.fallback)

@@ -24,7 +24,7 @@ class PromptCaller(RouteCaller):
         if call.batch_reply:
             request = call.batch_reply.request
         elif call.request and not call.rejected:
-            request = request_digest(run.replies.scope, prompt, call.request)
+            request = request_digest(run.replies.scope, prompt, call.request, step_run.step.sample)
         else:
             # It answers the first request, so that a replay need not pay for the rejected reply again.
             request = request_of(run.replies.scope, step_run.question(self.way), step_run.input)

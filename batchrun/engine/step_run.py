@@ -98,7 +98,7 @@ class StepRun:
 
     def question(self, route: Route) -> Question:
         assert route.prompt
-        return Question(route.prompt, self.outputs, self.arguments)
+        return Question(route.prompt, self.outputs, self.arguments, self.step.sample)
 
     def look_up(self, route: Route) -> Lookup:
         done = self.item.records if self.within else ()

@@ -9,7 +9,7 @@ from ..errors import UsageError
 from ..job.input_settings import InputSettings
 from ..job.load import Job
 from ..job.locations import Location, Url, is_database, location_of, may_be_database
-from ..job.table_target import STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
+from ..job.table_target import OUTCOME_COLUMNS, WHOLE_OUTPUT, TableTarget
 from ..job.task_settings import PluginTaskSettings
 from ..sinks.written import Written
 from ..sources.copies import DatabaseInput
@@ -89,6 +89,6 @@ def _use_of_table(job: Job) -> tuple[bool, bool]:
 def database_input(job: Job, location: Location, job_folder: Path) -> DatabaseInput:
     if not (job.settings.results.table and (target := table_target(job)) and target.is_read):
         return DatabaseInput(location)
-    named = {name.casefold() for name in (*target.columns.values(), *STATUS_COLUMNS)}
+    named = {name.casefold() for name in (*target.columns.values(), *OUTCOME_COLUMNS)}
     claimed = {name.casefold() for name in Written(job_folder, target).columns("claimed")}
     return DatabaseInput(location, named - {target.key.casefold()}, claimed - named)

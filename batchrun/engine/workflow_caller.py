@@ -1,4 +1,4 @@
-"""A call of a sequence or an agent. It needs no permit: each of its steps gets its own."""
+"""A call of a workflow. It needs no permit: each of its steps gets its own."""
 
 from ..errors import Failure
 from ..job.storable import storable
@@ -32,6 +32,11 @@ class WorkflowCaller(Caller):
         if self.item.control.stop:
             raise RunStopped
         return self.new_call(self.item.control.now())
+
+    def succeeded(self, call: Call, output: str) -> Success:
+        success = super().succeeded(call, output)
+        success.agreement = call.agreement
+        return success
 
     def failed(self, call: Call, failure: Failure) -> FailedCall:
         failed = super().failed(call, failure)

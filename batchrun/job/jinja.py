@@ -139,10 +139,20 @@ class _Environment(jinja2.Environment):
         return self.undefined(obj=obj, name=argument) if isinstance(value, _METHODS) else value
 
 
+class _NoNumber(float):
+    """A blank among numbers. As in SQL it is neither less nor more than any, and it `is none`."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+NO_NUMBER = _NoNumber("nan")
+
 JINJA = _Environment(
     undefined=jinja2.StrictUndefined, finalize=to_text, keep_trailing_newline=True, auto_reload=False
 )
 JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+JINJA.tests["none"] = lambda value: value is None or value is NO_NUMBER
 JINJA.filters |= {name: _taking_text(FILTERS[name]) for name in _TEXT_FILTERS}
 JINJA.filters |= {
     "replace": _taking_text(jinja2.filters.do_replace, 3),

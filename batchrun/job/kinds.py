@@ -16,6 +16,7 @@ TASK_KINDS = Registry(
         "python": "batchrun.tasks.python:PythonTask",
         "command": "batchrun.tasks.command:CommandTask",
         "steps": "batchrun.tasks.sequence:SequenceWorkflow",
+        "samples": "batchrun.tasks.samples.workflow:SamplesWorkflow",
         "agent": "batchrun.tasks.agent.workflow:AgentWorkflow",
     },
     "batchrun.tasks.task:Task",

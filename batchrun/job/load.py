@@ -150,7 +150,7 @@ class Job:
             return task.python if isinstance(task.python, str) else f"function {label(task.python)}"
         if task.command:
             return f"command {command_line.split(task.command, 'task.command')[0]}"
-        return task.kind
+        return f"prompt, {task.samples} samples" if task.samples > 1 else task.kind
 
     @cached_property
     def approval_rules(self) -> str:

@@ -15,6 +15,7 @@ from .code import label
 from .kinds import plugin_keys
 from .request_headers import CREDENTIAL, VARIABLE, Headers
 from .rule_settings import RetrySettings, Rule
+from .sample_settings import check_samples
 from .setting_types import Command, RawSection, Variable, web_address
 from .task_settings import (
     TASK_KEYS,
@@ -114,6 +115,7 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
             move = "Move it to a step" if task.steps else "Remove it"
             raise UsageError(f"{where}.{key} is only for prompts, and this task has `{kinds[0]}`. {move}.")
     _check_pool(task, where)
+    check_samples(task, where)
     if task.via == "batch" and (
         not (task.prompt or task.embed) or task.stream or not task.idempotent or task.tools or task.reflect
     ):

@@ -7,6 +7,9 @@ from typing import Any
 from .locations import Location, location_of
 
 STATUS_COLUMNS = ("_status", "_attempts", "_fallback", "_error", "_by")
+# A table that batchrun has made gets this one only with a result of `task.samples`.
+AGREEMENT = "_agreement"
+OUTCOME_COLUMNS = (*STATUS_COLUMNS, AGREEMENT)
 # The field that stands for an output which is no object.
 WHOLE_OUTPUT = "output"
 

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
 from .. import jsontext
 from ..errors import UsageError
 from . import command_line
@@ -31,6 +33,7 @@ OnChange = Literal["ask", "keep", "act"]
 WorkspaceKind = Literal["git", "empty"]
 Via = Literal["live", "batch"]
 FallbackKind = Literal["task", "cached", "value"]
+SampleCount = Annotated[Count, Meta(le=100, description="a whole number from 1 to 100")]
 TOKEN_CAPS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
@@ -124,6 +127,8 @@ class TaskSettings:
     price: Annotated[PriceSettings, _price] | None = None
     via: Via = "live"
     dedupe: bool = False
+    samples: SampleCount = 1
+    vote_on: tuple[Text, ...] = ()
     cascade: CascadeSettings | None = None
     stream: bool = False
     idle_timeout: TimeLimit = 120.0
@@ -153,6 +158,8 @@ class TaskSettings:
         """Its name in job/kinds.py."""
         if self.is_agent:
             return "agent"
+        if self.samples > 1 and self.prompt:
+            return "samples"
         if self.messages:
             return "messages"
         return next((key for key in ("steps", "python", "command", "embed") if getattr(self, key)), "prompt")

@@ -52,6 +52,8 @@ def narrate(story: Story) -> Narrative:
     timed: list[tuple[str, Line | EventLine]] = [(line.at, line) for line in _event_lines(story["events"])]
     timed += [(step["at"], line) for step in story["steps"] for line in _step_lines(step)]
     lines = [line for _, line in sorted(timed, key=lambda entry: entry[0])]
+    if "agreement" in story:
+        lines.append(Line("Vote", f"agreement {story['agreement']:g}"))
     if story.get("replaced") is not None:
         lines.append(Line("Before", _shown(story["replaced"])))
     usage = usage_line(story["tokens"], story["cost_usd"])
@@ -118,6 +120,8 @@ def _step_lines(step: dict[str, Any]) -> list[Line]:
             return list(_turn_lines(step["label"], step["output"]))
         case "review":
             return [Line("Review", _result(step))]
+        case "sample":
+            return [Line("Sample", _result(step))]
         case "tool":
             return [Line("Tool", f"{step['label']}({jsontext.as_text(step['input'])}) {_result(step)}")]
         case "step" if isinstance(step["input"], str):

@@ -10,6 +10,7 @@ from ..checkpoint.database import Checkpoint
 from ..checkpoint.queue import Selection
 from ..errors import ERROR_TYPES, Failure, UsageError, nearest
 from ..exports import StoredResults
+from ..job.jinja import NO_NUMBER
 from ..job.row import Row
 from ..job.templates import Condition
 from .causes import cause_id
@@ -31,6 +32,8 @@ def rows_where(db: Checkpoint, batch: StoredBatch, expression: str) -> set[int]:
             for name, value in zip(columns.names, cells, strict=True)
             if name != "output" or value is not None
         }
+        if "agreement" in results.extra and result.agreement is None:
+            values["_agreement"] = NO_NUMBER
         try:
             if condition.holds(Row(values)):
                 chosen.add(result.row)

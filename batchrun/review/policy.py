@@ -108,4 +108,5 @@ def _worst_task(rules: Rules, task: TaskSettings) -> tuple[int, float]:
     turns = task.max_steps if task.tools else 1
     if task.reflect:
         turns += 2  # A review, and a revision.
-    return turns * max(calls for calls, _ in cases), max(seconds for _, seconds in cases)
+    calls, seconds = max(calls for calls, _ in cases), max(seconds for _, seconds in cases)
+    return task.samples * turns * calls, task.samples * seconds

@@ -41,6 +41,7 @@ def story_of(history: History, item: dict[str, Any]) -> Story:
         "model": task and task.model,
         "task": task and task.task,
         **_answer(history, item),
+        **({"agreement": item["agreement"]} if item["agreement"] else {}),
         **_workspace(history.snapshot(item)),
     }
 

@@ -12,7 +12,7 @@ from ..databases.connect import connect
 from ..databases.database import BadValue, ColumnType, Database, DatabaseError
 from ..errors import nearest
 from ..job.row import find_column
-from ..job.table_target import STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
+from ..job.table_target import AGREEMENT, OUTCOME_COLUMNS, STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
 from ..layout import Layout
 from .column_types import (
     cell,
@@ -92,7 +92,7 @@ class TableSink(KeyedSink):
             columns = [
                 column for field in self._target.columns if (column := self._column(field, (), layout))
             ]
-            names = [*map(db.quoted, columns + [name for name in STATUS_COLUMNS if name in self._types])]
+            names = [*map(db.quoted, columns + [name for name in OUTCOME_COLUMNS if name in self._types])]
             key, table = db.quoted(self._key), self._table
             # These change no row, but are refused without the right to.
             db.execute(f"SELECT {', '.join([key, *names])} FROM {table} WHERE 1 = 0")
@@ -121,7 +121,7 @@ class TableSink(KeyedSink):
 
     def _new_name(self, field: str) -> str:
         name = self._target.columns.get(field, field)
-        if find_column(name, [self._target.key, *STATUS_COLUMNS]) or not name:
+        if find_column(name, [self._target.key, *OUTCOME_COLUMNS]) or not name:
             name = f"output.{name}"
         # PostgreSQL would cut a longer name without a word.
         return (
@@ -141,9 +141,8 @@ class TableSink(KeyedSink):
             if not column:
                 if len(self._types) > MOST_COLUMNS:
                     raise DatabaseError("the outputs have too many fields. Choose some with results.columns")
-                db.execute(f"ALTER TABLE {self._table} ADD {db.quoted(name)} {db.type_name(kind)}")
+                self._add_column(name, kind)
                 column = name
-                self._types[name] = db.columns(self._target.table)[name]
             elif kind != present:
                 db.change_type(self._target.table, column, kind)
                 self._types[column] = kind
@@ -161,6 +160,11 @@ class TableSink(KeyedSink):
             self._claim(column, layout)
         self._columns[field] = column
         return column
+
+    def _add_column(self, name: str, kind: ColumnType) -> None:
+        db = self._db
+        db.execute(f"ALTER TABLE {self._table} ADD {db.quoted(name)} {db.type_name(kind)}")
+        self._types[name] = db.columns(self._target.table)[name]
 
     def _claim(self, column: str, layout: Layout) -> None:
         """For a column of the input's table that only a result has named."""
@@ -183,6 +187,8 @@ class TableSink(KeyedSink):
             for field in dict.fromkeys(itertools.chain(self._target.columns, *filter(None, outputs))):
                 if column := self._column(field, [output.get(field) for output in outputs if output], layout):
                     columns[field] = column
+            if self._is_own and AGREEMENT not in self._types and any(each.agreement for each in results):
+                self._add_column(AGREEMENT, "number")
         # A field that an earlier version of the task gave must not stand beside this one's.
         blank = dict.fromkeys(sorted(self._written.columns("field") & self._types.keys()))
         rows = []
@@ -211,7 +217,7 @@ class TableSink(KeyedSink):
         error = f"{result.error_type}: {result.error}".replace("\0", "\ufffd") if result.error_type else None
         status = {"_status": result.status, "_attempts": result.attempts, "_error": error}
         if result.output is not None:
-            status |= {"_fallback": result.fallback, "_by": giver}
+            status |= {"_fallback": result.fallback, "_by": giver, AGREEMENT: result.agreement}
         types = self._types
         status = {name: cell(value, types[name]) for name, value in status.items() if name in types}
         has_news = bool(fields or status) and result.status != "pending"

@@ -106,6 +106,8 @@ class Call(Execution):
     logprobs: Any = None
     usage: Usage | None = None
     allowances: Sequence[Allowance] = ()
+    # The share of `task.samples` that gave the output.
+    agreement = 0.0
 
     def __init__(
         self, step: StepInput, attempt: int, error: Failure | None, timeout: float, now: float

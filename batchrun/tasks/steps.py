@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from .. import jsontext
 from ..checkpoint.steps import StepKind
@@ -85,7 +85,7 @@ class Route:
 
 
 class Workflow(TaskKind):
-    """A kind of task that calls nothing itself, but runs steps: a sequence or an agent."""
+    """A kind of task that calls nothing itself, but runs steps: a sequence, an agent or samples."""
 
     # The step that every row begins with, if `--dry-run` can count on one.
     first_step: Step | None = None
@@ -102,6 +102,10 @@ class Workflow(TaskKind):
         """The output, which one of its steps has judged. Raises Failure."""
         raise NotImplementedError
 
+    def notes(self) -> list[str]:
+        """What looks like a mistake in its settings."""
+        return []
+
 
 @dataclass
 class Step:
@@ -116,6 +120,8 @@ class Step:
     # Where a model has a fallback that can take over.
     answer_breaker: AnswerBreaker | None = None
     for_each: ForEach | None = None
+    # Which of `task.samples` it is.
+    sample: int = 1
 
     @property
     def name(self) -> str:
@@ -208,3 +214,6 @@ class Steps(Protocol):
         """If a person has asked for another try, forget this call's turns and errors, and say so."""
 
     def count_retry(self) -> None: ...
+
+    def give_up(self, failure: Failure) -> NoReturn:
+        """End the workflow with no retry, as its steps have had theirs. A fallback may take over."""

@@ -306,3 +306,11 @@ def test_each_element_is_approved_or_denied_alone(project):
     project.run()
     assert results(project)[0]["output"] == ["sent 5 hi", None, "sent 600 hi", "sent 7 hi"]
     assert project.ran() == {"5": 1, "600": 1, "7": 1}
+
+
+def test_an_element_that_fails_does_not_hold_up_those_that_wait_for_its_slot(project, server):
+    lists(project, ["bad", "good"])
+    server.reply = lambda call: error(400) if call.prompt == "bad" else "fine"
+    step = {"name": "each", "for_each": "to", **server.task(prompt="{{ item }}")}
+    project.job({"steps": [step]}, limits={"concurrency": 1})
+    assert nonzero(project.run(code=1)["counts"]) == {"failed": 1}

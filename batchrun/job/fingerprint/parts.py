@@ -81,6 +81,9 @@ def _parts(task: TaskSettings, folder: Path, where: str) -> Iterator[tuple[str, 
     )
     yield f"{where}.embed", task.embed
     yield f"{where}.messages", task.messages
+    if task.samples > 1:
+        yield f"{where}.samples", task.samples
+        yield f"{where}.vote_on", sorted(task.vote_on) or None
     yield f"{where}.attachments", task.attachments or None
     yield f"{where}.steps", [step.name for step in task.steps] or None
     yield (

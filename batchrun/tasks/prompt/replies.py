@@ -22,6 +22,7 @@ class Question(NamedTuple):
     task: PromptTask
     steps: dict[str, Any] | None = None
     dialogue: Dialogue | None = None
+    sample: int = 1
 
 
 class Lookup(NamedTuple):
@@ -30,9 +31,13 @@ class Lookup(NamedTuple):
     stored: StoredCall | None = None
 
 
-def request_digest(scope: str, task: PromptTask, body: dict[str, Any]) -> bytes:
-    """`scope` is the name from --batch. The provider counts, as two of them may call their models alike."""
-    text = jsontext.canonical((scope, task.model.deployment.provider_name, body))
+def request_digest(scope: str, task: PromptTask, body: dict[str, Any], sample: int = 1) -> bytes:
+    """`scope` is the name from --batch. The provider counts, as two of them may call their models alike.
+
+    Each sample after the first is a request of its own, so that no reply can stand in for two samples.
+    """
+    request = (scope, task.model.deployment.provider_name, body)
+    text = jsontext.canonical(request if sample == 1 else (*request, sample))
     return hashlib.blake2b(text, digest_size=16).digest()
 
 
@@ -43,7 +48,7 @@ def request_of(scope: str, question: Question, row_json: str) -> bytes | None:
         )
     except Failure:
         return None
-    return request_digest(scope, question.task, body)
+    return request_digest(scope, question.task, body, question.sample)
 
 
 class StoredReplies:
