@@ -64,7 +64,7 @@ def test_the_docs_have_every_error_type_summary_field_and_table(project):
     assert first_column(page("reference"), "The summary") == set(batch.summary)
     with closing(sqlite3.connect(batch.files["checkpoint"])) as db:
         tables = db.execute(
-            "SELECT name FROM sqlite_master WHERE type != 'index' AND name NOT LIKE '%sqlite%'"
+            "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE '%sqlite%'"
         )
         assert first_column(page("guarantees"), "The checkpoint") == {name for (name,) in tables}
 

@@ -10,6 +10,11 @@ from .input_rows import pair_with_batch
 
 PUT_CALL = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, run_id, text, turn)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
+# A vector that has just become its row's output is not stored again. The schema's triggers give the call a
+# copy if that output is ever replaced or deleted.
+PUT_VECTOR = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, run_id, text, output_of)
+    SELECT ?1, ?2, ?3, ?4, ?5, ?6, iif(work.id, NULL, ?7), work.id
+    FROM (SELECT 1) LEFT JOIN work ON work.id = ?5 AND work.output = ?8"""
 DROP_CALL = "DELETE FROM calls WHERE request = ? AND key = ? AND step = ?"
 REUSE_CALL = "UPDATE OR REPLACE calls SET key = ?, step = ?, row = ?, work_id = ? WHERE id = ?"
 
@@ -43,7 +48,8 @@ class CallStore:
         db.execute("CREATE TEMP TABLE taken (id INTEGER PRIMARY KEY, taker TEXT)")
 
     def _select(self, where: str, *values: object) -> list[StoredCall]:
-        query = f"SELECT id, key, step, text, turn FROM calls WHERE run_id >= ? AND {where}"
+        text = "coalesce(text, (SELECT output FROM work WHERE work.id = output_of))"
+        query = f"SELECT id, key, step, {text}, turn FROM calls WHERE run_id >= ? AND {where}"
         return list(map(StoredCall._make, self._db.execute(query, (self._replays_from, *values))))
 
     def of_row(self, request: bytes, key: str) -> list[StoredCall]:

@@ -8,7 +8,7 @@ from .. import jsontext
 from ..events import Event, Listener
 from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
 from .batches import GOOD, RESULT_OF_WORK
-from .calls import DROP_CALL, PUT_CALL, REUSE_CALL, Asker
+from .calls import DROP_CALL, PUT_CALL, PUT_VECTOR, REUSE_CALL, Asker
 from .database import Checkpoint
 from .snapshots import FORGET_SNAPSHOT, PUT_SNAPSHOT, Snapshot, Stage, after_last_step
 from .steps import StepRecord
@@ -67,6 +67,7 @@ class Journal:
             DROP_CALL: [],
             REUSE_CALL: [],
             PUT_CALL: [],
+            PUT_VECTOR: [],
             PUT_IDENTITY: [],
             PUT_ACTION: [],
         }
@@ -142,6 +143,10 @@ class Journal:
 
     def put_call(self, request: bytes, asker: Asker, text: str | None, turn: str | None) -> None:
         self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn))
+
+    def put_vector(self, request: bytes, asker: Asker, text: str | None, output: str) -> None:
+        """`text` is the reply, and `output` the same as JSON."""
+        self._writes[PUT_VECTOR].append((request, *asker, self.run_id, text, output))
 
     def reuse_call(self, call_id: int, asker: Asker) -> None:
         """The reply is this row's from now on."""

@@ -94,7 +94,6 @@ CREATE TABLE work (
     status TEXT NOT NULL DEFAULT 'pending' CHECK (
         status = 'pending' OR status = 'succeeded' OR status = 'retried'
         OR status = 'failed' OR status = 'skipped'),
-    output TEXT CHECK ((output IS NOT NULL) = (status = 'succeeded' OR status = 'retried')),  -- JSON
     attempts INTEGER NOT NULL DEFAULT 0,
     fallback TEXT,
     step TEXT,
@@ -115,6 +114,8 @@ CREATE TABLE work (
     deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
     agreement REAL,                          -- the share of task.samples that gave the output
     audit_id INTEGER REFERENCES audits,      -- for a cascade's guess, the audit that certified it
+    -- JSON. It comes last, as SQLite reads through a long value to reach the columns after it.
+    output TEXT CHECK ((output IS NOT NULL) = (status = 'succeeded' OR status = 'retried')),
     UNIQUE (lineage_id, content_id, occurrence)
 );
 
@@ -205,9 +206,21 @@ CREATE TABLE calls (
     work_id INTEGER REFERENCES work,          -- null once that is pruned
     run_id INTEGER NOT NULL REFERENCES runs,  -- that paid for it
     text TEXT,
-    turn TEXT CHECK ((turn IS NULL) != (text IS NULL)),  -- JSON: an agent's messages, or a cascade's guess
+    turn TEXT,                 -- JSON: an agent's messages, or a cascade's guess
+    output_of INTEGER REFERENCES work,        -- in place of text, for a vector that is this work's output
+    CHECK ((text NOT NULL) + (turn NOT NULL) + (output_of NOT NULL) = 1),
     UNIQUE (request, key, step)
 );
+
+CREATE INDEX calls_by_output ON calls (output_of) WHERE output_of NOT NULL;
+
+CREATE TRIGGER keep_reply_of_changed_work BEFORE UPDATE OF output ON work WHEN old.output NOT NULL BEGIN
+    UPDATE calls SET text = old.output, output_of = NULL WHERE output_of = old.id;
+END;
+
+CREATE TRIGGER keep_reply_of_deleted_work BEFORE DELETE ON work WHEN old.output NOT NULL BEGIN
+    UPDATE calls SET text = old.output, output_of = NULL WHERE output_of = old.id;
+END;
 
 CREATE TABLE audits (
     -- A cascade's guesses, checked against the job's model on a random sample of them.
@@ -369,7 +382,7 @@ FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.wor
 
 
 def create_missing(db: sqlite3.Connection) -> None:
-    """Make each table, index and view that the database lacks."""
+    """Make each table, index, trigger and view that the database lacks."""
     present = {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")}
     for statement in map(str.strip, _SCHEMA.split(";\n\n")):
         if statement not in present:

@@ -8,7 +8,7 @@ from ..errors import SETUP_TYPES, Failure
 from ..limits.pacer import Permit
 from ..models.prices import Usage
 from ..policy.rules import suggests_outage
-from ..tasks.call import Call
+from ..tasks.call import Call, StoredReply
 from ..tasks.packer import Share, Terms
 from .failed_call import FailedCall
 from .replay import PromptCaller
@@ -51,6 +51,9 @@ class PackedCaller(PromptCaller):
 
     async def make(self, call: Call) -> str:
         return await self._accept(call, await self.way.task.run(call))
+
+    def _store(self, request: bytes, reply: StoredReply, output: str) -> None:
+        self.item.run.journal.put_vector(request, self.step_run.asker, reply.text, output)
 
     def _is_probe(self, permit: Permit | None) -> bool:
         return self._share is not None and self._share.was_probe

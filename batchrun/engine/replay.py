@@ -29,8 +29,11 @@ class PromptCaller(RouteCaller):
             # It answers the first request, so that a replay need not pay for the rejected reply again.
             request = request_of(run.replies.scope, step_run.question(self.way), step_run.input)
         if request and call.reply:
-            run.journal.put_call(request, step_run.asker, *call.reply)
+            self._store(request, call.reply, output)
         return super().succeeded(call, output)
+
+    def _store(self, request: bytes, reply: StoredReply, output: str) -> None:
+        self.item.run.journal.put_call(request, self.step_run.asker, *reply)
 
 
 async def replay_or_attempt(caller: PromptCaller) -> Outcome:

@@ -5,6 +5,7 @@ import json
 import math
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -271,9 +272,59 @@ def test_parquet_and_pandas_have_vectors(project, embedder):
     assert frame["output"][0].tolist() == vector_of("a") and frame["scores"][0] == [0.5]
 
 
+def test_vectors_go_into_a_table(project, embedder):
+    def table():
+        with closing(sqlite3.connect("out.db")) as db:
+            return {
+                str(key): json.loads(output) for key, output in db.execute("SELECT id, output FROM vectors")
+            }
+
+    def expected():
+        return {str(row["id"]): vector_of(row["text"]) for row in records}
+
+    records, to = rows(5), {"to": "out.db", "table": "vectors"}
+    assert run(project, embedder.task(), records, results=to)["table"]["written"] == 5
+    assert table() == expected()
+    records[2]["text"] = "edited"
+    assert run(project, embedder.task(), records, results=to)["table"]["written"] == 1
+    assert table() == expected()
+
+
+def test_a_vector_is_stored_once(project, embedder):
+    numbers = np.random.default_rng(0).normal(size=1536).astype("<f4") / 39
+    embedder.vector = lambda text: numbers.tolist()
+    summary = run(project, embedder.task(), rows(200))
+    assert Path(summary["files"]["checkpoint"]).stat().st_size < 15 * 1536 * 200
+    with closing(sqlite3.connect(summary["files"]["checkpoint"])) as db:
+        (output,) = db.execute("SELECT DISTINCT output FROM results").fetchone()
+    assert (np.array(json.loads(output), "<f4") == numbers).all()
+
+
+def test_a_reply_outlives_the_pruned_output_that_held_it(project, embedder):
+    run(project, embedder.task(), rows(5))
+    project.job(embedder.task(embed="{{ text|trim }}"))
+    assert project.run("--redo")["replayed"] == 5
+    project.cli("prune", "job.yaml", "--keep", "1")
+    summary = run(project, embedder.task(embed="{{ text|trim }}"), [row | {"note": "new"} for row in rows(5)])
+    assert not errors(summary) and summary["replayed"] == 5 and len(embedder.requests) == 1
+
+
+def test_a_reply_does_not_change_with_the_output_that_held_it(project, embedder):
+    old, renamed = [{"id": "old", "text": "a"}], [{"id": "renamed", "text": "a"}]
+    run(project, embedder.task(), old)
+    assert run(project, embedder.task(), renamed)["replayed"] == 1
+    embedder.vector = lambda text: [1.0, 2.0, 3.0]
+    run(project, embedder.task(), old)
+    (redone,) = results(project.json("retry", "job.yaml", "--key", "old"))
+    assert redone["output"] == "[1.0,2.0,3.0]"
+    summary = run(project, embedder.task(), [renamed[0] | {"note": "new"}])
+    assert not errors(summary) and summary["replayed"] == 1
+
+
 def test_every_32_bit_float_is_written_so_that_it_reads_back():
     numbers = np.random.default_rng(0).integers(0, 2**32, 50_000, "u4").view("<f4")
-    numbers = numbers[np.isfinite(numbers)]
+    # The float below a power of two is nearer to it than the one above.
+    numbers = np.append(numbers[np.isfinite(numbers)], (2.0 ** np.arange(-149, 128)).astype("<f4"))
     assert (np.array(json.loads(vectors.as_json(numbers)), "<f4") == numbers).all()
 
 

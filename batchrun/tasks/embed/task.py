@@ -66,13 +66,18 @@ class EmbedTask(PromptTask):
             with contextlib.suppress(Failure):
                 sizes.append(len(vectors.numbers_in(vector)))
         if sizes:
-            self._dimension = statistics.mode(sizes)
-            self._reason = f"the others have {self._dimension}"
+            self._take_dimension(statistics.mode(sizes))
+
+    def _take_dimension(self, size: int) -> None:
+        self._dimension, self._reason = size, f"the others have {size}"
 
     async def run(self, call: Call) -> str:
         """The vector, as JSON."""
         if call.stored_reply:
-            written = vectors.from_stored(call.stored_reply.text or "")
+            written = call.stored_reply.text or ""
+            if written.startswith("["):
+                self._check_dimension(vectors.size_of(written))
+                return written
         elif batched := call.batch_reply:
             reply = self.model.read_batched(batched.status, jsontext.loads(batched.reply))
             call.usage = reply.usage
@@ -80,12 +85,17 @@ class EmbedTask(PromptTask):
         elif isinstance(written := call.share, Failure):
             raise written
         numbers = vectors.numbers_in(written)
+        self._check_dimension(len(numbers))
+        output = vectors.as_json(numbers)
+        # Base64 is the shorter of the two.
+        call.reply = StoredReply(written if isinstance(written, str) else output, None)
+        return output
+
+    def _check_dimension(self, size: int) -> None:
         if not self._dimension:
-            self._take_usual_dimension([written])
-        if len(numbers) != self._dimension:
-            raise Failure("Invalid", f"the vector has {len(numbers)} numbers, but {self._reason}")
-        call.reply = StoredReply(vectors.as_stored(written), None)
-        return vectors.as_json(numbers)
+            self._take_dimension(size)
+        if size != self._dimension:
+            raise Failure("Invalid", f"the vector has {size} numbers, but {self._reason}")
 
     async def close(self) -> None:
         await self.packer.close()
