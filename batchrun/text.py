@@ -19,6 +19,7 @@ class InertStream(io.StringIO):
     """For data that is going to a terminal."""
 
     def __init__(self, terminal: TextIO) -> None:
+        super().__init__()
         self._terminal = terminal
 
     def write(self, text: str) -> int:

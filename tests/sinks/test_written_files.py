@@ -1,10 +1,12 @@
 """What batchrun may write over, and CSV results that a spreadsheet or the next job reads."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
-from project import read_csv, rows
+from project import BATCHRUN, read_csv, rows
 from reading import rows_seen
 
 import batchrun
@@ -102,3 +104,15 @@ def test_a_csv_file_has_the_mark_that_excel_needs_once_it_is_not_ascii(project, 
     batchrun.run(copy, [{"text": text} for text in texts], output="out.csv")
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbftext,") == has_mark
     assert [row["copy"] for row in read_csv("out.csv")] == texts
+
+
+def test_results_can_be_exported_to_a_terminal(project):
+    project.input([{"id": "1", "text": "red \x1b[31m"}])
+    project.code("def task(row): return 'done'")
+    project.job()
+    project.run()
+    window, terminal = os.openpty()
+    with open(window, "rb", buffering=0) as screen, open(terminal, "wb") as stdout:
+        subprocess.run([BATCHRUN, "export"], cwd=project.folder, stdout=stdout, check=True)
+        shown = screen.readline() + screen.readline()
+    assert b"done,succeeded" in shown and b"\x1b" not in shown
