@@ -283,6 +283,8 @@ def _with_steps(task: TaskSettings, given: Mapping[str, Any], where: str) -> Tas
     steps: list[StepSettings] = []
     for index, written in enumerate(task.steps):
         place, is_last = f"{where}.steps.{index}", index == len(task.steps) - 1
+        if "samples" in mapping(written, place):
+            raise UsageError(f"{place}.samples: only a task that is a single prompt has samples. Remove it.")
         raw = mapping(written, place, [*_STEP_KEYS, *plugin_keys(written, _STEP_KEYS, place)])
         name = check(_StepName, raw.pop("name", None), f"{place}.name")
         if name in ("task", "input", *(step.name for step in steps)):

@@ -147,6 +147,7 @@ def test_each_sample_is_judged_and_an_unusable_one_is_a_lost_vote(project, serve
         ("skipped", None),
     ]
     assert [found["type"] for (found,) in results(project, "error")[3:5]] == ["Truncated", "BadRequest"]
+    assert results(project, "attempts")[:4] == [(2,), (2,), (2,), (3,)]
     assert chosen(project, "_agreement < 0.8") == ["2"]
     assert chosen(project, "_agreement < 0.8 or _agreement is none") == ["2", "3", "4", "5"]
 
@@ -295,6 +296,10 @@ def test_a_vote_that_would_say_little_is_pointed_out(project, job, task, said):
         ({"idempotent": False}, "cannot go with `idempotent: false`"),
         ({"prompt": None, "python": "tasks.py:task"}, "only for a single prompt"),
         ({"prompt": None, "steps": [{"name": "one", "prompt": "x"}]}, "only for a single prompt"),
+        (
+            {"prompt": None, "samples": 1, "steps": [{"name": "one", "prompt": "x", "samples": 3}]},
+            "task.steps.0.samples: only a task that is a single prompt",
+        ),
         ({"output": {"label": "string"}, "vote_on": ["lable"]}, "'label'"),
     ],
 )

@@ -35,22 +35,10 @@ class SamplesWorkflow(Workflow):
             # provider's cache. `max_item_cost` needs each call's cost before it allows the next.
             at_once = 1 if not vote.asked or self.settings.max_item_cost else vote.needed
             numbers = range(vote.asked + 1, vote.asked + at_once + 1)
-            for result in await steps.together([self._ask(number, steps) for number in numbers]):
-                if result.failed:
-                    vote.add_unusable()
-                else:
-                    vote.add(result.value)
-                if vote.has_failed:
-                    message = f"most samples gave no usable answer: {result.value['error']}"
-                    steps.give_up(Failure(result.value["error_type"], message))
+            for result in await steps.together([steps.run(*self.sample(number)) for number in numbers]):
+                _count(result, vote, steps)
         call.agreement = vote.agreement
         return vote.output
-
-    async def _ask(self, number: int, steps: Steps) -> StepResult:
-        result = await steps.run(*self.sample(number))
-        if result.failed and result.is_new:
-            steps.count_retry()
-        return result
 
     def notes(self) -> list[str]:
         where, params, notes = self.place.where, self.settings.params or {}, []
@@ -65,3 +53,16 @@ class SamplesWorkflow(Workflow):
                 f"Name the fields that are the answer, as in {where}.vote_on: [answer]."
             )
         return notes
+
+
+def _count(result: StepResult, vote: Vote, steps: Steps) -> None:
+    if not result.failed:
+        vote.add(result.value)
+        return
+    vote.add_unusable()
+    if vote.has_failed:
+        message = f"most samples gave no usable answer: {result.value['error']}"
+        steps.give_up(Failure(result.value["error_type"], message))
+    if result.is_new:
+        # The row goes on, but can no longer be a result at the first try.
+        steps.count_retry()
