@@ -11,12 +11,14 @@ from ..review.score_batch import ANY, FAILED, Pair, Score
 from ..review.summary import batch_files
 from ..text import one_line, plural
 from ..web.wording import percent
-from .render import _command, _labelled
+from .render import _command, _labelled, width
 
 CLASSES_LISTED = 20
 CONFUSIONS_LISTED = 10
 KEYS_LISTED = 3
 NAME_WIDTH = 48
+# The room that a confusion needs besides its two names.
+OTHER_COLUMNS = 34
 
 
 def score_lines(folder: JobFolder, db: Checkpoint, batch: StoredBatch, score: Score) -> Iterator[str]:
@@ -24,6 +26,9 @@ def score_lines(folder: JobFolder, db: Checkpoint, batch: StoredBatch, score: Sc
         rows = score.wrong_rows(pair)
         first = [one_line(result.key, 24) for result in results_at(db, batch, rows[:KEYS_LISTED])]
         return ", ".join([*first, "..."] if len(rows) > KEYS_LISTED else first)
+
+    def names(pair: Pair) -> list[str]:
+        return [one_line(score.name(id), (width() - OTHER_COLUMNS) // 2) for id in pair]
 
     low, high = map(percent, score.interval)
     yield f"{folder.name}: {score.field or 'output'} against {score.gold}, in batch {batch.name}"
@@ -46,7 +51,7 @@ def score_lines(folder: JobFolder, db: Checkpoint, batch: StoredBatch, score: Sc
         yield from _table(
             "><<<",
             ["Rows", "Gold", "Answer", "Keys"],
-            *([f"{count:,}", *map(score.name, pair), keys(pair)] for pair, count in commonest),
+            *([f"{count:,}", *names(pair), keys(pair)] for pair, count in commonest),
         )
     if rest := len(score.confusions) - len(commonest):
         yield f"  ... and {plural(rest, 'rarer confusion')}"

@@ -91,6 +91,8 @@ def test_the_live_page_leads_to_the_wrong_rows(project):
         assert "Accuracy 33.3%" in page.get(at).text
         assert page.get(f"{at}/rows", wrong="any-any").keys == ["T1", "T3", "T4", "T5"]
         assert page.get(f"{at}/rows", wrong="any-failed").keys == ["T4"]
+        assert "Retry 1 row (T4)?" in page.post(f"{at}/retry", wrong="any-failed").text
+        assert "No such row" in page.post(f"{at}/retry", wrong=cell.rpartition("=")[2]).text
 
 
 @needs_chromium

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aiohttp import web
+from markupsafe import Markup
 
 from ...checkpoint.database import Checkpoint
 from ...errors import UsageError
 from ...review.score_batch import Pair, Score, output_fields, score_of
 from ...review.score_gold import Gold, remembered
 from ..score import score_parts
+from ..templating import render
 from .scans import Scan
 from .visit import BatchVisit
 
@@ -25,7 +27,10 @@ def _chosen_gold(at: BatchVisit) -> Gold | None:
 
 
 def _start_scoring(at: BatchVisit, gold: Gold) -> Scan[dict[str, Any] | str | None]:
-    """It ends with `score_parts`, or with the reason why there is no score."""
+    """It ends with what the templates need, or with the reason why there is no score."""
+
+    def wrong_link(pair: Pair) -> str:
+        return at.url("rows", gold=gold.column, scored=gold.field, wrong=pair)
 
     def read(db: Checkpoint) -> Iterator[dict[str, Any] | str | None]:
         try:
@@ -34,7 +39,12 @@ def _start_scoring(at: BatchVisit, gold: Gold) -> Scan[dict[str, Any] | str | No
             yield str(error)
             return
         yield from found.read(db)
-        yield found.problem or score_parts(found)
+        if found.problem:
+            yield found.problem
+            return
+        parts = score_parts(found) | {"wrong_link": wrong_link}
+        # During a run the screen is asked for every second, and a large matrix is slow to draw.
+        yield parts | {"score_section": Markup(render("score.html", **parts))}
 
     return at.start(gold, read)
 
@@ -44,13 +54,7 @@ def scored(at: BatchVisit) -> dict[str, Any]:
     gold = _chosen_gold(at)
     found = at.ready(_start_scoring(at, gold)).value if gold else None
     shown = {"gold": gold, "score": None, "score_problem": found if isinstance(found, str) else None}
-    if not (gold and isinstance(found, dict)):
-        return shown
-
-    def wrong_link(pair: Pair) -> str:
-        return at.url("rows", gold=gold.column, scored=gold.field, wrong=pair)
-
-    return shown | found | {"wrong_link": wrong_link}
+    return shown | found if isinstance(found, dict) else shown
 
 
 def _wanted_pair(at: BatchVisit) -> tuple[Gold, Pair] | None:
