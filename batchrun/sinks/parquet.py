@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .. import jsontext
-from .results import Results, pages
+from .results import Result, Results, pages
 from .sink import Sink
 
 _GROUP_ROWS = 20_000
@@ -78,10 +78,19 @@ class _Shape:
 
 def _column_types(results: Results) -> list[Any]:
     shapes = [_Shape() for _ in results.columns.names]
-    for page in pages(results):
+    for page in pages(map(_with_short_vector, results)):
         for shape, cells in zip(shapes, results.columns.by_column(page), strict=True):
             shape.add(cells)
     return [pa.json_() if (type_ := shape.arrow_type()) is None else type_ for shape in shapes]
+
+
+def _with_short_vector(result: Result) -> Result:
+    """One fraction shows the type of a list of them, and telling such a list is quicker than reading it."""
+    text = result.output or ""
+    is_flat_list = text.rfind("[") == 0 and '"' not in text
+    if is_flat_list and text.count(".") == text.count(",") + 1:
+        return result._replace(output="[0.5]")
+    return result
 
 
 def _array(cells: list[Any], type_: Any) -> Any:

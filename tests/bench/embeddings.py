@@ -1,6 +1,7 @@
 """Embedding against a script on the openai SDK: python tests/bench/embeddings.py [ROWS...]
 
 The server is on loopback, and answers every request after 200 ms. DIMENSION sets the size of its vectors.
+batchrun syncs what it writes, so a slow disk shows. TMPDIR=/dev/shm leaves the disk out.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 BATCHRUN = str(Path(sys.executable).with_name("batchrun"))
@@ -38,7 +40,11 @@ async def serve():
         body = f'{{"object":"list","model":"m","usage":{usage},"data":[{",".join(entries[:count])}]}}'
         return web.Response(text=body, content_type="application/json")
 
+    async def cpu(request):
+        return web.json_response(time.process_time())
+
     app = web.Application()
+    app.router.add_get("/v1/cpu", cpu)
     app.router.add_post("/v1/embeddings", embed)
     await (runner := web.AppRunner(app, access_log=None)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -60,13 +66,21 @@ def sdk_script(url):
             np.array([entry.embedding for entry in reply.data], "<f4").tofile(out)
 
 
-def measure(label, *command):
-    began = time.monotonic()
+def server_cpu(url):
+    with urllib.request.urlopen(f"{url}/cpu") as reply:
+        return json.load(reply)
+
+
+def measure(label, url, *command):
+    """Returns the seconds. The server's CPU time shows whether it has held the command back."""
+    served, began = server_cpu(url), time.monotonic()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
     seconds, cpu = time.monotonic() - began, usage.ru_utime + usage.ru_stime
-    print(f"{label:26} {seconds:6.1f} s {cpu:6.1f} CPU s {usage.ru_maxrss / 1024:5.0f} MB", flush=True)
+    own = f"{seconds:6.1f} s {cpu:6.1f} CPU s {usage.ru_maxrss / 1024:5.0f} MB"
+    print(f"{label:26} {own}; the server took {server_cpu(url) - served:.1f} CPU s", flush=True)
+    return seconds
 
 
 def main(count, url):
@@ -77,11 +91,12 @@ def main(count, url):
         writer.writerows([number, TEXT.format(number)] for number in range(count))
     task = {"embed": "{{ text }}", "model": "m", "base_url": url}
     Path("job.yaml").write_text(json.dumps({"input": {"path": "rows.csv", "key": "id"}, "task": task}))
-    measure("batchrun", BATCHRUN, "run", "job.yaml")
+    seconds = measure("batchrun", url, BATCHRUN, "run", "job.yaml")
     (checkpoint,) = Path().glob("batches/*/checkpoint.db")
     print(f"{'its checkpoint':26} {checkpoint.stat().st_size / 1e6:6.0f} MB")
     shutil.rmtree("batches")
-    measure("openai SDK script", sys.executable, __file__, "--sdk", url)
+    script_seconds = measure("openai SDK script", url, sys.executable, __file__, "--sdk", url)
+    print(f"batchrun is {script_seconds / seconds:.2f} times as fast")
 
 
 if __name__ == "__main__":

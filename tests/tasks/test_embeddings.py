@@ -272,6 +272,13 @@ def test_parquet_and_pandas_have_vectors(project, embedder):
     assert frame["output"][0].tolist() == vector_of("a") and frame["scores"][0] == [0.5]
 
 
+@pytest.mark.parametrize("other", [[0.5, "a.b"], [0.5, True], [[0.5]], [0.5, 2**60 + 1], 0.5])
+def test_parquet_takes_only_a_list_of_fractions_for_a_vector(project, other):
+    outputs = [[0.5, 1.5], other]
+    batchrun.run(lambda row: row["value"], [{"value": each} for each in outputs], output="out.parquet")
+    assert list(map(json.loads, pq.read_table("out.parquet")["output"].to_pylist())) == outputs
+
+
 def test_vectors_go_into_a_table(project, embedder):
     def table():
         with closing(sqlite3.connect("out.db")) as db:
