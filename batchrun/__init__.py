@@ -14,7 +14,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .api import Batch, Context, approve, deny, load, resolve, resume, retry, run, stop
+    from .api import Batch, Context, approve, compare, deny, load, resolve, resume, retry, run, stop
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "TransientError",
     "UsageError",
     "approve",
+    "compare",
     "deny",
     "load",
     "resolve",

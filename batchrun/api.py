@@ -34,10 +34,24 @@ from .sources.copies import RemoteInput
 from .sources.registry import path_for_naming
 
 if TYPE_CHECKING:
+    from .comparing.comparison import Comparison
+    from .job.variants import WrittenVariant
     from .rehearsal import Rehearsal
 
 
-__all__ = ["Batch", "Context", "approve", "deny", "load", "resolve", "resume", "retry", "run", "stop"]
+__all__ = [
+    "Batch",
+    "Context",
+    "approve",
+    "compare",
+    "deny",
+    "load",
+    "resolve",
+    "resume",
+    "retry",
+    "run",
+    "stop",
+]
 
 
 def run(
@@ -256,6 +270,32 @@ def rehearse(
     done = rehearsal.rehearse(plan, rows, folder, selection, inject)
     tell(plan.notes())
     return done
+
+
+def compare(
+    job: JobLike,
+    data: Input = None,
+    *,
+    variants: Iterable[WrittenVariant],
+    sample: int = 100,
+    gold: str | None = None,
+    field: str | None = None,
+    state: State = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Comparison:
+    """Try the job as written, and then each variant, on one sample. It takes no action, and makes no batch.
+
+    A variant is job keys with their values, as in `{"task.model": "ollama/qwen3"}`. Other keywords are job
+    keys for all of them. The model calls are stored, and later runs replay them.
+    """
+    from .comparing import comparison
+    from .comparing.judge import Judge
+
+    size = values.check(values.Count, sample, "sample")
+    # Failures are among the things that are measured, so no share of them ends a variant's run.
+    prepared = prepare(job, data, state, settings | {"stop.failure_rate": 1}, Choices())
+    return comparison.compare(*prepared, variants, size, Judge(gold, field), progress=progress)
 
 
 def _one_or_many(chosen: Any) -> tuple[str, ...]:

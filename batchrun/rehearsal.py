@@ -1,11 +1,12 @@
-"""`try`: a few rows through the real policy, in a checkpoint that is thrown away."""
+"""`try`: a few rows through the real policy, in a checkpoint that is thrown away. `compare` builds on it."""
 
 import contextlib
 import random
 import re
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from .checkpoint.batches import find_batches, source_plugins
 from .checkpoint.database import open_checkpoint
 from .checkpoint.folder import JobFolder
-from .checkpoint.history import History
+from .checkpoint.history import History, Record
 from .checkpoint.queue import Selection
 from .engine.admission import from_input
 from .engine.choices import Choices
@@ -35,15 +36,21 @@ from .tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    summary: Summary
-    stories: list[Story]
-    # For every row of the input that would run; None where unknown.
+class Projection:
+    """For every row of the input that would run; None where unknown."""
+
     rows: int
     concurrency: int
     seconds: float | None
     cost_usd: float | None
     tokens: int
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    summary: Summary
+    stories: list[Story]
+    projected: Projection
 
 
 class _StandIn(Task):
@@ -86,20 +93,23 @@ def _check_injections(inject: Mapping[str, float]) -> None:
         raise UsageError("--inject takes shares from 0 to 1 that add up to 1 at most, as in Timeout=0.5.")
 
 
-def rehearse(
-    plan: Plan, data: Data, real: JobFolder, selection: Selection, inject: Mapping[str, float]
-) -> Rehearsal:
-    _check_injections(inject)
-    stand_ins: list[_StandIn] = []
+def hold_back_actions(plan: Plan, inject: Mapping[str, float]) -> None:
+    """Once the plan has been opened, as only then are an MCP server's tools known."""
 
     @contextlib.contextmanager
     def with_stand_ins() -> Iterator[None]:
         for route in plan.routes:
-            route.task = task = _StandIn(route, inject if route.place.is_required else {})
-            stand_ins.append(task)
+            route.task = _StandIn(route, inject if route.place.is_required else {})
         yield
 
     plan.while_running(with_stand_ins)
+
+
+def rehearse(
+    plan: Plan, data: Data, real: JobFolder, selection: Selection, inject: Mapping[str, float]
+) -> Rehearsal:
+    _check_injections(inject)
+    hold_back_actions(plan, inject)
     request = Request("try", Choices(), selection)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -116,41 +126,47 @@ def rehearse(
         stories = [story_of(history, item) for item in items]
     if ending.signals:
         raise Interrupted(ending.signals[0])
-    finished = sum(story["status"] != "pending" for story in stories)
-    rows = finished + summary["counts"]["pending"]
-    # A row's time includes its check and its workspace. That of an action which was held back says nothing.
-    has_run = any(task.calls for task in stand_ins)
-    busy = sum(item["seconds"] or 0 for item in items) if has_run else 0
-    return _project(
-        plan, stand_ins, summary | {"job": real.name}, stories, rows, rows / max(finished, 1), busy
-    )
+    finished = [item for item in items if item["status"] != "pending"]
+    projected = project(plan, finished, len(finished) + summary["counts"]["pending"])
+    return Rehearsal(summary | {"job": real.name}, stories, projected)
 
 
-def _project(
+def project(
     plan: Plan,
-    stand_ins: list[_StandIn],
-    summary: Summary,
-    stories: list[Story],
+    finished: Sequence[Record],
     rows: int,
-    scale: float,
-    busy: float,
-) -> Rehearsal:
-    """`busy` is the seconds that the tried rows' calls took in all."""
-    limits = plan.job.settings.limits
-    first = plan.routes[0].endpoint
+    without_cost: Container[int] = (),
+    without_seconds: Container[int] = (),
+    share_paid_for: float = 1.0,
+) -> Projection:
+    """From the rows that a plan with stand-ins has finished, to so many rows.
+
+    `without_cost` and `without_seconds` have the ids of work for which that is not known.
+    `share_paid_for` is the share of the calls that `dedupe` leaves.
+    """
+    stand_ins = [route.task for route in plan.routes if isinstance(route.task, _StandIn)]
+    priced = [item for item in finished if item["work_id"] not in without_cost]
+    timed = [item for item in finished if item["work_id"] not in without_seconds]
+
+    def for_all_rows(column: str, items: Sequence[Record]) -> float:
+        return rows * share_paid_for * statistics.fmean(item[column] or 0 for item in items) if items else 0
+
+    tokens = for_all_rows("input_tokens", priced) + for_all_rows("output_tokens", priced)
+    cost = None
+    if any(item["cost_usd"] is not None for item in priced):
+        cost = for_all_rows("cost_usd", priced) * (BATCH_RATE if plan.job.settings.task.via == "batch" else 1)
+
+    limits, first = plan.job.settings.limits, plan.routes[0].endpoint
     concurrency = limits.concurrency or (PYTHON_CONCURRENCY if first.is_model else first.pacer.concurrency)
-    tokens = scale * (summary["tokens"]["input"] + summary["tokens"]["output"])
+    # A row's time includes its check and its workspace. That of an action which was held back says nothing.
+    busy = for_all_rows("seconds", timed) if any(task.calls for task in stand_ins) else 0
+    calls = max((task.calls for task in stand_ins if task.is_required), default=0)
     seconds = max(
-        scale * busy / max(min(concurrency, rows), 1),
-        scale * max(task.calls for task in stand_ins if task.is_required) * 60 / limits.rpm
-        if limits.rpm
-        else 0,
+        busy / max(min(concurrency, rows), 1),
+        calls * rows * share_paid_for / max(len(finished), 1) * 60 / limits.rpm if limits.rpm else 0,
         tokens * 60 / limits.tpm if limits.tpm else 0,
     )
     if any(route.packer for route in plan.routes):
         # A request of a few rows says nothing of how long a full one takes.
         seconds = 0
-    cost = summary["cost_usd"] and scale * summary["cost_usd"] * (
-        BATCH_RATE if plan.job.settings.task.via == "batch" else 1
-    )
-    return Rehearsal(summary, stories, rows, concurrency, seconds or None, cost, round(tokens))
+    return Projection(rows, concurrency, seconds or None, cost, round(tokens))

@@ -17,6 +17,7 @@ LAYERS = [
     "running",
     "preparing",
     "batch",
+    "comparing",
     "rehearsal",
     "dry_run",
     "approvals",

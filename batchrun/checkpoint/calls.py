@@ -8,12 +8,13 @@ from .batches import StoredBatch
 from .database import Checkpoint
 from .input_rows import pair_with_batch
 
-PUT_CALL = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, run_id, text, turn)
-    VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
+PUT_CALL = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, run_id, text, turn, receipt)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 # A vector that has just become its row's output is not stored again. The schema's triggers give the call a
 # copy if that output is ever replaced or deleted.
-PUT_VECTOR = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, run_id, text, output_of)
-    SELECT ?1, ?2, ?3, ?4, ?5, ?6, iif(work.id, NULL, ?7), work.id
+PUT_VECTOR = """INSERT OR REPLACE INTO calls
+    (request, key, step, row, work_id, run_id, text, output_of, receipt)
+    SELECT ?1, ?2, ?3, ?4, ?5, ?6, iif(work.id, NULL, ?7), work.id, ?9
     FROM (SELECT 1) LEFT JOIN work ON work.id = ?5 AND work.output = ?8"""
 DROP_CALL = "DELETE FROM calls WHERE request = ? AND key = ? AND step = ?"
 REUSE_CALL = "UPDATE OR REPLACE calls SET key = ?, step = ?, row = ?, work_id = ? WHERE id = ?"
@@ -25,7 +26,7 @@ class Asker(NamedTuple):
     key: str
     step: str
     row: int = 0
-    work_id: int = 0
+    work_id: int | None = 0
 
 
 class StoredCall(NamedTuple):
@@ -34,13 +35,15 @@ class StoredCall(NamedTuple):
     step: str
     text: str | None
     turn: str | None
+    receipt: str | None
 
 
 class CallStore:
     """Reads the replies of runs from `replays_from` on, for the rows in `input_rows`."""
 
-    def __init__(self, db: Checkpoint, replays_from: int) -> None:
-        self._db, self._replays_from = db, replays_from
+    def __init__(self, db: Checkpoint, replays_from: int, rows_in: Checkpoint | None = None) -> None:
+        """`rows_in` is the checkpoint that has the rows, if another has the replies."""
+        self._db, self._replays_from, self._rows_db = db, replays_from, rows_in or db
         self.is_empty = not db.has("SELECT 1 FROM calls WHERE run_id >= ?", (replays_from,))
         self._knows_keys = False
         # The replies that have passed to another row in this run, which the journal may not have written.
@@ -49,7 +52,7 @@ class CallStore:
 
     def _select(self, where: str, *values: object) -> list[StoredCall]:
         text = "coalesce(text, (SELECT output FROM work WHERE work.id = output_of))"
-        query = f"SELECT id, key, step, {text}, turn FROM calls WHERE run_id >= ? AND {where}"
+        query = f"SELECT id, key, step, {text}, turn, receipt FROM calls WHERE run_id >= ? AND {where}"
         return list(map(StoredCall._make, self._db.execute(query, (self._replays_from, *values))))
 
     def of_row(self, request: bytes, key: str) -> list[StoredCall]:
@@ -76,13 +79,13 @@ class CallStore:
         """Its JSON, if it is among the rows in hand and can run."""
         if not self._knows_keys:
             self._knows_keys = True
-            self._db.execute("DROP TABLE IF EXISTS temp.keys")
-            self._db.execute("CREATE TEMP TABLE keys (key TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
-            self._db.execute(
+            self._rows_db.execute("DROP TABLE IF EXISTS temp.keys")
+            self._rows_db.execute("CREATE TEMP TABLE keys (key TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+            self._rows_db.execute(
                 "INSERT OR IGNORE INTO keys SELECT key, row FROM input_rows WHERE occurrence IS NOT NULL"
             )
         query = "SELECT input FROM input_rows WHERE row = (SELECT row FROM keys WHERE key = ?)"
-        found = self._db.execute(query, (key,)).fetchone()
+        found = self._rows_db.execute(query, (key,)).fetchone()
         return found[0] if found else None
 
 

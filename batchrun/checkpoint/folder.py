@@ -20,6 +20,8 @@ FRAME_SHAPE = "frame.json"
 BATCH_FILES = ("results.csv", "results.jsonl", "failures.csv", "summary.json", FRAME_SHAPE)
 # The copies of a remote folder's files.
 DOWNLOADS = "downloads"
+# The scratch checkpoints of `compare`, while it runs.
+SCRATCH = ".compare"
 MOUNTS = Path("/proc/self/mounts")
 # SQLite's log needs memory that all its users share, so a second machine, even reading, can ruin it.
 _NETWORK_FILE_SYSTEM = re.compile(

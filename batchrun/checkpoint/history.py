@@ -1,10 +1,11 @@
 """Questions that people ask of a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlite_utils import Database
 
+from .. import jsontext
 from . import answers
 from .batches import StoredBatch
 from .database import Checkpoint
@@ -28,6 +29,10 @@ class History:
 
     def row(self, number: int) -> list[Record]:
         return list(self._db["results"].rows_where("batch_id = ? AND row = ?", [self._batch_id, number]))
+
+    def rows(self, numbers: Sequence[int]) -> list[Record]:
+        where = "batch_id = ? AND row IN (SELECT value FROM json_each(?))"
+        return list(self._db["results"].rows_where(where, [self._batch_id, jsontext.dumps(numbers)], "row"))
 
     def touched_items(self) -> list[Record]:
         """Those that a run has worked on."""

@@ -43,6 +43,11 @@ def rows_of(batch: StoredBatch) -> str:
         FROM results r CROSS JOIN contents c ON c.id = content_id WHERE batch_id = {batch.id:d}"""
 
 
+def runnable_rows(db: Checkpoint) -> Iterator[tuple[str, str]]:
+    """The key and the JSON of each."""
+    return db.execute("SELECT key, input FROM input_rows WHERE occurrence IS NOT NULL")
+
+
 def file_paths(db: Checkpoint, batch: StoredBatch, *, every_row: bool) -> list[str]:
     """For a folder's batch. Unless `every_row`, only of the rows that have no good result."""
     query = f"""SELECT json_extract(input, '$.{PATH_COLUMN}') AS path FROM results WHERE batch_id = ?

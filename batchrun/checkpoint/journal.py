@@ -141,12 +141,14 @@ class Journal:
     def snapshot_after_last_step(self, work_id: int) -> Snapshot | None:
         return after_last_step(self._db, work_id)
 
-    def put_call(self, request: bytes, asker: Asker, text: str | None, turn: str | None) -> None:
-        self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn))
+    def put_call(
+        self, request: bytes, asker: Asker, text: str | None, turn: str | None, receipt: str
+    ) -> None:
+        self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn, receipt))
 
-    def put_vector(self, request: bytes, asker: Asker, text: str | None, output: str) -> None:
+    def put_vector(self, request: bytes, asker: Asker, text: str | None, output: str, receipt: str) -> None:
         """`text` is the reply, and `output` the same as JSON."""
-        self._writes[PUT_VECTOR].append((request, *asker, self.run_id, text, output))
+        self._writes[PUT_VECTOR].append((request, *asker, self.run_id, text, output, receipt))
 
     def reuse_call(self, call_id: int, asker: Asker) -> None:
         """The reply is this row's from now on."""
@@ -202,13 +204,15 @@ class Journal:
 
 def spending_of(db: Checkpoint, batch_id: int) -> Spending:
     """What a batch's runs have spent. Rows that it reuses were paid for by another."""
-    return Spending(
-        *db.execute(
-            """SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(cost_usd),
-                sum(unconfirmed_usd), max(dearest_usd), sum(replayed) FROM runs WHERE batch_id = ?""",
-            (batch_id,),
-        ).fetchone()
-    )
+    return spending_where(db, f"batch_id = {batch_id:d}")
+
+
+def spending_where(db: Checkpoint, condition: str) -> Spending:
+    """Of the runs that meet it."""
+    query = f"""SELECT coalesce(sum(input_tokens), 0), coalesce(sum(output_tokens), 0),
+        coalesce(sum(cached_tokens), 0), sum(cost_usd), total(unconfirmed_usd), coalesce(max(dearest_usd), 0),
+        coalesce(sum(replayed), 0) FROM runs WHERE {condition}"""
+    return Spending(*db.execute(query).fetchone())
 
 
 def index_keys(db: Checkpoint) -> None:

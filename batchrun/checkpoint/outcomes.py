@@ -29,7 +29,7 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
     # Failures are news until a run has ended and reported them, so a killed run's count for the next.
     (reported,) = db.execute(
         """SELECT coalesce(max(id), 0) FROM runs
-        WHERE ended_at IS NOT NULL AND command != 'resolve'
+        WHERE ended_at IS NOT NULL AND command NOT IN ('resolve', 'compare')
         AND id < (SELECT max(id) FROM runs WHERE batch_id = ?)""",
         (batch.id,),
     ).fetchone()

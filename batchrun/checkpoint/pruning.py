@@ -9,8 +9,10 @@ from .database import Checkpoint
 _CHOSEN = "(SELECT value FROM json_each(:batches))"
 _UNSEEN = "(SELECT id FROM temp.unseen)"
 # A reply goes with the work that last used it, unless a row that is still to run may want it.
+# One that `compare` has paid for is kept for as long as a batch of its age would be.
 _USELESS_CALL = """work_id IS NULL
-    AND key NOT IN (SELECT key FROM results WHERE status IN ('pending', 'failed'))"""
+    AND key NOT IN (SELECT key FROM results WHERE status IN ('pending', 'failed'))
+    AND run_id NOT IN (SELECT id FROM runs WHERE command = 'compare' AND started_at >= :cutoff)"""
 _DELETIONS = (
     "DELETE FROM events WHERE work_id IS NULL AND run_id IN (SELECT id FROM runs WHERE batch_id IN "
     f"{_CHOSEN})",
@@ -58,13 +60,14 @@ def doubts_in(db: Checkpoint, batch: StoredBatch) -> set[int]:
     return {work_id for (work_id,) in db.execute(query, (batch.id,))}
 
 
-def has_useless_calls(db: Checkpoint) -> bool:
-    return db.has(f"SELECT 1 FROM calls WHERE {_USELESS_CALL}")
+def has_useless_calls(db: Checkpoint, cutoff: float) -> bool:
+    return db.has(f"SELECT 1 FROM calls WHERE {_USELESS_CALL}", {"cutoff": cutoff})
 
 
-def delete_batches(db: Checkpoint, batches: Sequence[StoredBatch]) -> None:
+def delete_batches(db: Checkpoint, batches: Sequence[StoredBatch], cutoff: float) -> None:
+    values = {"batches": jsontext.dumps([batch.id for batch in batches]), "cutoff": cutoff}
     with db.transaction():
         for statement in _DELETIONS:
-            db.execute(statement, {"batches": jsontext.dumps([batch.id for batch in batches])})
+            db.execute(statement, values)
     db.execute("VACUUM")
     db.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -65,7 +65,7 @@ CREATE TABLE batches (
 
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY,
-    batch_id INTEGER REFERENCES batches,  -- null once that is pruned
+    batch_id INTEGER REFERENCES batches,  -- null once that is pruned, and for `compare`
     command TEXT NOT NULL,
     started_at REAL NOT NULL,
     ended_at REAL,             -- null while it runs, and for good if it was killed
@@ -203,8 +203,9 @@ CREATE TABLE calls (
     key TEXT NOT NULL,
     step TEXT NOT NULL,
     row INTEGER NOT NULL,
-    work_id INTEGER REFERENCES work,          -- null once that is pruned
+    work_id INTEGER REFERENCES work,          -- null once that is pruned, or if only `compare` has used it
     run_id INTEGER NOT NULL REFERENCES runs,  -- that paid for it
+    receipt TEXT,              -- JSON: the tokens and seconds that it took; null if it is from format 1
     text TEXT,
     turn TEXT,                 -- JSON: an agent's messages, or a cascade's guess
     output_of INTEGER REFERENCES work,        -- in place of text, for a vector that is this work's output

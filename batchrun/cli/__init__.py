@@ -4,6 +4,7 @@ import click
 
 from .. import __version__
 from . import approval_commands, inspect_commands, run_commands, upkeep_commands
+from .compare_command import compare
 from .init_command import init
 from .process import Commands
 from .score_command import score
@@ -27,6 +28,7 @@ def main() -> None:
 
 for command in (
     *run_commands.COMMANDS,
+    compare,
     stop,
     *approval_commands.COMMANDS,
     *inspect_commands.COMMANDS,

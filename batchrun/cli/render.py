@@ -325,13 +325,14 @@ def rehearsal_lines(rehearsal: Rehearsal) -> Iterator[str]:
     if stop_message := rehearsal.summary["stop_message"]:
         yield f"A run would stop here. {stop_message}"
         return
-    yield f"Tried {len(rehearsal.stories):,} of {plural(rehearsal.rows, 'row')} to do; nothing was stored."
-    if rehearsal.seconds:
+    projected = rehearsal.projected
+    yield f"Tried {len(rehearsal.stories):,} of {plural(projected.rows, 'row')} to do; nothing was stored."
+    if projected.seconds:
         yield from _labelled(
-            "Time", [f"about {show_duration(rehearsal.seconds)} for all, at {rehearsal.concurrency} at once"]
+            "Time", [f"about {show_duration(projected.seconds)} for all, at {projected.concurrency} at once"]
         )
-    if rehearsal.tokens:
-        cost = "this model's price is unknown" if rehearsal.cost_usd is None else dollars(rehearsal.cost_usd)
-        yield from _labelled("Cost", [f"about {rehearsal.tokens:,} tokens; {cost}"])
-    elif rehearsal.cost_usd:
-        yield from _labelled("Cost", [f"about {dollars(rehearsal.cost_usd)}"])
+    if projected.tokens:
+        cost = "this model's price is unknown" if projected.cost_usd is None else dollars(projected.cost_usd)
+        yield from _labelled("Cost", [f"about {projected.tokens:,} tokens; {cost}"])
+    elif projected.cost_usd:
+        yield from _labelled("Cost", [f"about {dollars(projected.cost_usd)}"])

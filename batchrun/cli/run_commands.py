@@ -314,9 +314,7 @@ def try_(
     selection = Selection(limit=limit, sample=sample if sample or limit else ROWS_TRIED)
     rehearsal = api.rehearse(job, data, state=state, selection=selection, inject=shares)
     if as_json:
-        projected = {
-            name: value for name, value in vars(rehearsal).items() if name not in ("summary", "stories")
-        }
+        projected = vars(rehearsal.projected)
         say_json(
             rehearsal.summary
             | {"batch": None, "files": {}, "items": rehearsal.stories, "projected": projected},

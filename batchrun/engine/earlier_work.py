@@ -38,7 +38,7 @@ def store_replies(db: Checkpoint, plan: Plan, version: str) -> None:
             else:
                 text = output if step.main.settings.output else jsontext.loads(output)
                 asker = Asker(row.key, name, row.row, row.work_id)
-                db.execute(calls.PUT_CALL, (request, *asker, row.run_id, text, None))
+                db.execute(calls.PUT_CALL, (request, *asker, row.run_id, text, None, None))
 
 
 def record_actions(db: Checkpoint, plan: Plan, version: str) -> bool:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import jsontext
+from ..checkpoint.calls import StoredCall
 from ..checkpoint.journal import Spent
 from ..checkpoint.queue import QueuedItem
 from ..checkpoint.steps import MODEL_KINDS, StepRecord
@@ -13,7 +14,8 @@ from ..errors import Failure
 from ..events import Event, EventKind
 from ..job.row import Row
 from ..limits.control import Waiter
-from ..models.prices import Usage
+from ..models.prices import Pricing, Usage
+from ..models.receipts import Receipt
 from ..tasks.call import Call
 from .records import Records
 from .row_actions import RowActions
@@ -93,6 +95,21 @@ class Item(Waiter):
             self._unrecorded_usage.add(usage)
         else:
             self._unrecorded_usage = usage
+
+    def count_replay(self, stored: StoredCall, pricing: Pricing) -> None:
+        """A replay is free. But `compare` tells what a row takes afresh, so there the row is charged."""
+        self.run.meter.replayed += 1
+        if not (shared := self.run.shared_calls):
+            return
+        receipt = Receipt.from_json(stored.receipt)
+        if usage := receipt.live_usage(pricing):
+            self.charge(usage)
+        else:
+            shared.without_cost.add(self.queued.work_id)
+        if receipt.seconds is None:
+            shared.without_seconds.add(self.queued.work_id)
+        else:
+            self.unrecorded_seconds += receipt.seconds
 
     def spent(self) -> Spent:
         """Each token and each second is handed out once."""

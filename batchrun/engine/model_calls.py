@@ -16,6 +16,7 @@ from ..errors import REJECTED_TYPES, Failure
 from ..executors.context import Ask
 from ..limits.endpoints import STUCK_GRACE
 from ..models.exchange import Exchange, WholeReply, error_reply
+from ..models.receipts import Receipt
 from ..policy.decide import Fail, FallBack
 from ..tasks.call import Call
 from ..tasks.metered.access import ModelAccess
@@ -136,19 +137,21 @@ class ModelCalls:
         item, run, step = self._item, self._item.run, self._access.relay_step
         step_run = StepRun(item, step)
         step_run.name, step_run.within, step_run.arguments = name, self._call, exchange
+        model = self._access.relay.model_for(exchange)
         if stored := run.replies.reply_of_step(request, step_run.asker):
             reply = jsontext.loads(stored.turn or "")
             run.journal.reuse_call(stored.id, step_run.asker)
-            run.meter.replayed += 1
+            item.count_replay(stored, model.pricing)
         elif isinstance(outcome := await self._run_step(step_run), GaveUp):
             raise StepGaveUp(outcome)
         else:
             reply = exchange.reply
-            if exchange.can_be_stored:
-                run.journal.put_call(request, step_run.asker, None, jsontext.as_text(reply))
         self._used[name], self.last_error = request, None
-        model = self._access.relay.model_for(exchange)
         read = read_unchanged(model, reply, {})
+        if not stored and exchange.can_be_stored:
+            receipt = Receipt()
+            receipt.add(read.usage, step_run.last_call_seconds)
+            run.journal.put_call(request, step_run.asker, None, jsontext.as_text(reply), receipt.as_json())
         if read.failure and not (read.failure.type == "Truncated" and exchange.asks_for_a_label):
             exchange.failure = read.failure
         turn = turn_record(model.wire, exchange.request, read)

@@ -53,7 +53,9 @@ class PackedCaller(PromptCaller):
         return await self._accept(call, await self.way.task.run(call))
 
     def _store(self, request: bytes, reply: StoredReply, output: str) -> None:
-        self.item.run.journal.put_vector(request, self.step_run.asker, reply.text, output)
+        self.item.run.journal.put_vector(
+            request, self.step_run.asker, reply.text, output, self._receipt.as_json()
+        )
 
     def _is_probe(self, permit: Permit | None) -> bool:
         return self._share is not None and self._share.was_probe
@@ -80,6 +82,7 @@ class PackedCaller(PromptCaller):
     # For the packer
 
     def charge(self, usage: Usage) -> None:
+        self._receipt.add(usage, None)
         self.item.charge(usage)
 
     def may_be_one_rows_fault(self, failure: Failure) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..checkpoint import batches, pruning
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint, open_checkpoint
-from ..checkpoint.folder import BATCH_FILES, JobFolder
+from ..checkpoint.folder import BATCH_FILES, SCRATCH, JobFolder
 from ..errors import WriteError
 from ..workspaces.folders import ROOT, remove
 from ..workspaces.kept import remove_kept
@@ -26,16 +26,16 @@ class Pruned(NamedTuple):
 
 def prune_job(folder: JobFolder, *, keep: int, older_than: float, dry_run: bool) -> Pruned:
     with folder.locked():
-        before = _size(folder)
+        before, cutoff = _size(folder), time.time() - older_than
         if not dry_run:
-            remove(folder.path / ROOT)
+            remove(folder.path / ROOT, folder.path / SCRATCH)
         with open_checkpoint(folder.checkpoint, write=True) as db:
-            old, in_doubt = _choose(db, keep, time.time() - older_than)
-            if not dry_run and (old or pruning.has_useless_calls(db)):
+            old, in_doubt = _choose(db, keep, cutoff)
+            if not dry_run and (old or pruning.has_useless_calls(db, cutoff)):
                 # Files first: a batch can write them again, but files without a batch would stay for good.
                 for batch in old:
                     _remove_files(folder, db, batch)
-                pruning.delete_batches(db, old)
+                pruning.delete_batches(db, old, cutoff)
             if not dry_run:
                 free_downloads(db, folder)
         return Pruned(folder.name, [batch.name for batch in old], in_doubt, max(before - _size(folder), 0))

@@ -1,18 +1,34 @@
 """The attempts at a prompt: a stored reply comes before any call, and a new reply is stored."""
 
+from functools import cached_property
+
 from ..checkpoint.calls import StoredCall
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
+from ..models.receipts import Receipt
 from ..policy.decide import Retry
 from ..tasks.call import Call, StoredReply
 from ..tasks.prompt.replies import request_digest, request_of
 from .attempts import attempt_until_settled, recover
 from .doubts import open_doubt
+from .failed_call import FailedCall
 from .outcome import Outcome, Success
 from .route_caller import RouteCaller
 
 
 class PromptCaller(RouteCaller):
+    @cached_property
+    def _receipt(self) -> Receipt:
+        return Receipt()
+
+    def _add_to_receipt(self, call: Call) -> None:
+        self._receipt.add(call.usage, None if call.batch_reply else self.item.control.now() - call.started)
+
+    def failed(self, call: Call, failure: Failure) -> FailedCall:
+        if call.usage:
+            self._add_to_receipt(call)
+        return super().failed(call, failure)
+
     @property
     def may_replay(self) -> bool:
         item = self.item
@@ -29,11 +45,12 @@ class PromptCaller(RouteCaller):
             # It answers the first request, so that a replay need not pay for the rejected reply again.
             request = request_of(run.replies.scope, step_run.question(self.way), step_run.input)
         if request and call.reply:
+            self._add_to_receipt(call)
             self._store(request, call.reply, output)
         return super().succeeded(call, output)
 
     def _store(self, request: bytes, reply: StoredReply, output: str) -> None:
-        self.item.run.journal.put_call(request, self.step_run.asker, *reply)
+        self.item.run.journal.put_call(request, self.step_run.asker, *reply, self._receipt.as_json())
 
 
 async def replay_or_attempt(caller: PromptCaller) -> Outcome:
@@ -83,6 +100,7 @@ async def _replay(caller: PromptCaller, stored: StoredCall) -> Outcome | None:
                 return caller.give_up(failure)
     if stored.key == step_run.key or not run.replies.dedupes:
         run.journal.reuse_call(stored.id, step_run.asker)
-    run.meter.replayed += 1
+    assert caller.way.prompt
+    caller.item.count_replay(stored, caller.way.prompt.model.pricing)
     caller.count_attempt()
     return await open_doubt(caller, None) or Success(output, place.fallback_name)

@@ -186,7 +186,10 @@ class RouteCaller(Caller):
                 endpoint.release(permit, now, None, may_be_outage)
         elif permit:
             endpoint.cancel(permit)
-        item.unrecorded_seconds += now - call.started
+        # The time of a function or a command includes that of the model calls which it makes.
+        if not (self.step_run.within and self.step_run.within.metering):
+            item.unrecorded_seconds += now - call.started
+        self.step_run.last_call_seconds = now - call.started
         if endpoint.is_model and call.reached:
             item.model_calls += 1
             item.run.meter.count_call(usage, failure)

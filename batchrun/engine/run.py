@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoint.journal import Journal
+from ..checkpoint.shared_calls import SharedCalls
 from ..feeds.feed import Feed
 from ..limits.control import Control
 from ..limits.pause import JobPause
@@ -33,5 +34,6 @@ class Run:
     last_good_output: Callable[[str, str | None, float], str | None]
     # Answers a function's `ctx.step`.
     serve: Callable[[Call, Any], Awaitable[Any]]
-    # True for `try`, which takes no action.
+    # True for `try` and `compare`, which take no action.
     is_rehearsal: bool
+    shared_calls: SharedCalls | None = None

@@ -16,6 +16,7 @@ from ..checkpoint.folder import JobFolder
 from ..checkpoint.journal import Journal, index_keys, last_good_output, spending_of
 from ..checkpoint.live import StatusFile, StopRequest
 from ..checkpoint.queue import Queue, Selection
+from ..checkpoint.shared_calls import SharedCalls
 from ..errors import WriteError
 from ..events import Listener, Listeners
 from ..feeds.feed import Feed
@@ -50,7 +51,7 @@ from .tally import Tally
 class Request:
     """What a run is asked to do, besides the job."""
 
-    command: Literal["run", "resume", "retry", "try"]
+    command: Literal["run", "resume", "retry", "try", "compare"]
     choices: Choices
     selection: Selection
     output: Location | None = None
@@ -60,6 +61,12 @@ class Request:
     edits: fixes.Edits | None = None
     # For a provider's batch API to finish.
     waits: bool = True
+    # For `compare`, whose batch is in a scratch checkpoint and no part of the job's folder.
+    shared_calls: SharedCalls | None = None
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.command in ("try", "compare")
 
 
 @dataclass
@@ -166,7 +173,8 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         if (batch.is_exact, batch.explode) == (results.exact, results.explode)
         else None,
     )
-    folder.point_latest_at(batches.find_batches(db)[0].name)
+    if not request.shared_calls:
+        folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch
 
 
@@ -189,8 +197,8 @@ def _run(
     listener: Listener,
     history: Checkpoint,
 ) -> None:
-    job, scope = plan.job, candidate.lineage.name
-    journal = Journal(db, ending.run_id, ending.batch.version, listener)
+    job, scope, shared = plan.job, candidate.lineage.name, request.shared_calls
+    journal = (shared.journal if shared else Journal)(db, ending.run_id, ending.batch.version, listener)
     if request.edits:
         ending.batch = fixes.apply_edits(db, ending.batch, request.edits, journal)
     if job.settings.task.workspace == "git":
@@ -203,7 +211,8 @@ def _run(
     batch = ending.batch
     queue = _queue(db, batch, plan, request, ending.run_id)
     replays_from = ending.run_id if request.selection.wants_fresh_answers else batch.replays_from
-    replies = StoredReplies(calls.CallStore(db, replays_from), scope, dedupe=job.settings.task.dedupe)
+    call_store = shared.store(db) if shared else calls.CallStore(db, replays_from)
+    replies = StoredReplies(call_store, scope, dedupe=job.settings.task.dedupe)
     if plan.step.prompt and not replays_from and submissions.left_behind(db, batch.name):
         take_over_requests(db, batch, plan.step.prompt, scope, batch.version)
     main = plan.step.main
@@ -226,9 +235,10 @@ def _run(
     tally = Tally(job, journal, outcomes.totals(db, batch).counts)
     with driver.new_loop() as loop:
         control = Control(loop)
-        meter = Meter(job.settings.limits.max_cost, spending_of(db, batch.id), control)
+        spent_before = shared.spent_before if shared else spending_of(db, batch.id)
+        meter = Meter(job.settings.limits.max_cost, spent_before, control)
         feed = Feed(queue, control)
-        if (job.settings.task.via == "batch" and request.command != "try") or submissions.standing(
+        if (job.settings.task.via == "batch" and not request.is_rehearsal) or submissions.standing(
             db, batch
         ).rows:
             from ..feeds.provider_batches.feed import ProviderBatchFeed
@@ -249,15 +259,18 @@ def _run(
             action_rules.store.rows_in_doubt(),
             functools.partial(last_good_output, history),
             function_steps.serve,
-            is_rehearsal=request.command == "try",
+            is_rehearsal=request.is_rehearsal,
+            shared_calls=shared,
         )
-        listener = Listeners([listener, StatusFile(folder)])
+        if not shared:
+            listener = Listeners([listener, StatusFile(folder)])
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
         takes_any_row = not (request.selection.is_partial or feed.brings_replies)
         inbox = InboxReader(db, run, queue, tally, adds_rows=takes_any_row)
         try:
             scheduler = Scheduler(run, tally, inbox)
-            driver.drive(loop, scheduler, ending.signals, StopRequest(folder), db.sync, listener)
+            sync = (shared.job_db if shared else db).sync
+            driver.drive(loop, scheduler, ending.signals, StopRequest(folder), sync, listener)
             journal.commit()
             ending.stop = tally.final(control.stop)
             ending.is_unfinished = tally.finished < feed.size and bool(control.stop or ending.signals)

@@ -30,6 +30,7 @@ class StepRun:
     within: Call | None = None
     # The attempts at its main way.
     attempts = 0
+    last_call_seconds = 0.0
     has_tried_fallbacks_in_outage = False
     # The idempotency key of the action that it has begun, or is asked to confirm.
     action_key: str | None = None

@@ -167,9 +167,12 @@ class Model:
         try:
             if counted := body.get(wire.usage_field):
                 usage = reply.usage = wire.usage(counted, body)
+                usage.tier = str(body.get("service_tier") or "")
+                # A plug-in's protocol may count in any form.
+                if isinstance(counted, dict):
+                    usage.speed = str(counted.get("speed") or "")
                 if self.pricing.has_prices or usage.billed is not None:
-                    service = Service(body.get("service_tier") or "", counted.get("speed") or "", is_batched)
-                    usage.cost = self.pricing.cost(usage, service)
+                    usage.cost = self.pricing.cost(usage, Service(usage.tier, usage.speed, is_batched))
             if not body.get("error") and wire.read(body, reply):
                 return reply
         except Failure as failure:

@@ -2,8 +2,9 @@
 
 import functools
 import time
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ..job.task_settings import PriceSettings
 from .providers import Deployment
@@ -12,8 +13,7 @@ from .providers import Deployment
 BATCH_RATE = 0.5
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(msgspec.Struct, omit_defaults=True):
     # All of the prompt's tokens, those read from a cache and written to it included.
     input: int = 0
     output: int = 0
@@ -28,6 +28,9 @@ class Usage:
     billed: float | None = None
     # US dollars; None where the price is unknown.
     cost: float | None = None
+    # As in `Service`.
+    tier: str = ""
+    speed: str = ""
 
     def add(self, other: Usage) -> None:
         self.input += other.input

@@ -29,7 +29,10 @@ class Progress(Listener):
         if to_do:
             can_draw = self._stream.isatty() or "ipykernel" in sys.modules
             self._display = Bar(self._stream, to_do) if can_draw else Lines(self._stream)
-            self.say(f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do")
+            self.say(self.heading(job, batch, total, to_do))
+
+    def heading(self, job: str, batch: str, total: int, to_do: int) -> str:
+        return f"{job}: batch {batch}, {to_do:,} of {plural(total, 'row')} to do"
 
     def event(self, event: Event) -> None:
         if event.kind in (EventKind.POOL, EventKind.PAUSE):

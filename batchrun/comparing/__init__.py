@@ -1,0 +1,1 @@
+"""`compare`: a job and its variants on one sample."""
