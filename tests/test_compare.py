@@ -71,8 +71,10 @@ def test_accuracy_and_whether_a_difference_may_be_chance(project, server):
 def test_misleading_figures_get_a_note(project, server, backup):
     set_up(project, server, 5)
     variants = ["task.system=Be brief; say {{ truth }}", f"task.base_url={backup.url}"]
-    leak, address = batchrun.compare("job.yaml", variants=variants, gold="truth").notes
+    variants.append("task.cascade={first: local, agreement: 0.95}")
+    leak, address, cascade = batchrun.compare("job.yaml", variants=variants, gold="truth").notes
     assert "task.system reads 'truth'" in leak and "another address" in address and not backup.calls
+    assert "leaves task.cascade out" in cascade
 
 
 def test_the_exact_test_has_the_known_values():

@@ -110,8 +110,10 @@ def _notes(trials: Sequence[Trial], judge: Judge) -> Iterator[str]:
         yield from plan.notes()
         if judge.gold and (key := template_reading(trial.batch, judge.gold)):
             yield f"In {name}, {key} reads {judge.gold!r}, so the task sees the right answer."
+        if plan.job.settings.task.cascade:
+            yield "A comparison leaves task.cascade out, so its figures are for the job's model on every row."
         if _has_borrowed_price(plan, first.plan):
-            yield f"{name} is costed at the task.price of the job's own model. Add `; task.price=...` to it."
+            yield f"{name} is costed at the task.price of the job's own model. Give it a price of its own."
         if plan.can_act and any(item["status"] == "skipped" for item in trial.items):
             yield (
                 "A row that comes to an action is skipped there, so it has no answer, and the cost and the "
