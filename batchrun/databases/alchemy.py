@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -128,12 +128,28 @@ class ServerDatabase(Database):
                 return "array"
         return "text"
 
-    def type_name(self, kind: ColumnType, *, is_key: bool = False) -> str:
+    def table_names(self) -> list[str]:
+        inspector = sa.inspect(self._connection)
+        return [*inspector.get_table_names(), *inspector.get_view_names()]
+
+    def create_table(self, table: str, key: str, types: Mapping[str, ColumnType]) -> None:
+        parts = [
+            f"{self.quoted(name)} {self._type_name(kind, is_key=name == key)}" for name, kind in types.items()
+        ]
+        parts.append(f"PRIMARY KEY ({self.quoted(key)})")
+        self.execute(f"CREATE TABLE {self.quoted_table(table)} ({', '.join(parts)})")
+
+    def add_column(self, table: str, column: str, kind: ColumnType) -> None:
+        self.execute(
+            f"ALTER TABLE {self.quoted_table(table)} ADD {self.quoted(column)} {self._type_name(kind)}"
+        )
+
+    def _type_name(self, kind: ColumnType, *, is_key: bool = False) -> str:
         has_text_key = is_key and (kind == "text" or (kind == "uuid" and not self.is_postgresql))
         return (_TEXT_KEY if has_text_key else _TYPES[kind]).compile(self._dialect)
 
     def change_type(self, table: str, column: str, kind: ColumnType) -> None:
-        name, new = self.quoted(column), self.type_name(kind)
+        name, new = self.quoted(column), self._type_name(kind)
         change = (
             f"ALTER {name} TYPE {new} USING {name}::{new}" if self.is_postgresql else f"MODIFY {name} {new}"
         )

@@ -1,7 +1,7 @@
 """What batchrun needs of a database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -56,7 +56,15 @@ class Database(ABC):
         """Empty if there is no such table."""
 
     @abstractmethod
-    def type_name(self, kind: ColumnType, *, is_key: bool = False) -> str: ...
+    def table_names(self) -> list[str]:
+        """With those of views."""
+
+    @abstractmethod
+    def create_table(self, table: str, key: str, types: Mapping[str, ColumnType]) -> None:
+        """`key` is one of the columns."""
+
+    @abstractmethod
+    def add_column(self, table: str, column: str, kind: ColumnType) -> None: ...
 
     @abstractmethod
     def change_type(self, table: str, column: str, kind: ColumnType) -> None: ...

@@ -1,12 +1,17 @@
-"""A SQLite file, through the standard library."""
+"""A SQLite file. sqlite-utils inspects and makes its tables, and rows go straight through sqlite3."""
 
 import contextlib
+import functools
 import sqlite3
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..job.row import find_column
 from .database import BadValue, ColumnType, Database, DatabaseError, Rows, Unavailable
+
+if TYPE_CHECKING:
+    import sqlite_utils
 
 _TYPE_NAMES = {"integer": "INTEGER", "number": "REAL", "boolean": "BOOLEAN"}
 # The first of these words that a declared type has decides it, much as it does for SQLite itself.
@@ -51,23 +56,42 @@ class SqliteDatabase(Database):
     def execute_many(self, statement: str, rows: Rows) -> None:
         self._db.executemany(statement, rows)
 
-    def columns(self, table: str) -> dict[str, ColumnType]:
-        found = self.execute(
-            "SELECT name, upper(iif(type = '', 'any', type)) FROM pragma_table_info(?)", [table]
-        )
-        return {
-            name: next((kind for word, kind in _TYPE_WORDS.items() if word in declared), "text")
-            for name, declared in found
-        }
+    @functools.cached_property
+    def _utils(self) -> sqlite_utils.Database:
+        # It imports pandas where that is installed, which a query alone should not wait for.
+        import sqlite_utils.db
 
-    def type_name(self, kind: ColumnType, *, is_key: bool = False) -> str:
-        return _TYPE_NAMES.get(kind, "TEXT")
+        # It would make such a column INTEGER, and a reader would then get numbers.
+        sqlite_utils.db.COLUMN_TYPE_MAPPING.setdefault("BOOLEAN", "BOOLEAN")
+        return sqlite_utils.Database(self._db, recursive_triggers=False, execute_plugins=False)
+
+    def _spelled(self, table: str) -> str:
+        """To SQLite, letter case is no part of a name."""
+        return find_column(table, self.table_names()) or table
+
+    def table_names(self) -> list[str]:
+        return [*self._utils.table_names(), *self._utils.view_names()]
+
+    def columns(self, table: str) -> dict[str, ColumnType]:
+        return {column.name: _kind(column.type) for column in self._utils[self._spelled(table)].columns}
+
+    def create_table(self, table: str, key: str, types: Mapping[str, ColumnType]) -> None:
+        self._utils.create_table(
+            table, {name: _TYPE_NAMES.get(kind, "TEXT") for name, kind in types.items()}, pk=key
+        )
+
+    def add_column(self, table: str, column: str, kind: ColumnType) -> None:
+        self._utils.table(self._spelled(table)).add_column(column, _TYPE_NAMES.get(kind, "TEXT"))
 
     def change_type(self, table: str, column: str, kind: ColumnType) -> None:
         """Any column can hold any value."""
 
     def close(self) -> None:
         self._db.close()
+
+
+def _kind(declared: str) -> ColumnType:
+    return next((kind for word, kind in _TYPE_WORDS.items() if word in (declared.upper() or "ANY")), "text")
 
 
 @contextlib.contextmanager

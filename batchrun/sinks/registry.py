@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import UsageError, WriteError
-from ..job.locations import Location, Url
+from ..job.locations import Location, Url, is_database
 from ..layout import Layout
 from ..plugins import INSTALL_HINT, Registry
 from ..policy.secrets import Redactor
@@ -70,8 +70,13 @@ def local_path(target: Location) -> Iterator[Path]:
 def sink_for(path: Location) -> Sink:
     if (extension := extension_of(path)) not in SINKS:
         *others, last = (f".{name}" for name in SINKS.names())
+        hint = (
+            "For a table, set results.to and results.table, and run the job."
+            if is_database(path)
+            else INSTALL_HINT
+        )
         raise UsageError(
-            f"{path} cannot be written: its name must end in {', '.join(others)} or {last}. " + INSTALL_HINT
+            f"{path} cannot be written: its name must end in {', '.join(others)} or {last}. {hint}"
         )
     with naming_missing_extra(str(path)):
         sink: Sink = SINKS.load(extension)()

@@ -114,9 +114,8 @@ class TableSink(KeyedSink):
         types |= {
             self._new_name(field): type_of_schema(target.schemas.get(field)) for field in target.columns
         }
-        definitions = [f"{db.quoted(target.key)} {db.type_name(key_type, is_key=True)} PRIMARY KEY"]
-        definitions += [f"{db.quoted(name)} {db.type_name(kind)}" for name, kind in types.items() if kind]
-        db.execute(f"CREATE TABLE {self._table} ({', '.join(definitions)})")
+        known = {name: kind for name, kind in types.items() if kind}
+        db.create_table(target.table, target.key, {target.key: key_type, **known})
         self._types = db.columns(target.table)
 
     def _new_name(self, field: str) -> str:
@@ -162,9 +161,8 @@ class TableSink(KeyedSink):
         return column
 
     def _add_column(self, name: str, kind: ColumnType) -> None:
-        db = self._db
-        db.execute(f"ALTER TABLE {self._table} ADD {db.quoted(name)} {db.type_name(kind)}")
-        self._types[name] = db.columns(self._target.table)[name]
+        self._db.add_column(self._target.table, name, kind)
+        self._types[name] = self._db.columns(self._target.table)[name]
 
     def _claim(self, column: str, layout: Layout) -> None:
         """For a column of the input's table that only a result has named."""

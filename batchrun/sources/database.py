@@ -10,8 +10,8 @@ import msgspec
 
 from .. import jsontext
 from ..databases.connect import connect
-from ..databases.database import DatabaseError
-from ..errors import UsageError
+from ..databases.database import DatabaseError, Unavailable
+from ..errors import UsageError, nearest
 from ..job.input_settings import InputSettings
 from ..layout import Layout
 from .copies import Copier, DatabaseInput, InputCopy
@@ -37,9 +37,10 @@ class DatabaseSource(Source):
         try:
             return copier.copy_chunks(_lines(data, settings))
         except DatabaseError as error:
-            raise UsageError(
-                f"{data.location} cannot be read: {error}. Check the database, input.path and {where}."
-            ) from None
+            advice = f"Check the database, input.path and {where}."
+            if settings.table and not isinstance(error, Unavailable):
+                advice = _table_hint(data, settings.table) or advice
+            raise UsageError(f"{data.location} cannot be read: {error}. {advice}") from None
 
     def read(self, copy: InputCopy, settings: InputSettings) -> Table:
         lines = map(str.strip, copy.lines())
@@ -53,6 +54,18 @@ class DatabaseSource(Source):
                 "Give them other columns with results.columns."
             )
         return layout, json_records(enumerate(lines, 1), layout, compact=False)
+
+
+def _table_hint(data: DatabaseInput, table: str) -> str | None:
+    """For a table that the database does not have."""
+    with (
+        contextlib.suppress(DatabaseError),
+        contextlib.closing(connect(data.location, write=False)) as database,
+        database.transaction(),
+    ):
+        if not database.columns(table) and (names := database.table_names()):
+            return nearest(table, names)
+    return None
 
 
 def _lines(data: DatabaseInput, settings: InputSettings) -> Iterator[bytes]:

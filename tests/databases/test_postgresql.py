@@ -130,4 +130,8 @@ def test_what_cannot_be_done_is_found_before_any_call(project, sql):
         urls = {"READER": sql.url("reader"), "WRONG": sql.url().replace("open", "shut")}
         shown = project.cli("run", "job.yaml", "--set", setting, code=2, env=os.environ | urls).stderr
         assert said in shown and "s3same" not in shown
+    mistyped = ("--set", "input.query=null", "--set", "input.table=Tickets")
+    assert (
+        "Did you mean 'tickets'?" in project.cli("run", "job.yaml", *mistyped, code=2, env=os.environ).stderr
+    )
     assert not project.ran() and sql("SELECT count(*) FROM tickets") == [(300,)]

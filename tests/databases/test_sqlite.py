@@ -178,6 +178,23 @@ def test_a_mistake_is_found_before_any_call(project, sql, setting, said):
     assert not project.ran() and sql("SELECT count(*) FROM tickets") == [(3,)]
 
 
+def test_a_mistyped_table_and_a_database_as_output_get_the_next_step(project, sql):
+    write_job(project, input={"table": "tikets"})
+    assert "Did you mean 'tickets'?" in project.cli("run", "job.yaml", code=2).stderr
+    assert "set results.to and results.table" in project.cli("run", "job.yaml", "-o", "a.db", code=2).stderr
+
+
+def test_a_new_table_has_real_types_and_is_found_in_any_letter_case(project, sql):
+    project.code("def task(row): return {'long': len(row['text']) > 1, 'half': row['id'] / 2}")
+    write_job(project)
+    project.run()
+    types = dict(sql("SELECT name, type FROM pragma_table_info('labels')"))
+    assert (types["id"], types["long"], types["half"]) == ("INTEGER", "BOOLEAN", "REAL")
+    project.code("def task(row): return {'new': 'yes'}")
+    project.run("--redo", "--set", "results.table=LABELS")
+    assert sql("SELECT new FROM labels") == [("yes",)] * 3
+
+
 def test_trying_writes_nothing(project, sql):
     write_job(project, FIELDS)
     project.cli("try", "job.yaml")
