@@ -82,7 +82,7 @@ def run(
     request = Request("run", choices, _selection(limit, sample), progress=progress, waits=wait)
     path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
     with telling_of_failure(lambda: source_of(job, path).with_settings(settings), state, "run", input=path):
-        plan, rows, folder = prepare(job, data, state, settings, choices)
+        plan, rows, folder = prepare(job, data, state, settings, choices, progress=progress)
         place = rows.url if isinstance(rows, RemoteInput) else rows if isinstance(rows, Path) else None
         request = with_targets(request, output, log, plan.job, place)
     frame = rows.copy(deep=False) if hasattr(rows, "itertuples") else None  # type: ignore[union-attr, call-overload]
@@ -248,11 +248,18 @@ def load(batch: Batch | PathLike | None = None, *, state: State = None) -> Batch
 
 
 def forecast(
-    job: JobLike, data: Input, choices: Choices, *, state: State, sample: int | None, **settings: Any
+    job: JobLike,
+    data: Input,
+    choices: Choices,
+    *,
+    state: State,
+    sample: int | None,
+    progress: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     from . import dry_run
 
-    return dry_run.forecast(*prepare(job, data, state, settings, choices), choices, sample)
+    return dry_run.forecast(*prepare(job, data, state, settings, choices, progress=progress), choices, sample)
 
 
 def rehearse(
@@ -266,7 +273,7 @@ def rehearse(
 ) -> Rehearsal:
     from . import rehearsal
 
-    plan, rows, folder = prepare(job, data, state, settings, Choices())
+    plan, rows, folder = prepare(job, data, state, settings, Choices(), progress=True)
     done = rehearsal.rehearse(plan, rows, folder, selection, inject)
     tell(plan.notes())
     return done
@@ -370,7 +377,7 @@ def _continue(
     def find(db: Checkpoint) -> tuple[admission.Candidate, Request]:
         found = admission.from_batch(db, plan, stored, request.choices), pick(db, stored, request)
         every_row = request.command == "retry" or request.choices.redo
-        restore_downloads(db, stored, plan.job, folder, every_row=every_row)
+        restore_downloads(db, stored, plan.job, folder, every_row=every_row, progress=progress)
         return found
 
     return work_on(folder, plan, request.command, find, batch._frame if isinstance(batch, Batch) else None)

@@ -34,7 +34,7 @@ Input = PathLike | Iterable[Any] | None
 
 
 def prepare(
-    job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices
+    job: JobLike, data: Input, state: State, settings: Mapping[str, Any], choices: Choices, *, progress: bool
 ) -> tuple[Plan, Data, JobFolder]:
     path = path_for_naming(data) if isinstance(data, str | os.PathLike) else None
     source = JobSource.of(job, path and named_after(path)).with_settings(settings)
@@ -52,7 +52,11 @@ def prepare(
     folder = JobFolder(state_folder / plan.job.name)
     if loaded.settings.input.is_database and isinstance(rows, Path | Url):
         return plan, database_input(plan.job, rows, folder.path), folder
-    return plan, remote_input(rows, plan.job, folder) if isinstance(rows, Url) else rows, folder
+    return (
+        plan,
+        remote_input(rows, plan.job, folder, progress=progress) if isinstance(rows, Url) else rows,
+        folder,
+    )
 
 
 def _home_of(path: Path) -> Path | None:

@@ -136,7 +136,9 @@ def run(dry_run: bool, **flags: Any) -> int:
     choices = Choices(
         flags["batch"], **{name: flags[name] for name in ("keep", "redo", "go_back", "take_over")}
     )
-    forecast = api.forecast(job, data, choices, state=flags["state"], sample=flags["sample"])
+    forecast = api.forecast(
+        job, data, choices, state=flags["state"], sample=flags["sample"], progress=not flags["quiet"]
+    )
     say_json(forecast, stdout) if flags["as_json"] else say(render.forecast_lines(forecast), stdout)
     return 0
 

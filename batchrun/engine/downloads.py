@@ -12,13 +12,14 @@ from ..sources.copies import RemoteInput
 from ..workspaces.folders import remove
 
 
-def remote_input(url: Url, job: Job, folder: JobFolder) -> RemoteInput:
+def remote_input(url: Url, job: Job, folder: JobFolder, *, progress: bool) -> RemoteInput:
     """A command runs in the job's folder, unless it has a workspace."""
-    return RemoteInput(url, folder.make_downloads, None if job.settings.task.workspace else job.source.folder)
+    paths_from = None if job.settings.task.workspace else job.source.folder
+    return RemoteInput(url, folder.make_downloads, paths_from, progress)
 
 
 def restore_downloads(
-    db: Checkpoint, batch: StoredBatch, job: Job, folder: JobFolder, *, every_row: bool
+    db: Checkpoint, batch: StoredBatch, job: Job, folder: JobFolder, *, every_row: bool, progress: bool
 ) -> None:
     """Download again what has been pruned or deleted. A file that has changed since then stays missing."""
     if all((job.source.folder / path).exists() for path in _copies(db, batch, every_row)):
@@ -27,7 +28,7 @@ def restore_downloads(
 
     url = stored_location(batch.input_path or "", "The input")
     if isinstance(url, Url) and not (remote := Remote(url)).is_one_file:
-        list(remote.cached(folder.make_downloads()))
+        list(remote.cached(folder.make_downloads(), progress=progress))
 
 
 def free_downloads(db: Checkpoint, folder: JobFolder) -> None:

@@ -41,6 +41,7 @@ class RemoteInput:
     make_cache: Callable[[], Path]
     # What a row's `path` is relative to. With None it is absolute.
     paths_from: Path | None
+    shows_progress: bool
 
 
 # A path, a URL, a database, rows as dicts, or a DataFrame.

@@ -64,7 +64,7 @@ def _remote_source(data: RemoteInput, settings: InputSettings, copier: Copier) -
     remote = Remote(data.url)
     if not remote.is_one_file:
         return RemoteFolderSource(remote), data
-    local = copier.enter_context(remote.downloaded())
+    local = copier.enter_context(remote.downloaded(settings))
     return _source_for(local, copier.name, settings, None), local
 
 

@@ -39,6 +39,7 @@ _ONE_REQUEST_BYTES = 4_000_000
 # Every copy is dated 2000-01-01. Another date shows that a task has written to it.
 _COPY_DATE = 946_684_800
 _NAME_BYTES = 200
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)\b", re.IGNORECASE)
 _ADVICE = "Check the URL and the credentials, or run again later."
 
 
@@ -92,17 +93,28 @@ class Remote:
         return self._path.rstrip("/"), ("**",) if is_folder else ()
 
     @contextmanager
-    def downloaded(self) -> Iterator[Path]:
+    def downloaded(self, settings: InputSettings) -> Iterator[Path]:
         """The one file, under its own name."""
         with tempfile.TemporaryDirectory(prefix="batchrun-") as scratch:
             local = Path(scratch, _local_name(self._url.file_name))
             with self._explaining():
                 self._download(self._path, local, {} if self._url.is_http else self._files.info(self._path))
+            if self._url.is_http and not settings.format:
+                self._refuse_web_page(local)
             # A recent date would be taken for a sign that the file is still being written.
             os.utime(local, (_COPY_DATE, _COPY_DATE))
             yield local
 
-    def cached(self, cache: Path) -> Iterator[tuple[str, Path, str | None]]:
+    def _refuse_web_page(self, local: Path) -> None:
+        """Servers answer with one, and status 200, for a sign-in, a sharing link or a folder."""
+        with local.open("rb") as file:
+            if _WEB_PAGE.match(file.read(1024)):
+                raise UsageError(
+                    f"{self._url} gives a web page, and no rows. Use the file's direct download link, which "
+                    "needs no sign-in. For a folder, end the URL with a slash."
+                )
+
+    def cached(self, cache: Path, *, progress: bool) -> Iterator[tuple[str, Path, str | None]]:
         """Each file's name, its copy, and why that is missing if it is, in the order of the names."""
         with self._explaining():
             listed = self._listing()
@@ -110,8 +122,10 @@ class Remote:
         pool = ThreadPoolExecutor(_AT_ONCE if self._files.async_impl or self._url.scheme == "hf" else 1)
         try:
             copies = pool.map(functools.partial(self._cached, cache), listed, buffersize=4 * _AT_ONCE)
+            # With None, tqdm draws only on a terminal.
+            disable = None if progress else True
             yield from _Bar(
-                copies, "Downloading", len(listed), leave=False, unit="file", disable=None, delay=1
+                copies, "Downloading", len(listed), leave=False, unit="file", disable=disable, delay=1
             )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -214,7 +228,7 @@ class RemoteFolderSource(FolderSource):
         return copier.copy_chunks(self._lines(data, settings.encoding))
 
     def _lines(self, data: RemoteInput, encoding: str) -> Iterator[bytes]:
-        for name, local, problem in self._remote.cached(data.make_cache()):
+        for name, local, problem in self._remote.cached(data.make_cache(), progress=data.shows_progress):
             path = os.path.relpath(local, data.paths_from.resolve()) if data.paths_from else str(local)
             read = functools.partial(file_content, str(local), encoding)
             yield file_line(f"./{path}" if path.startswith("-") else path, name, read, problem)

@@ -1,4 +1,5 @@
 import base64
+import io
 import shutil
 import sys
 
@@ -8,6 +9,7 @@ from project import nonzero, read_csv, read_json_lines
 
 import batchrun
 from batchrun.errors import UsageError
+from batchrun.sources import remote
 
 TABLE = b"id,text\n1,one\n2,two\n"
 SECRET = "s3cr3t-value"
@@ -77,6 +79,23 @@ def test_a_download_that_breaks_off_is_tried_again_and_is_never_half_an_input(pr
     with pytest.raises(UsageError, match=r"in\.csv cannot be read"):
         batchrun.run(lambda row: 1, f"{web.url}/in.csv", name="job")
     assert nonzero(batchrun.run(lambda row: 1, f"{web.url}/in.csv", name="job").counts) == {"succeeded": 2}
+
+
+def test_a_sign_in_page_is_not_read_as_rows(project, web):
+    web.files["in.csv"] = b"\n<!DOCTYPE html>\n<p>Sign in</p>\n"
+    said = project.cli("run", f"{web.url}/in.csv", "--command", "echo {{ row }}", code=2).stderr
+    assert "gives a web page" in said
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_download_bar_is_drawn_only_with_progress(docs, monkeypatch, progress):
+    terminal, draw = io.StringIO(), remote._Bar
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(
+        remote, "_Bar", lambda *given, **options: draw(*given, **options | {"delay": 0, "file": terminal})
+    )
+    batchrun.run("job.yaml", progress=progress)
+    assert ("Downloading" in terminal.getvalue()) == progress
 
 
 def test_a_folder_is_downloaded_once_and_then_only_what_has_changed(docs, web):
