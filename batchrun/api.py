@@ -301,7 +301,7 @@ def compare(
 
     size = values.check(values.Count, sample, "sample")
     # Failures are among the things that are measured, so no share of them ends a variant's run.
-    prepared = prepare(job, data, state, settings | {"stop.failure_rate": 1}, Choices())
+    prepared = prepare(job, data, state, settings | {"stop.failure_rate": 1}, Choices(), progress=progress)
     return comparison.compare(*prepared, variants, size, Judge(gold, field), progress=progress)
 
 

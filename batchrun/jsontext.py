@@ -1,5 +1,6 @@
 """JSON as batchrun stores it."""
 
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -72,6 +73,20 @@ def dumps(value: Any) -> str:
     if len(text) > _LONGEST_NUMBER:
         loads(text)
     return text
+
+
+def loads_cell(text: str) -> Any:
+    """JSON, or a list as Python prints it, which is what pandas writes into a CSV file. Raises ValueError."""
+    try:
+        return loads(text)
+    except ValueError:
+        import ast
+
+        with contextlib.suppress(SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
+            # It has to print the same again: Python would read numpy's ['a' 'b'] as ['ab'].
+            if text.startswith("[") and repr(value := ast.literal_eval(text)) == text:
+                return loads(dumps(value))
+        raise
 
 
 def as_text(value: Any) -> str:

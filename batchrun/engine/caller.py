@@ -93,7 +93,7 @@ class Caller:
     def _pass_over(self, cause: Failure) -> GaveUp:
         failure = Failure(cause.type, f"the endpoint is down: {cause.message}", cause.status)
         if not self.way.place.is_required:
-            self.item.note(EventKind.FAILURE, self.way.place.label, "pass over", failure)
+            self.step_run.note(EventKind.FAILURE, self.way.place.label, "pass over", failure)
         self._undo_files()
         return GaveUp(failure, EndpointIsDown())
 
@@ -173,7 +173,7 @@ class Caller:
         is_model = isinstance(self.way, Route) and bool(self.way.settings.model)
         # In a workspace, a rejected result is tried again with the reason, just as a model's is.
         is_model = is_model or self.item.workspace is not None
-        rule = self.way.place.rules.match(failure, self.item.row(), is_model=is_model)
+        rule = self.way.place.rules.match(failure, self.step_run.row(), is_model=is_model)
         if rule.then == "pause":
             failure.resets_in = seconds_to_reset(failure, time.time())
         self.item.run.plan.redactor.clean(failure)
@@ -242,7 +242,7 @@ class Caller:
         rule, place = self.rule_for(failure), self.way.place
         decision = give_up(failure, rule, is_fallback=place.is_fallback)
         kind, action, name = describe(decision, rule)
-        self.item.note(kind, place.label, action, failure, rule=rule.name, decision=name)
+        self.step_run.note(kind, place.label, action, failure, rule=rule.name, decision=name)
         return self.end(failure, decision)
 
     async def finished_action(self, cause: Failure | None) -> Success | None:

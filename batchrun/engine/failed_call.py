@@ -43,10 +43,10 @@ class FailedCall(NamedTuple):
     ended: float
 
     def note(self, action: str, kind: EventKind = EventKind.FAILURE, **details: Any) -> None:
-        item, seconds = step_of(self.call).item, round(self.ended - self.call.started, 4)
+        step_run, seconds = step_of(self.call), round(self.ended - self.call.started, 4)
         details.update(attempt=self.call.attempt, rule=self.rule.name, seconds=seconds)
-        item.note(kind, self.label, action, self.failure, **details)
-        item.record_progress()
+        step_run.note(kind, self.label, action, self.failure, **details)
+        step_run.item.record_progress()
 
     def note_decision(self, decision: Decision, *, still_runs: bool) -> None:
         kind, action, name = describe(decision, self.rule)

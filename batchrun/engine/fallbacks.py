@@ -118,7 +118,7 @@ async def _fall_back(
             outcome = await _value_or_cached(step_run, fallback, label)
         if isinstance(outcome, Success):
             cause = dataclasses.replace(error, traceback=None)
-            step_run.item.note(EventKind.FALLBACK, label, "gave the result", cause)
+            step_run.note(EventKind.FALLBACK, label, "gave the result", cause)
             return outcome
         if isinstance(outcome.decision, Skip | AskPerson):
             return outcome
@@ -138,7 +138,7 @@ def _nothing_to_ask(step_run: StepRun) -> GaveUp | None:
         step = step.main.first_step
     if prompt := step.prompt:
         try:
-            prompt.request(step_run.item.row(), step_run.outputs, *step_run.arguments or ())
+            prompt.request(step_run.row(), step_run.outputs, *step_run.arguments or ())
         except Failure as failure:
             if failure.type == "Skip":
                 return GaveUp(failure, Skip())
@@ -160,9 +160,7 @@ async def _value_or_cached(step_run: StepRun, fallback: FallbackSettings, label:
             call = Call(step_run, 1, None, step.main.settings.timeout, run.control.now())
             await step_run.timed(call, step.check.apply(call, output))
     except Failure as failure:
-        step_run.item.note(
-            EventKind.FAILURE, label, "give up", run.plan.redactor.clean(failure), decision="fail"
-        )
+        step_run.note(EventKind.FAILURE, label, "give up", run.plan.redactor.clean(failure), decision="fail")
         return GaveUp(failure, Fail())
     return Success(output, fallback.name, provisional=True)
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, cast
 from .. import jsontext
 from ..checkpoint.calls import Asker
 from ..errors import Failure
-from ..job.row import Row
 from ..tasks.prompt.replies import Question, StoredReplies
 from ..tasks.sequence import SequenceWorkflow
 from ..tasks.steps import Route, Step, Workflow
@@ -105,7 +104,7 @@ class _Counter:
         if not step.for_each:
             return count(step.name, outputs)
         try:
-            each = step.for_each.outputs_for_each(step.name, Row(jsontext.loads(row_json)), outputs)
+            each = step.for_each.outputs_for_each(step.name, row_json, outputs)
         except Failure:  # most likely it reads a step's output that is not known yet
             self._is_open = True
             return _Unknown.NOT_RUN

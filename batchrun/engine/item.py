@@ -4,7 +4,6 @@ import time
 from functools import cached_property
 from typing import Any
 
-from .. import jsontext
 from ..checkpoint.calls import StoredCall
 from ..checkpoint.journal import Spent
 from ..checkpoint.queue import QueuedItem
@@ -12,7 +11,6 @@ from ..checkpoint.steps import MODEL_KINDS, StepRecord
 from ..checkpoint.submissions import BatchReply
 from ..errors import Failure
 from ..events import Event, EventKind
-from ..job.row import Row
 from ..limits.control import Waiter
 from ..models.prices import Pricing, Usage
 from ..models.receipts import Receipt
@@ -54,9 +52,6 @@ class Item(Waiter):
         self.was_in_doubt = queued.row in run.rows_in_doubt
         # The errors of a row that has failed before are no evidence of an outage.
         self.is_evidence = queued.work_status != "failed" and not queued.deferrals
-
-    def row(self) -> Row:
-        return Row(jsontext.loads(self.queued.input))
 
     @cached_property
     def idempotency_key(self) -> str:

@@ -26,7 +26,7 @@ class PackedCaller(PromptCaller):
         if self.item.batch_reply:
             return await super()._next_call()
         assert self.way.prompt
-        request, self._text = self.way.prompt.request(self.item.row(), self.step_run.outputs)
+        request, self._text = self.way.prompt.request(self.step_run.row(), self.step_run.outputs)
         call = await super()._next_call()
         assert self._share
         call.request, call.share, call.rejected = request, self._share.result, None

@@ -94,7 +94,7 @@ async def _replay(caller: PromptCaller, stored: StoredCall) -> Outcome | None:
                     return outcome
             elif failure.type in REJECTED_TYPES:
                 action = "ask afresh, as the stored reply no longer passes"
-                caller.item.note(EventKind.REPLAY, place.label, action, failure)
+                step_run.note(EventKind.REPLAY, place.label, action, failure)
                 return None
             else:
                 return caller.give_up(failure)

@@ -1,11 +1,16 @@
 """One step of one row, while it runs."""
 
+import dataclasses
 from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from ..checkpoint.calls import Asker
 from ..checkpoint.keys import step_idempotency_key
 from ..checkpoint.steps import MODEL_KINDS
+from ..errors import Failure
+from ..events import EventKind
+from ..job.row import Row
+from ..job.step_outputs import element_of, fresh_row
 from ..limits.pacer import Permit
 from ..models.prices import Usage
 from ..tasks.call import Call
@@ -44,6 +49,17 @@ class StepRun:
         self.item, self.step = item, step
         self.key, self.input = item.key, item.queued.input
         self.isolated = item.queued.deaths >= DEATHS_BEFORE_ISOLATION
+
+    def row(self) -> Row:
+        return fresh_row(self.input, self.outputs)
+
+    def note(self, kind: EventKind, label: str, action: str, failure: Failure, **details: Any) -> None:
+        """Record an event. Under `for_each`, its message begins with the element."""
+        runs = [self, *map(step_of, calls_around(self.within))]
+        if element := next(filter(None, (element_of(run.outputs) for run in runs)), None):
+            named = self.item.run.plan.redactor.text(str(element))
+            failure = dataclasses.replace(failure, message=f"{named}: {failure.message}")
+        self.item.note(kind, label, action, failure, **details)
 
     @property
     def idempotency_key(self) -> str:

@@ -17,7 +17,7 @@ from jinja2.filters import FILTERS, make_attrgetter
 from jinja2.runtime import LoopContext
 from jinja2.visitor import NodeTransformer
 
-from ..jsontext import as_text
+from ..jsontext import as_text, loads_cell
 from .chunks import chunks
 
 _METHODS = (types.BuiltinMethodType, types.MethodType, types.MethodWrapperType)
@@ -159,6 +159,7 @@ JINJA.filters |= {
     "format": lambda value, *by_place, **by_name: _percent(to_text(value), by_name or by_place),
     "join": _join,
     "chunks": _taking_text(chunks),
+    "from_json": lambda value: loads_cell(value.strip() or "null") if isinstance(value, str) else value,
     "pprint": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
     "urlencode": lambda value: jinja2.filters.do_urlencode(_blank_if_null(value)),
     # It changes nothing. The guard on arguments and attachments looks for its name.

@@ -27,6 +27,11 @@ TASK_KINDS = Registry(
 def plugin_keys(written: Any, known: Collection[str], where: str) -> list[str]:
     """The key of a task as written that names a plug-in, if any. Packages are asked only of unknown ones."""
     keys = [str(key) for key in written if key not in known] if isinstance(written, Mapping) else []
+    if "for_each" in keys:
+        raise UsageError(
+            f"{where} cannot have `for_each`; only a step can. Write "
+            '`steps: [{name: parts, for_each: "text|chunks(8000)", prompt: ...}]`.'
+        )
     for key in (key for key in keys if key in TASK_KINDS.built_in or key not in TASK_KINDS):
         plugins = [name for name in TASK_KINDS.installed if name not in TASK_KINDS.built_in]
         raise UsageError(f"Unknown key '{where}.{key}'. {nearest_or_install(key, [*plugins, *known])}")

@@ -1,10 +1,12 @@
 """A file of requests for OpenAI's batch API, which says for itself what its task, model and key are."""
 
 import contextlib
+import gzip
+import json
+import zlib
 from pathlib import Path
 from typing import Any
 
-from .. import jsontext
 from ..errors import UsageError
 from .kinds import TASK_KINDS
 from .load import JobSource, salvage
@@ -12,16 +14,28 @@ from .locations import location_of
 from .task_settings import TASK_KEYS
 
 _LONGEST_LINE = 64_000_000
+# Or blank ones, before the first request.
+_MOST_BROKEN_LINES = 10
 
 
 def first_request(path: Path) -> dict[str, Any] | None:
-    """None unless it is such a file. A pipe is left unread."""
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        if path.suffix.lower() in (".jsonl", ".ndjson") and path.is_file():
-            with path.open(encoding="utf-8-sig") as file:
-                match line := jsontext.loads(file.readline(_LONGEST_LINE)):
-                    case {"custom_id": _, "url": str(), "body": dict()}:
-                        return dict(line)
+    """None unless it is such a file. A pipe is left unread, and damage is for the source to report."""
+    with contextlib.suppress(OSError, EOFError, zlib.error):
+        if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")) and path.is_file():
+            match line := _first_value(path):
+                case {"custom_id": _, "url": str(), "body": dict()}:
+                    return dict(line)
+    return None
+
+
+def _first_value(path: Path) -> Any:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with opener(path, "rt", encoding=encoding, errors="replace") as file:
+        for _ in range(_MOST_BROKEN_LINES + 1):
+            with contextlib.suppress(ValueError, RecursionError):
+                return json.loads(file.readline(_LONGEST_LINE))
     return None
 
 

@@ -1,9 +1,11 @@
-"""What a step under `for_each` is given: the outputs before it, and its element."""
+"""What a step under `for_each` is given: the outputs before it, its element and its row."""
 
 from typing import Any, NamedTuple
 
 from .. import jsontext
 from ..text import one_line
+from .row import Row
+from .shared_row import SharedRow
 
 
 class Element(NamedTuple):
@@ -29,12 +31,20 @@ class StepOutputs(dict[str, Any]):
     element: Element
     # The outputs as JSON. They are encoded once for the whole list, as they often hold it.
     encoded = b""
+    row: SharedRow | None = None
 
     def with_element(self, element: Element) -> StepOutputs:
         self.encoded = self.encoded or jsontext.encode(self)
         other = StepOutputs(self)
-        other.element, other.encoded = element, self.encoded
+        other.element, other.encoded, other.row = element, self.encoded, self.row
         return other
+
+
+def fresh_row(text: str, outputs: dict[str, Any] | None) -> Row:
+    """The row that has this JSON, for a step that is given these outputs. It is the caller's to change."""
+    if isinstance(outputs, StepOutputs) and outputs.row and outputs.row.text == text:
+        return outputs.row.copy()
+    return Row(jsontext.loads(text))
 
 
 def element_of(outputs: dict[str, Any] | None) -> Element | None:

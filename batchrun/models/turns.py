@@ -37,17 +37,17 @@ def read_turns(turns: Any, wire: Wire, where: str) -> tuple[list[str], list[Json
         raise Failure(
             "BadRow",
             f"{where} does not end with a user's turn, so there is nothing to answer. "
-            'To leave out a last answer in a list, write "{{ COLUMN[:-1] }}"',
+            'To leave out a last answer, write "{{ (COLUMN|from_json)[:-1] }}"',
         )
     return systems, messages
 
 
 def _message(turn: Any, wire: Wire) -> Json:
-    if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
+    if not isinstance(turn, dict) or (role := str(turn.get("role")).strip().lower()) not in _ROLES:
         raise ValueError(
             f"is {turn!r:.60}. It needs a `role` (system, user, assistant or tool) and `content`"
         )
-    role, content = turn["role"], turn.get("content")
+    content = turn.get("content")
     uses_tools = role == "tool" or bool(turn.get("tool_calls"))
     if uses_tools and not isinstance(wire, Chat):
         raise ValueError("is a tool's call or result, which needs `protocol: chat`")

@@ -5,11 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .. import jsontext
 from ..errors import Failure
 from ..executors.context import Ask
 from ..executors.execution import Execution
 from ..job.row import Row
+from ..job.step_outputs import fresh_row
 
 if TYPE_CHECKING:
     from ..checkpoint.submissions import BatchReply
@@ -121,7 +121,7 @@ class Call(Execution):
 
     def row(self) -> Row:
         """A fresh one each time, so that no attempt sees another's changes."""
-        return Row(jsontext.loads(self.step.input))
+        return fresh_row(self.step.input, self.step.outputs)
 
     async def serve(self, *request: Any) -> Any:
         return await self.step.serve(self, *request)

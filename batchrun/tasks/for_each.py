@@ -14,7 +14,7 @@ MOST_AT_ONCE = 64
 async def run_for_each(step: Step, call: Call, steps: Steps, outputs: dict[str, Any]) -> list[Any]:
     """The outputs, in the order of the list. Once an element has ended the row, no further one starts."""
     assert step.for_each
-    waiting = deque(step.for_each.outputs_for_each(step.name, call.row(), outputs))
+    waiting = deque(step.for_each.outputs_for_each(step.name, call.step.input, outputs))
     basis, values = jsontext.digest(outputs), [None] * len(waiting)
     # So the actions of one element are known to be no earlier version of another's.
     call.inner_steps |= dict.fromkeys(given.element.name_under(step.name) for given in waiting)

@@ -12,6 +12,8 @@ from model_server import error
 from project import QUICK, nonzero, read_csv, read_json_lines
 from protocols import use
 
+import batchrun
+from batchrun import jsontext
 from batchrun.job.chunks import chunks
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -80,6 +82,12 @@ def test_chunks_of_text_with_few_boundaries(text):
     found = chunks(text, 100)
     assert "".join("".join(found).split()) == "".join(text.split())
     assert all(0 < len(chunk) <= 100 for chunk in found)
+
+
+def test_chunks_end_with_a_paragraph_that_fits_and_with_a_chinese_sentence():
+    parts = [" ".join(paragraphs(seed, 9))[:690].strip() for seed in range(20)]
+    assert chunks("\n\n".join(parts), 1000) == parts
+    assert {chunk[-1] for chunk in chunks("\u5b57\u5b57\u5b57\u3002" * 999, 99)} == {"\u3002"}
 
 
 def test_chunks_overlap_by_whole_words():
@@ -153,9 +161,71 @@ def test_elements_run_together_and_each_is_retried_alone(project, server):
     project.job(
         {"model": "m", "base_url": server.url, "steps": [step, last]}, retry=QUICK, limits={"concurrency": 4}
     )
-    project.run()
+    project.run("--log", "events.jsonl")
     assert results(project)[0]["output"] == "A+B+A"
     assert server.prompts == {"a": 2, "b": 2, "A+B+A": 1}
+    (retry,) = (event for event in read_json_lines("events.jsonl") if event["kind"] == "retry")
+    assert retry["message"] == "element 2 of 3 ('b'): HTTP 500: it went wrong"
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_an_element_that_changes_its_row_changes_no_other_s(project, executor):
+    project.code("""
+        import copy, pickle
+
+        def task(row, ctx):
+            ways = [
+                lambda: row["TO"], lambda: row.get("to"), lambda: dict(row)["to"], lambda: row.copy()["to"],
+                lambda: (row | {})["to"], lambda: list(row.values())[1], lambda: dict(row.items())["to"],
+                lambda: row.pop("to"), lambda: row.popitem()[1], lambda: row.setdefault("to"),
+                lambda: copy.copy(row)["to"], lambda: copy.deepcopy(row)["to"],
+            ]
+            found = ways[ctx.item[0] % len(ways)]()
+            found[0].append("mine")
+            row["id"] += 1
+            return [found[0], pickle.loads(pickle.dumps(row))["id"]]
+    """)
+    project.write("in.jsonl", json.dumps({"id": 1, "to": [[n] for n in range(24)]}))
+    each(project, python="tasks.py:task")
+    project.run("in.jsonl", "--set", f"executor={executor}", "--concurrency", 1)
+    assert results(project)[0]["output"] == [[[0, "mine"], 2]] * 24
+
+
+def test_in_worker_processes_an_element_crashes_and_is_retried_alone(project):
+    project.code("""
+        def first(row):
+            return row["text"].upper()
+
+        def task(row, ctx):
+            ran(ctx.item)
+            if ctx.item == "b" and not os.path.exists("fixed"):
+                os._exit(1)
+            return ctx.step("join", lambda: ctx.item + ctx.steps["first"])
+    """)
+    project.input([{"id": "0", "to": "['a', 'b']", "text": "hi"}])
+    steps = [
+        {"name": "first", "python": "tasks.py:first"},
+        {"name": "each", "for_each": "to", "python": "tasks.py:task"},
+    ]
+    project.job({"steps": steps}, executor="process", retry=QUICK, limits={"concurrency": 2})
+    project.run(code=1)
+    failure = results(project)[0]["error"]
+    assert failure["type"] == "Crash" and failure["message"].startswith("element 2 of 2 ('b')")
+    project.write("fixed", "")
+    project.cli("retry")
+    assert results(project)[0]["output"] == ["aHI", "bHI"] and project.ran()["a"] == 1
+
+
+def test_a_row_is_not_parsed_again_for_each_element(project, server, monkeypatch):
+    parsed, loads = [], jsontext.loads
+    monkeypatch.setattr(jsontext, "loads", lambda text: parsed.append(len(text)) or loads(text))
+    project.code("def task(row, ctx): return row['id']")
+    steps = [{"name": "a", "python": "tasks.py:task"}, {"name": "b", **server.task(prompt="{{ item }}")}]
+    project.job({"steps": [step | {"for_each": "to"} for step in steps]})
+    for night in ("first", "second"):
+        lists(project, list(range(50)), text=night * 20_000)
+        assert batchrun.run("job.yaml").summary["counts"]["succeeded"] == 1
+    assert sum(length > 100_000 for length in parsed) < 20
 
 
 def test_a_failure_names_its_element_and_a_retry_does_only_that(project):
@@ -208,7 +278,8 @@ def test_each_element_has_a_conversation_of_its_own(project, server):
     [
         ("text", "which is no list"),
         ("range(100000)", "over 10,000 elements"),
-        ("text|chunks(0)", "smaller overlap"),
+        ("text|chunks(text|length - 2)", "smaller overlap"),
+        ("\"['a' 'b']\"", "which is no list"),
     ],
 )
 def test_what_gives_no_usable_list_is_a_bad_row(project, expression, said):
@@ -225,12 +296,20 @@ def test_what_gives_no_usable_list_is_a_bad_row(project, expression, said):
         ({"for_each": "tto"}, "which is no column"),
         ({"for_each": "steps.each"}, "no earlier step"),
         ({"for_each": "{{ to }}"}, "needs no braces"),
+        ({"for_each": "text|chunks"}, "was given nothing"),
+        ({"for_each": "text|chunks(100, overlap=200)"}, "was given 100 and 200"),
     ],
 )
 def test_a_mistake_in_for_each_stops_the_job(project, step, said):
     lists(project, [])
     each(project, command="true", **step)
     assert said in project.cli("run", "job.yaml", code=2).stderr
+
+
+def test_for_each_on_the_task_itself_is_shown_its_place(project):
+    lists(project, [])
+    project.job({"command": "true", "for_each": "to"})
+    assert "only a step can" in project.cli("run", "job.yaml", code=2).stderr
 
 
 def test_an_action_happens_once_for_each_element_whatever_changes(project):

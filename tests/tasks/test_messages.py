@@ -1,5 +1,6 @@
 """`task.messages`, and files of requests for OpenAI's batch API."""
 
+import gzip
 import json
 
 import pytest
@@ -51,6 +52,16 @@ def test_turns_are_sent_as_turns_and_replayed(project, server, protocol):
             assert call.body["system"] == [{"type": "text", "text": system}]
     project.input([{"id": "0", "chat log": json.dumps(TURNS), "new": "column"}])
     assert project.run()["replayed"] == len(server.calls) == 1
+
+
+def test_turns_as_pandas_and_people_write_them(project, server):
+    turns = [{"role": "User ", "content": "It's me"}, {"role": "ASSISTANT", "content": "Hi"}]
+    task = {"messages": "{{ (row['chat log']|from_json)[:-1] }}"}
+    conversations(project, server, str(turns), json.dumps(turns), task=task)
+    project.run()
+    conversations(project, server, str(turns[:1]))
+    project.run("--batch", "plain")
+    assert [call.messages for call in server.calls] == [[{"role": "user", "content": "It's me"}]] * 3
 
 
 def test_an_image_takes_the_protocol_s_form(project, server):
@@ -128,6 +139,20 @@ def test_a_request_file_runs_as_it_is_and_nothing_in_it_is_dropped(project, serv
         assert line["error"]["type"] == "BadRow" and said in line["error"]["message"]
     project.cli("retry", "--key", "r1", code=1)
     assert server.calls[2].body == own | {"seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.jsonl", lambda text: f"\r\n{text}".encode("utf-16")),
+        ("a.JSONL.gz", lambda text: gzip.compress(text.replace("POST", "post").encode())),
+    ],
+)
+def test_a_request_file_is_known_however_it_is_saved(project, server, name, saved):
+    requests(project, {"model": "m", "messages": HELLO})
+    project.write(name, saved((project.folder / "requests.jsonl").read_text()))
+    project.cli("run", name, "--base-url", server.url)
+    assert [(line["key"], line["output"]) for line in results(project)] == [("r0", "re: Hello")]
 
 
 def test_a_job_file_runs_requests_for_the_responses_api(project, server):

@@ -37,10 +37,10 @@ class MessagesTask(PromptTask):
         wire, where, (system, text) = self.model.wire, self._prompt.where, self.question(row, steps)
         self._refuse_blank(text, row, steps)
         try:
-            turns = jsontext.loads(text)
-        except ValueError, RecursionError:
+            turns = jsontext.loads_cell(text)
+        except (ValueError, RecursionError) as error:
             raise Failure(
-                "BadRow", f"{where} gives {text!r:.60}, which is no list of turns in JSON"
+                "BadRow", f"{where} gives {text!r:.60}, which is no list of turns in JSON ({error})"
             ) from None
         if isinstance(turns, dict) and turns.keys() & {"messages", "input"}:
             _check_address(row)
@@ -87,7 +87,10 @@ def _holds(sent: Any, ours: Any) -> bool:
 
 def _check_address(row: Row) -> None:
     """Of a line of a batch-request file."""
-    method, url = row.get("method", "POST"), str(row.get("url", "/chat/completions"))
+    method, url = (
+        str(row.get("method") or "POST").strip().upper(),
+        str(row.get("url", "/chat/completions")).strip(),
+    )
     if "custom_id" in row and (method != "POST" or not url.endswith(("/chat/completions", "/responses"))):
         raise Failure(
             "BadRow",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ... import jsontext
 from ...checkpoint.calls import Asker, CallStore, StoredCall
 from ...errors import Failure
-from ...job.row import Row
+from ...job.step_outputs import fresh_row
 
 if TYPE_CHECKING:
     from .task import Dialogue, PromptTask
@@ -44,7 +44,7 @@ def request_digest(scope: str, task: PromptTask, body: dict[str, Any], sample: i
 def request_of(scope: str, question: Question, row_json: str) -> bytes | None:
     try:
         body, _ = question.task.request(
-            Row(jsontext.loads(row_json)), question.steps, *question.dialogue or ()
+            fresh_row(row_json, question.steps), question.steps, *question.dialogue or ()
         )
     except Failure:
         return None
