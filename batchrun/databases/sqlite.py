@@ -1,4 +1,4 @@
-"""A SQLite file. sqlite-utils inspects and makes its tables, and rows go straight through sqlite3."""
+"""A SQLite file. sqlite-utils lists, makes and alters its tables. Rows go straight through sqlite3."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..job.row import find_column
 from .database import BadValue, ColumnType, Database, DatabaseError, Rows, Unavailable
 
 if TYPE_CHECKING:
@@ -58,22 +57,19 @@ class SqliteDatabase(Database):
 
     @functools.cached_property
     def _utils(self) -> sqlite_utils.Database:
-        # It imports pandas where that is installed, which a query alone should not wait for.
+        # It imports pandas, which takes most of a second, so a run that changes no table does without it.
         import sqlite_utils.db
 
         # It would make such a column INTEGER, and a reader would then get numbers.
         sqlite_utils.db.COLUMN_TYPE_MAPPING.setdefault("BOOLEAN", "BOOLEAN")
         return sqlite_utils.Database(self._db, recursive_triggers=False, execute_plugins=False)
 
-    def _spelled(self, table: str) -> str:
-        """To SQLite, letter case is no part of a name."""
-        return find_column(table, self.table_names()) or table
-
     def table_names(self) -> list[str]:
         return [*self._utils.table_names(), *self._utils.view_names()]
 
     def columns(self, table: str) -> dict[str, ColumnType]:
-        return {column.name: _kind(column.type) for column in self._utils[self._spelled(table)].columns}
+        found = self.execute("SELECT name, type FROM pragma_table_info(?)", [table])
+        return {name: _kind(declared) for name, declared in found}
 
     def create_table(self, table: str, key: str, types: Mapping[str, ColumnType]) -> None:
         self._utils.create_table(
@@ -81,7 +77,7 @@ class SqliteDatabase(Database):
         )
 
     def add_column(self, table: str, column: str, kind: ColumnType) -> None:
-        self._utils.table(self._spelled(table)).add_column(column, _TYPE_NAMES.get(kind, "TEXT"))
+        self._utils.table(table).add_column(column, _TYPE_NAMES.get(kind, "TEXT"))
 
     def change_type(self, table: str, column: str, kind: ColumnType) -> None:
         """Any column can hold any value."""
