@@ -24,12 +24,13 @@ class EventKind(enum.StrEnum):
     EDIT = "edit"
     RESOLVE = "resolve"
     APPROVAL = "approval"
-    # What happened to an endpoint, to the whole job, or to a submission to a provider's batch API.
+    # What happened to an endpoint, to the whole job, to a submission to a batch API, or to a cascade.
     BREAKER = "breaker"
     PACE = "pace"
     POOL = "pool"
     PAUSE = "pause"
     PROVIDER = "provider"
+    CASCADE = "cascade"
 
 
 # The types in policy/decide.py, by the names that they are stored under.

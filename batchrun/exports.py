@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from .checkpoint import answers, outcomes, snapshots
+from .checkpoint import answers, audits, outcomes, snapshots
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint
 from .checkpoint.search import results_at
-from .checkpoint.versions import TaskFacts, stored_parts, task_facts
+from .checkpoint.versions import stored_parts, task_facts
 from .errors import UsageError
 from .job.locations import Location
 from .sinks.exploded import ExplodedResults
@@ -35,7 +35,7 @@ class StoredResults(Results):
         self.extra = {FORMS[batch.workspace].field: self._kept_path} if batch.workspace else {}
         self.has_vectors = any(name.endswith(".embed") for name in stored_parts(db, batch.version))
         self._answered = answers.answered_rows(db, batch)
-        if self._answered:
+        if self._answered or batch.cascade_target or audits.audits_behind(db, batch):
             self.extra = {**self.extra, "by": self.giver()}
         if outcomes.has_samples(db, batch):
             self.extra = {**self.extra, "agreement": lambda result: result.agreement}
@@ -55,7 +55,17 @@ class StoredResults(Results):
 
     def giver(self) -> Callable[[Result], str | None]:
         """For `_by`."""
-        return functools.partial(_giver, self._answered, task_facts(self._db))
+        tasks = task_facts(self._db)
+
+        def giver(result: Result) -> str | None:
+            """A function or a command with no model has no such name."""
+            if result.row in self._answered:
+                return "person"
+            if result.output is None or not result.version:
+                return None
+            return result.guessed_by or result.fallback or tasks[result.version].model
+
+        return giver
 
     def _kept_path(self, result: Result) -> str | None:
         kept = next(snapshots.kept(self._db, self._batch, result.row), None)
@@ -77,15 +87,6 @@ class StoredResults(Results):
     @functools.cached_property
     def columns(self) -> Columns:
         return outcomes.result_columns(self._db, self._batch, self.extra)
-
-
-def _giver(answered: set[int], tasks: dict[str, TaskFacts], result: Result) -> str | None:
-    """A person, a fallback or the task's model. A function or a command with no model has no such name."""
-    if result.row in answered:
-        return "person"
-    if result.output is None or not result.version:
-        return None
-    return result.fallback or tasks[result.version].model
 
 
 def export_to(

@@ -5,6 +5,9 @@ from embedding_server import EmbeddingServer
 from model_server import ModelServer
 from project import Project
 
+# Without this, importing onnxruntime sends usage data to its maker.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):

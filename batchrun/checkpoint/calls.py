@@ -145,7 +145,8 @@ class EarlierRow(NamedTuple):
 def rows_run_by(db: Checkpoint, version: str) -> Iterator[EarlierRow]:
     """Each piece of work that this task has finished, begun or submitted, as its latest batch has it."""
     query = """SELECT l.name, key, row, input, r.work_id, :version, coalesce(r.run_id, 1),
-            iif(r.version = :version AND fallback IS NULL AND runs.command != 'resolve', output, NULL),
+            iif(r.version = :version AND fallback IS NULL AND audit_id IS NULL AND runs.command != 'resolve',
+                output, NULL),
             s.version IS :version, json_extract(layout, '$.key_column'), content_id,
             (SELECT digest FROM contents WHERE id = content_id), occurrence, finished_at
         FROM (SELECT batch_id, row, max(batch_id) FROM items GROUP BY work_id)

@@ -33,7 +33,7 @@ _SPENT = """attempts = ?, input_tokens = input_tokens + ?, output_tokens = outpu
 _ENDED = f"{_SPENT}, version = ?, run_id = ?, finished_at = ?, deaths = 0, deferrals = 0"
 _PROGRESS = f"UPDATE work SET {_SPENT}, deferrals = deferrals + ? WHERE id = ?"
 _GOOD = f"""UPDATE work SET {_ENDED}, status = ?, output = ?, fallback = nullif(?, ''), provisional = ?,
-    agreement = nullif(?, 0), audit_id = nullif(?, 0),
+    agreement = nullif(?, 0), audit_id = NULL,
     step = NULL, error_type = NULL, error = NULL, failing_since = NULL WHERE id = ?"""
 _NO_RESULT = f"""UPDATE work SET {_ENDED}, status = ?10, error_type = ?, error = ?, provisional = ?, step = ?,
     output = NULL, fallback = NULL,
@@ -93,11 +93,10 @@ class Journal:
         provisional: bool,
         version: str | None = None,
         agreement: float = 0,
-        audit_id: int = 0,
     ) -> None:
         ended = *spent, version or self.version, self.run_id, time.time()
         # sqlite3 takes several times as long to bind None or a bool as it does text or an int.
-        result = status, output, fallback or "", int(provisional), agreement, audit_id
+        result = status, output, fallback or "", int(provisional), agreement
         self._writes[_GOOD].append((*ended, *result, work_id))
 
     def no_result(

@@ -35,6 +35,7 @@ _DELETIONS = (
     # The ids of deleted work may be given out again.
     f"UPDATE actions SET work_id = NULL WHERE work_id IN {_UNSEEN} AND work_id NOT IN (SELECT id FROM work)",
     "DELETE FROM answered WHERE work_id NOT IN (SELECT id FROM work)",
+    "DELETE FROM guesses WHERE work_id NOT IN (SELECT id FROM work)",
     "DELETE FROM snapshots WHERE work_id NOT IN (SELECT id FROM work)",
     "UPDATE calls SET work_id = NULL WHERE work_id NOT IN (SELECT id FROM work)",
     f"DELETE FROM calls WHERE {_USELESS_CALL}",

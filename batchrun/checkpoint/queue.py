@@ -1,9 +1,10 @@
 """The items that a run is to do, read in pages so that memory stays flat."""
 
+import sqlite3
 import time
 from array import array
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from .sampling import draw_sample
 
 PAGE_ROWS = 512
 PAGE_CHARACTERS = 4_000_000
+# The fields of a QueuedItem after the first, from `results r` and `contents c`.
+_ITEM = """row, work_id, key, r.input, content_id, digest, occurrence, status, work_status, attempts, deaths,
+    deferrals, (SELECT fallback FROM work WHERE id = work_id), cost_usd, error_type"""
 
 
 @dataclass(frozen=True)
@@ -241,18 +245,32 @@ class Queue:
 
     def _read(self, order: str, most: int) -> deque[QueuedItem]:
         cursor = self._db.execute(
-            f"""SELECT position, row, work_id, key, r.input, content_id, digest, occurrence, status,
-                work_status, attempts, deaths, deferrals, (SELECT fallback FROM work WHERE id = work_id),
-                cost_usd, error_type
-            FROM queue CROSS JOIN results r ON batch_id = ? AND row = queued_row
+            f"""SELECT position, {_ITEM} FROM queue CROSS JOIN results r ON batch_id = ? AND row = queued_row
             CROSS JOIN contents c ON c.id = content_id WHERE position > ? {order} LIMIT ?""",
             (self.batch_id, self._read_to, most),
         )
-        page: deque[QueuedItem] = deque()
-        size = 0
-        for item in map(QueuedItem._make, cursor):
-            page.append(item)
-            if (size := size + len(item.input)) > PAGE_CHARACTERS:
-                break
-        cursor.close()
-        return page
+        return deque(_page(cursor))
+
+
+def pages_of(db: Checkpoint, batch: StoredBatch, rows: Sequence[int]) -> Iterator[list[QueuedItem]]:
+    """These rows, in their order, apart from any queue."""
+    start = 0
+    while some := list(rows[start : start + 4 * PAGE_ROWS]):
+        cursor = db.execute(
+            f"""SELECT 0, {_ITEM} FROM (SELECT value AS wanted FROM json_each(?))
+            CROSS JOIN results r ON batch_id = ? AND row = wanted
+            CROSS JOIN contents c ON c.id = content_id""",
+            (jsontext.dumps(some), batch.id),
+        )
+        yield (page := _page(cursor))
+        start += len(page)
+
+
+def _page(cursor: sqlite3.Cursor) -> list[QueuedItem]:
+    page, size = [], 0
+    for item in map(QueuedItem._make, cursor):
+        page.append(item)
+        if (size := size + len(item.input)) > PAGE_CHARACTERS:
+            break
+    cursor.close()
+    return page

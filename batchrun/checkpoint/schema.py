@@ -377,7 +377,9 @@ SELECT i.batch_id, i.row, i.line, i.key,
     w.seconds, i.work_id, w.content_id, w.occurrence, w.run_id, w.failing_since, w.deaths, w.deferrals,
     w.status AS work_status, iif(a.work_id, 'person', NULL) AS given_by,
     iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.agreement) AS agreement,
-    iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.audit_id) AS audit_id
+    iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.audit_id) AS audit_id,
+    iif(w.audit_id IS NULL OR a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL,
+        (SELECT guesser FROM audits WHERE id = w.audit_id)) AS guessed_by
 FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.work_id = w.id
 """
 

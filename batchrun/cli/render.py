@@ -14,6 +14,7 @@ from ..events import STATUSES, EventKind
 from ..exports import escape_notes
 from ..job.locations import is_stored_url
 from ..job.values import show_duration
+from ..review.cascade import cascade_lines
 from ..review.live import live_lines
 from ..review.provenance import task_lines
 from ..review.summary import Summary
@@ -96,6 +97,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     errors = [f"{error['count']:,} {error['type']}: {error['message']}" for error in summary["errors"]]
     yield from _labelled("Errors", [one_line(error, width() - 13) for error in errors])
     yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
+    yield from _labelled("Cascade", cascade_lines(summary["cascade"], counts))
     if summary["replayed"]:
         yield from _labelled("Replayed", [f"{plural(summary['replayed'], 'model call')}, at no cost"])
     if usage := usage_line(summary["tokens"], summary["cost_usd"]):

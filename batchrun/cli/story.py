@@ -25,7 +25,7 @@ def story_lines(story: Story, *, brief: bool = False) -> Iterator[str]:
 
     task, lines, usage, outcome, changes = narrate(story)
     source = f", from fallback {story['fallback']}" if story["fallback"] else ""
-    source += ", answered by a person" if "by" in story else ""
+    source += ", answered by a person" if story.get("by") == "person" else ""
     attempts = plural(story["attempts"], "attempt")
     key = key_text(story["key"])
     if in_flight := story.get("in_flight"):

@@ -18,8 +18,6 @@ class Success:
     version: str | None = None
     # The share of `task.samples` that gave it; 0 without samples.
     agreement: float = 0
-    # For a cascade's guess, the audit that certified it; otherwise 0.
-    audit_id: int = 0
 
 
 @dataclass(frozen=True)

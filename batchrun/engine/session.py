@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..checkpoint import batches, calls, fixes, outcomes, stale, submissions
+from ..checkpoint import audits, batches, calls, fixes, outcomes, stale, submissions
 from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
@@ -21,6 +21,7 @@ from ..errors import WriteError
 from ..events import Listener, Listeners
 from ..feeds.feed import Feed
 from ..feeds.provider_batches.takeover import take_over_requests
+from ..feeds.run_state import RunState
 from ..job.locations import Location
 from ..job.table_target import TableTarget
 from ..job.task_settings import FallbackSettings
@@ -36,6 +37,7 @@ from .answers import carry_answers
 from .choices import Choices
 from .deadlines import Deadlines
 from .forecast import repeat_notes
+from .guess_review import reopen_unproven_guesses
 from .inbox_reader import InboxReader
 from .meter import Meter
 from .plan import Plan
@@ -107,7 +109,7 @@ def run_batch(
     `history` is where `cached` fallbacks look, if not in `db`.
     """
     # A finished batch needs no server and no cluster.
-    may_reopen_rows = request.command == "retry" or plan.workspaces
+    may_reopen_rows = request.command == "retry" or plan.workspaces or audits.guessers(db)
     is_idle = plan.is_slow_to_open and not may_reopen_rows and _is_finished(db, candidate)
     with (
         workspace_plan.opened(plan.workspaces, folder),
@@ -169,6 +171,7 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         workspace=job.settings.task.workspace,
         is_exact=results.exact,
         explode=results.explode,
+        cascade_target=job.settings.task.cascade and job.settings.task.cascade.agreement,
         escaped=batch.escaped
         if (batch.is_exact, batch.explode) == (results.exact, results.explode)
         else None,
@@ -208,6 +211,9 @@ def _run(
             db, ending.batch, plan, is_new=not candidate.stored, keeps=request.choices.keep
         )
         ending.notes += notes
+    if not request.selection.is_partial:
+        ending.batch, notes = reopen_unproven_guesses(db, ending.batch)
+        ending.notes += notes
     batch = ending.batch
     queue = _queue(db, batch, plan, request, ending.run_id)
     replays_from = ending.run_id if request.selection.wants_fresh_answers else batch.replays_from
@@ -237,16 +243,9 @@ def _run(
         control = Control(loop)
         spent_before = shared.spent_before if shared else spending_of(db, batch.id)
         meter = Meter(job.settings.limits.max_cost, spent_before, control)
-        feed = Feed(queue, control)
-        if (job.settings.task.via == "batch" and not request.is_rehearsal) or submissions.standing(
-            db, batch
-        ).rows:
-            from ..feeds.provider_batches.feed import ProviderBatchFeed
-            from ..feeds.provider_batches.run_state import RunState
-
-            state = RunState(db, batch, job, control, journal, meter.budget, replies, plan.redactor, tally)
-            feed = ProviderBatchFeed(queue, state, plan.step.prompt, waits=request.waits)
-        run = Run(
+        state = RunState(db, batch, job, control, journal, meter.budget, replies, plan.redactor, tally)
+        feed = _feed(queue, state, plan, request, lambda: run)
+        run: Run = Run(
             plan,
             feed,
             control,
@@ -265,7 +264,7 @@ def _run(
         if not shared:
             listener = Listeners([listener, StatusFile(folder)])
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
-        takes_any_row = not (request.selection.is_partial or feed.brings_replies)
+        takes_any_row = not (request.selection.is_partial or feed.holds_rows_back)
         inbox = InboxReader(db, run, queue, tally, adds_rows=takes_any_row)
         try:
             scheduler = Scheduler(run, tally, inbox)
@@ -279,6 +278,20 @@ def _run(
                 listener.say(line)
         finally:
             listener.ended()
+
+
+def _feed(queue: Queue, state: RunState, plan: Plan, request: Request, run: Callable[[], Run]) -> Feed:
+    task, is_real = plan.job.settings.task, not request.is_rehearsal
+    if (task.via == "batch" and is_real) or submissions.standing(state.db, state.batch).rows:
+        from ..feeds.provider_batches.feed import ProviderBatchFeed
+
+        return ProviderBatchFeed(queue, state, plan.step.prompt, waits=request.waits)
+    # Rows that were picked, or drawn as a sample, are there to show what the job's own model does.
+    if task.cascade and is_real and not request.selection.is_partial:
+        from .cascade import cascade_feed
+
+        return cascade_feed(queue, state, plan, run)
+    return Feed(queue, state.control)
 
 
 def _queue(db: Checkpoint, batch: StoredBatch, plan: Plan, request: Request, run_id: int) -> Queue:

@@ -54,6 +54,12 @@ class Tally:
         if item.number:
             self._judge(item, outcome)
 
+    def count_guesses(self, rows: int) -> None:
+        """A cascade has given these their results."""
+        self.counts["pending"] -= rows
+        self.counts["succeeded"] += rows
+        self.finished += rows
+
     def _record_success(self, item: Item, success: Success) -> str:
         queued, attempts = item.queued, item.attempts
         # A success that a person has had redone was no failed attempt.
@@ -69,7 +75,6 @@ class Tally:
             success.provisional,
             success.version,
             success.agreement,
-            success.audit_id,
         )
         if item.workspace:
             item.workspace.record_result(is_constant=success.fallback in self._without_task)

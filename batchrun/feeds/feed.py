@@ -12,6 +12,8 @@ from ..policy.stop import Stop, StopReason
 class Feed:
     # Whether `reply_for` may find one.
     brings_replies = False
+    # Whether it takes the queue's rows, and puts each back when it is its time.
+    holds_rows_back = False
 
     def __init__(self, queue: Queue, control: Control) -> None:
         self._queue, self._control = queue, control

@@ -10,6 +10,7 @@ from ..errors import UsageError
 from .values import Fraction, Text, check
 
 LOCAL = "local"
+NO_EMBEDDINGS = "none"
 
 
 def _name_of_first(written: Any, where: str) -> str:

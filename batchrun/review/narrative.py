@@ -52,6 +52,8 @@ def narrate(story: Story) -> Narrative:
     timed: list[tuple[str, Line | EventLine]] = [(line.at, line) for line in _event_lines(story["events"])]
     timed += [(step["at"], line) for step in story["steps"] for line in _step_lines(step)]
     lines = [line for _, line in sorted(timed, key=lambda entry: entry[0])]
+    if story.get("by", "person") != "person":
+        lines.append(Line("By", f"{story['by']}: a cascade's guess, which the job's model has not seen"))
     if "agreement" in story:
         lines.append(Line("Vote", f"agreement {story['agreement']:g}"))
     if story.get("replaced") is not None:

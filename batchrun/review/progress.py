@@ -38,6 +38,8 @@ class Progress(Listener):
         if event.kind in (EventKind.POOL, EventKind.PAUSE):
             cause = f". {event.error_type}: {event.message}" if event.error_type else ""
             self._news.append(inert(" ".join(f"{event.step}: {event.action}{cause}".split())))
+        elif event.kind is EventKind.CASCADE:
+            self._news.append(inert(f"cascade: {event.action}"))
 
     def status(self, status: Status) -> None:
         self._say_news()

@@ -47,6 +47,8 @@ def story_of(history: History, item: dict[str, Any]) -> Story:
 
 
 def _answer(history: History, item: Record) -> Record:
+    if item["guessed_by"]:
+        return {"by": item["guessed_by"]}
     if not item["given_by"]:
         return {}
     return {"by": item["given_by"], "replaced": jsontext.loads(history.replaced_output(item) or "null")}

@@ -18,6 +18,7 @@ from ..events import STATUSES
 from ..job.locations import is_stored_url
 from ..policy.setting_secrets import message_without_secrets
 from ..workspaces.kept import FORMS
+from .cascade import cascade_summary
 from .provenance import provenance
 
 Summary = dict[str, Any]
@@ -72,6 +73,7 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "needs_approval": count_waiting(db, batch) if totals.counts["failed"] else 0,
         "by_person": answered,
         "table": batch.results_table and {"name": str(batch.results_table), "written": batch.table_writes},
+        "cascade": cascade_summary(db, batch),
     }
 
 
@@ -113,4 +115,5 @@ def no_batch_summary(error: BaseException) -> Summary:
         "needs_approval": 0,
         "by_person": 0,
         "table": None,
+        "cascade": None,
     }

@@ -31,8 +31,8 @@ class Result(NamedTuple):
     version: str | None
     finished_at: float | None
     agreement: float | None = None
-    # Set where the output is a cascade's guess.
-    audit_id: int | None = None
+    # Where the output is a cascade's guess, its `first`.
+    guessed_by: str | None = None
 
     def input_values(self) -> dict[str, Any]:
         values: dict[str, Any] = jsontext.loads(self.input)

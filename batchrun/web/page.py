@@ -11,6 +11,7 @@ from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.history import History
 from ..checkpoint.journal import spending_of
+from ..review.cascade import agreement_by_class
 from ..review.causes import group_failures
 from ..review.provenance import task_lines
 from ..review.score_batch import Score
@@ -70,6 +71,7 @@ def charts_of(db: Checkpoint, batch: StoredBatch) -> Iterator[tuple[str, Any]]:
     yield "timeline", timeline_of(db, batch)
     yield "latency", latency_of(trends.latencies(db, batch))
     yield "rates", trends.rates(db, batch, BATCHES_COMPARED)
+    yield "classes", agreement_by_class(db, batch)
 
 
 def causes_of(history: History) -> list[dict[str, Any]]:

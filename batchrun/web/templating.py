@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from ..review.cascade import cascade_lines
 from ..review.live import rate_text, whole_seconds
 from ..text import dollars, inert, one_line, plural
 from . import wording
@@ -65,6 +66,7 @@ def _environment() -> jinja2.Environment:
         "plural": plural,
         "dollars": dollars,
         "one_line": one_line,
+        "cascade_lines": cascade_lines,
         "share": wording.share,
         "percent": wording.percent,
         "duration": wording.duration,

@@ -9,7 +9,7 @@ from ...checkpoint import submissions
 from ...checkpoint.queue import Queue, QueuedItem
 from ...checkpoint.submissions import BatchReply
 from ...errors import TRANSIENT_TYPES, Failure, UsageError
-from ...events import Wait, WaitKind
+from ...events import EventKind, Wait, WaitKind
 from ...limits.control import RunStopped, Waiter
 from ...policy.backoff import backoff
 from ...policy.setting_secrets import address_without_secrets
@@ -17,10 +17,10 @@ from ...policy.stop import FEWEST_ITEMS, Stop, StopReason
 from ...policy.suggestions import suggestion
 from ...tasks.prompt.task import PromptTask
 from ..feed import Feed
+from ..run_state import RunState
 from .files import scratch_file
 from .provider import Provider
 from .requests import write_requests
-from .run_state import RunState
 
 # Nothing is submitted until the task has given this many good results in live calls.
 PROOF = 3
@@ -30,7 +30,7 @@ FRUITLESS_LIMIT = 5
 
 
 class ProviderBatchFeed(Feed):
-    brings_replies = True
+    brings_replies = holds_rows_back = True
 
     def __init__(self, queue: Queue, run: RunState, task: PromptTask | None, *, waits: bool) -> None:
         """`waits` says that the run goes on until the provider has finished."""
@@ -102,7 +102,7 @@ class ProviderBatchFeed(Feed):
     def _after_failed_poll(self, failure: Failure, silent_for: float) -> None:
         is_transient = failure.type in TRANSIENT_TYPES
         if is_transient and silent_for < self._run.job.settings.breaker.give_up:
-            self._run.note("try again", failure)
+            self._run.note(EventKind.PROVIDER, "try again", failure)
             return
         advice = "Check that the server is up." if is_transient else suggestion(failure.type)
         if any(not submission.remote_id for submission in self._provider.open):
@@ -144,14 +144,7 @@ class ProviderBatchFeed(Feed):
         self._make_ready([row for row, has_reply in rows.items() if has_reply])
 
     async def _until_ready_rows_end(self) -> None:
-        """And are on record. Raises RunStopped."""
-        tally = self._run.tally
-        while tally.finished + tally.left_pending < self._made_ready or self._control.stop:
-            await self._waiter.sleep(0.02)
-        if stop := tally.reason_to_stop():
-            self._control.halt(stop)
-            raise RunStopped
-        await self._control.committed()
+        await self._run.until_rows_end(lambda: self._made_ready, self._waiter)
 
     async def _prove_task(self) -> None:
         run, tried = self._run, 0

@@ -9,12 +9,13 @@ from ... import jsontext
 from ...checkpoint import submissions
 from ...checkpoint.submissions import Entry, Submission
 from ...errors import TRANSIENT_TYPES, Failure
+from ...events import EventKind
 from ...limits.control import RunStopped
 from ...models.batch_apis import QueueFull, Remote, batch_api
 from ...models.model import Model
 from ...policy.setting_secrets import address_without_secrets
+from ..run_state import RunState
 from .files import for_upload, lines_of, scratch_file
-from .run_state import RunState
 from .size_limit import SubmissionLimit
 
 # A request from a process that has just died may still be on its way.
@@ -67,7 +68,7 @@ class Provider:
     def _adopt(self, submission: Submission, remote: Remote, how: str) -> Submission:
         known = submissions.confirm(self._db, submission, remote.id)
         self.open[self.open.index(submission)] = known
-        self._run.note(f"{how} {remote.id}")
+        self._run.note(EventKind.PROVIDER, f"{how} {remote.id}")
         return known
 
     async def follow(self) -> Failure | None:
@@ -107,9 +108,11 @@ class Provider:
             if may_be_it and not remote.has_ended:
                 is_undecided, self.awaited_id = True, remote.id
         if is_undecided:
-            self._run.note(f"cannot tell yet whether {submission.size:,} rows arrived; they wait")
+            self._run.note(
+                EventKind.PROVIDER, f"cannot tell yet whether {submission.size:,} rows arrived; they wait"
+            )
         else:
-            self._run.note(f"a submission of {submission.size:,} rows never arrived")
+            self._run.note(EventKind.PROVIDER, f"a submission of {submission.size:,} rows never arrived")
             self._close(submission)
         return None
 
@@ -124,7 +127,11 @@ class Provider:
             await self.api.download(remote, file)
             submissions.note_files(self._db, self._address, submission.token, remote.files)
             replies = self._close(submission, file)
-        self._run.note(f"{remote.id} ended with {replies:,} of {submission.size:,} replies", remote.failure)
+        self._run.note(
+            EventKind.PROVIDER,
+            f"{remote.id} ended with {replies:,} of {submission.size:,} replies",
+            remote.failure,
+        )
         if isinstance(remote.failure, QueueFull) and self.limit.lower(submission, remote.failure):
             return None
         if not remote.failure:
@@ -140,7 +147,7 @@ class Provider:
                 await self.api.delete(path)
             except Failure as failure:
                 if failure.status != 404:
-                    self._run.note(f"could not delete {path}", failure)
+                    self._run.note(EventKind.PROVIDER, f"could not delete {path}", failure)
                 if failure.type in TRANSIENT_TYPES:
                     return
             submissions.forget_file(self._db, self._address, path)

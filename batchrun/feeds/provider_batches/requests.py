@@ -16,7 +16,7 @@ from ...models.forms import Form
 from ...models.prices import BATCH_RATE, Usage
 from ...tasks.prompt.replies import Question, request_digest
 from ...tasks.prompt.task import PromptTask
-from .run_state import RunState
+from ..run_state import RunState
 
 
 class Written(NamedTuple):

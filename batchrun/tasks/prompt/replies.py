@@ -77,6 +77,12 @@ class StoredReplies:
         usable = [call for call in own if call.step == asker.step] or [c for c in own if c.step not in done]
         return next(iter(usable), None)
 
+    def has_reply(self, request: bytes, asker: Asker) -> bool:
+        """Whether one is sure to be this row's. Unlike `look_up`, this takes none from another row."""
+        if self.is_empty:
+            return False
+        return bool(self.own_reply(request, asker) or (self.dedupes and self._store.of_any_row(request)))
+
     def reply_of_step(self, request: bytes, asker: Asker) -> StoredCall | None:
         """Only that of the very same step, from this run too."""
         return next(

@@ -92,7 +92,8 @@ def overview(at: BatchVisit) -> web.Response:
     drawn = at.ready(drawing)
     return at.page(
         "overview.html",
-        **{"timeline": None, "latency": None, "rates": [], "unconfirmed_usd": 0} | (drawn.value or {}),
+        **{"timeline": None, "latency": None, "rates": [], "classes": [], "unconfirmed_usd": 0}
+        | (drawn.value or {}),
         **scored(at),
         is_drawn=drawn.is_complete,
         summary=summary,
