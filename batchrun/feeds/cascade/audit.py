@@ -16,7 +16,7 @@ CONFIDENCE = 0.95
 # A little under what the confidence allows, so that a count of misses over many batches stays within it.
 RISK = 0.035
 # These three only size the sample, and need not be exact. Near the cut, this share of guesses are wrong.
-_WRONG_NEAR_CUT = 0.2
+_WRONG_NEAR_CUT = 0.13
 # With no estimate of the wrong guesses, this share are taken to lie beyond the cut.
 _BEYOND_CUT = 0.35
 # With less, a few sure but wrong guesses in the sample would throw most of the saving away.
