@@ -111,6 +111,7 @@ class _GuessCaller(PromptCaller):
             record = jsontext.loads(call.stored_reply.turn or "")
         else:
             record = await self._call_model(call)
+            self._first.note_usage(call.usage)
         if "error" in record:
             self._first.note_no_answer(Failure(*record["error"]))
         elif record["confidence"] is not None:

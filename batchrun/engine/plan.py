@@ -249,7 +249,9 @@ class Plan:
         place = Place("task.cascade.first", "cascade.first", rules)
         # Like a fallback, it skips no row, and takes a row's request that names the job's model.
         task = load_kind(cascade.task.kind)(cascade.task, self.setup(place._replace(role=Role.FALLBACK)))
-        return FirstModel(self._route(task, cascade.task, place))
+        assert self.step.prompt
+        has_prices = self.step.prompt.model.pricing.has_prices
+        return FirstModel(self._route(task, cascade.task, place), job_has_prices=has_prices)
 
     def _route_or_workflow(self, settings: TaskSettings, place: Place) -> Route | Workflow:
         if place.tool:

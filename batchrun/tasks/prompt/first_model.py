@@ -1,7 +1,11 @@
 """A cascade's cheaper model, and what a run has found out about it."""
 
+from collections.abc import Iterator
+
 from ...errors import Failure, UsageError
+from ...models.prices import Usage
 from ...policy.stop import Stop, StopReason
+from ...text import plural
 from ..steps import Route, Step
 
 # Until a reply has had logprobs, only this many rows are asked at once, and this many without stop the run.
@@ -12,7 +16,7 @@ _INSTEAD = "Name a model that gives logprobs, or use `first: local`."
 
 
 class FirstModel:
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, *, job_has_prices: bool) -> None:
         """Raises UsageError."""
         assert route.prompt
         self.step = Step("task", route, [], route.acceptance, None)
@@ -25,6 +29,7 @@ class FirstModel:
                     f"{self.name} has no logprobs, as the protocol {protocol!r} has none. {_INSTEAD}"
                 )
             member.wire.body |= member.wire.logprob_fields
+        self._where, self._job_has_prices, self._lacks_price = route.place.where, job_has_prices, False
         # A call of this run has come back with logprobs.
         self.has_logprobs = False
         # A row has had a guess, perhaps a stored one.
@@ -32,6 +37,10 @@ class FirstModel:
         # Why rows have had no guess before then: those that may lack logprobs, and the rest.
         self._without_logprobs: list[str] = []
         self._useless: list[str] = []
+
+    def note_usage(self, usage: Usage | None) -> None:
+        if self._job_has_prices and usage and usage.cost is None:
+            self._lacks_price = True
 
     def note_no_logprobs(self, evidence: str) -> None:
         if not self.has_logprobs:
@@ -58,10 +67,15 @@ class FirstModel:
     def stop(self, evidence: str) -> Stop:
         return Stop(StopReason.FATAL, f"{self.name} gives no logprobs: {evidence}\n{_INSTEAD}")
 
-    def notes(self) -> list[str]:
-        if self.has_guessed or not self._useless:
-            return []
-        return [
-            f"{self.name} gave no usable answer for any of the {len(self._useless):,} rows that it was asked "
-            f"about. Fix that, or use `first: local`. The last: {self._useless[-1]}"
-        ]
+    def notes(self) -> Iterator[str]:
+        if self._useless and not self.has_guessed:
+            rows = plural(len(self._useless), "row")
+            yield (
+                f"{self.name} was asked about {rows} and gave no usable answer. Fix that, or use "
+                f"`first: local`. The last error was {self._useless[-1]}"
+            )
+        if self._lacks_price:
+            yield (
+                f"{self.name} has no known price, so the cost and the saving leave its calls out. "
+                f"Give it {self._where}.price."
+            )
