@@ -244,9 +244,11 @@ class Plan:
         cascade = self.job.settings.task.cascade
         if not isinstance(cascade, ModelCascadeSettings):
             return None
-        from ..tasks.prompt.first_model import FirstModel
+        from ..tasks.prompt.first_model import FirstModel, refuse_protocol_without_logprobs
 
         place = Place("task.cascade.first", "cascade.first", rules)
+        # This comes before the search for its key, which would be of no use.
+        refuse_protocol_without_logprobs(cascade.task, place.where)
         # Like a fallback, it skips no row, and takes a row's request that names the job's model.
         task = load_kind(cascade.task.kind)(cascade.task, self.setup(place._replace(role=Role.FALLBACK)))
         assert self.step.prompt

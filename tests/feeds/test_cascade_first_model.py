@@ -131,7 +131,7 @@ def test_a_later_batch_pays_only_for_new_questions(project, server):
     edited[7]["text"] = "row 7 again"
     project.input(edited)
     assert guessed(project.run())
-    assert set(asked(server, "small")) <= {7}
+    assert asked(server, "small") == {7: 1}
     server.calls.clear()
 
     # The cascade's settings are no part of the task, and the prompt is.
@@ -207,7 +207,7 @@ def test_it_inherits_the_key_unless_it_has_an_address_of_its_own(project, server
 @pytest.mark.parametrize(
     ("first", "message"),
     [
-        ({"model": "small", "protocol": "messages", "price": CHEAP}, "has no logprobs"),
+        ({"model": "anthropic/small", "api_key_env": "UNSET_KEY"}, "has no logprobs"),
         ({"model": "small", "api_key_env": "UNSET_KEY"}, "UNSET_KEY"),
         ({"model": "small", "prices": CHEAP}, "task.cascade.first.prices"),
         ({"price": CHEAP}, "task.cascade.first.model is missing"),

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from ...errors import Failure, UsageError
+from ...job.task_settings import TaskSettings
 from ...models.prices import Usage
+from ...models.providers import PROTOCOLS, find_deployment
 from ...policy.stop import Stop, StopReason
 from ...text import plural
 from ..steps import Route, Step
@@ -15,19 +17,21 @@ MOST_USELESS_ROWS = 100
 _INSTEAD = "Name a model that gives logprobs, or use `first: local`."
 
 
+def refuse_protocol_without_logprobs(settings: TaskSettings, where: str) -> None:
+    protocol = find_deployment(settings, where).protocol
+    if not PROTOCOLS.load(protocol).logprob_fields:
+        raise UsageError(
+            f"{where} ({settings.model}) has no logprobs, as the protocol {protocol!r} has none. {_INSTEAD}"
+        )
+
+
 class FirstModel:
     def __init__(self, route: Route, *, job_has_prices: bool) -> None:
-        """Raises UsageError."""
         assert route.prompt
         self.step = Step("task", route, [], route.acceptance, None)
         self.endpoint = route.endpoint
         self.name = f"{route.place.where} ({route.settings.model})"
         for member in route.prompt.model.members:
-            if not member.wire.logprob_fields:
-                protocol = member.deployment.protocol
-                raise UsageError(
-                    f"{self.name} has no logprobs, as the protocol {protocol!r} has none. {_INSTEAD}"
-                )
             member.wire.body |= member.wire.logprob_fields
         self._where, self._job_has_prices, self._lacks_price = route.place.where, job_has_prices, False
         # A call of this run has come back with logprobs.
