@@ -20,8 +20,9 @@ from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
 from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
 from .settings import Settings, check_table_settings
-from .stored import refuse_missing_secrets
+from .stored import NOT_STORED, map_sensitive, refuse_missing_secrets
 from .task_settings import FallbackSettings
+from .yaml_text import parse_yaml
 
 # `--set` takes these as typed: as YAML, `Classify: {{ text }}` would be a mapping and `007` a number.
 _TEXT_KEYS = {
@@ -89,6 +90,15 @@ class JobSource:
         return cls(
             **{**saved, "folder": Path(saved["folder"]), "file": saved["file"] and Path(saved["file"])}
         )
+
+    def with_commands(self) -> JobSource:
+        """A batch does not store the commands of a job file. This has them as the file does now."""
+        in_file: dict[str, Any] = {}
+        if self.file and NOT_STORED in str(self.written):
+            with contextlib.suppress(UsageError):
+                map_sensitive(_read_file(self.file), lambda value, where: in_file.setdefault(where, value))
+        written = map_sensitive(self.written, lambda value, where: in_file.get(where, value))
+        return dataclasses.replace(self, written=written)
 
 
 @dataclass(frozen=True)
@@ -225,7 +235,7 @@ def salvage(source: JobSource, key: str) -> Any:
             except UsageError:
                 text = source.file.read_text("utf-8-sig", "replace")
                 if section := re.search(rf"^{key}:\s.*(\n([ \t#-].*)?$)*", text, re.MULTILINE):
-                    raw = _parse_yaml(section[0], key)
+                    raw = parse_yaml(section[0], key)
     with contextlib.suppress(UsageError):
         for path, value in source.overrides.items():
             if path.partition(".")[0] == key:
@@ -242,7 +252,7 @@ def parse_override(assignment: str) -> tuple[str, Any]:
     parent, _, key = path.rpartition(".")
     if (key in _TEXT_KEYS and not parent.endswith("params")) or (key == "command" and text[:1] != "["):
         return path, text
-    return path, _parse_yaml(text, f"--set {path}")
+    return path, parse_yaml(text, f"--set {path}")
 
 
 def _with_value(node: Any, keys: list[str], value: Any, path: str) -> Any:
@@ -252,7 +262,7 @@ def _with_value(node: Any, keys: list[str], value: Any, path: str) -> Any:
     if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
         return [_with_value(e, rest, value, path) if i == int(key) else e for i, e in enumerate(node)]
     if node is not None and not isinstance(node, Mapping):
-        raise UsageError(f"{path} cannot be set: {node!r} has no {key!r}.")
+        raise UsageError(f"{path} cannot be set: what the job has in that place has no {key!r}.")
     merged = {**(node or {}), key: _with_value((node or {}).get(key), rest, value, path)}
     if value is None and not rest:  # `--set limits.rpm=null` brings the default back
         del merged[key]
@@ -261,31 +271,9 @@ def _with_value(node: Any, keys: list[str], value: Any, path: str) -> Any:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        written = _parse_yaml(path.read_text("utf-8-sig"), path.name)
+        written = parse_yaml(path.read_text("utf-8-sig"), path.name)
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} cannot be read as a UTF-8 job file: {error}") from None
     if not isinstance(written, dict):
         raise UsageError(f"{path} is not a job file: it needs a `task:` section. `batchrun init` writes one.")
     return written
-
-
-def _parse_yaml(text: str, where: str) -> Any:
-    from ruamel.yaml import YAML
-    from ruamel.yaml.constructor import SafeConstructor
-    from ruamel.yaml.error import YAMLError
-
-    class DatesAsText(SafeConstructor):
-        pass
-
-    DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = DatesAsText
-    try:
-        return yaml.load(text)
-    except (YAMLError, TypeError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        line = text.split("\n")[mark.line] if mark and mark.line <= text.count("\n") else ""
-        place = f" at line {mark.line + 1} ({line.strip()[:60]!r})" if mark else ""
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        hint = "Indent with spaces, and put text that holds `: ` or `{{` in quotes."
-        raise UsageError(f"{where} is not valid YAML{place}: {problem}. {hint}") from None

@@ -26,8 +26,9 @@ def refuse_missing_secrets(settings: Any) -> None:
     def refuse(value: Any, where: str) -> None:
         if NOT_STORED in str(value) and not where.startswith("notify"):
             raise UsageError(
-                f"{where} held a secret, so it was not stored with the batch. Give it again with "
-                f"--set {where}=..., or repeat the `run` command that started the batch."
+                f"{where} may hold a secret, so it was not stored with the batch. Give it again with "
+                f"--set {where}=..., name the job file if it has moved, or repeat the `run` command that "
+                "started the batch."
             )
 
     map_sensitive(settings, refuse)

@@ -36,8 +36,19 @@ _IN_NOTIFY = [
 
 def without_secrets(source: dict[str, Any]) -> dict[str, Any]:
     """`source` has the fields of a JobSource."""
+    if source.get("file") and os.path.isfile(source["file"]):
+        source = source | {"written": map_sensitive(source["written"], _without_command)}
     parts = ("written", "overrides")
     return source | {part: _with_plain_urls(map_sensitive(source[part], _setting)) for part in parts}
+
+
+def _without_command(value: Any, where: str) -> Any:
+    """No pattern knows every program's way to take a password, and the job file can give a command again.
+
+    Those of `notify` stay, since they have to tell of a job file that is gone.
+    """
+    is_command = where.rpartition(".")[2] in ("command", "api_key_command", "mcp")
+    return NOT_STORED if is_command and not where.startswith("notify") else value
 
 
 def _with_plain_urls(node: Any, where: str = "") -> Any:

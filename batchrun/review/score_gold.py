@@ -47,7 +47,7 @@ def template_reading(batch: StoredBatch, column: str) -> str | None:
     """The key of a template that puts this column before the task. What a function reads is not known."""
     if not batch.job or column.casefold() not in batch.layout.visible_columns:
         return None
-    source = JobSource.from_json(batch.job)
+    source = JobSource.from_json(batch.job).with_commands()
     settings = dict(_settings_in(source.written.get("task"), "task"))
     for key, value in source.overrides.items():
         settings |= _settings_in(value, key)

@@ -100,7 +100,7 @@ def stored_files(db: Checkpoint, batch: StoredBatch) -> list[Kept]:
     if file := read_owner(db).file:
         kept.append(Kept(Path(file), "the job's file"))
     if batch.job:
-        kept += job_files(JobSource.from_json(batch.job), outcomes.part_names(db))
+        kept += job_files(JobSource.from_json(batch.job).with_commands(), outcomes.part_names(db))
     return kept
 
 
