@@ -43,7 +43,7 @@ class FileError(UsageError):
 class JobLocked(Exception):
     """Another run holds this job."""
 
-    # None where it is a process of an earlier run that cannot be ended.
+    # None where the holder is no run: a command that hangs, or a process that an earlier run has left.
     held_since: float | None = None
 
 

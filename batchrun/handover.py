@@ -35,7 +35,7 @@ def hand_over(folder: JobFolder, batch: StoredBatch, message: Message) -> bool:
 
 
 def _take_in(folder: JobFolder, batch: StoredBatch) -> None:
-    with folder.locked(), open_checkpoint(folder.checkpoint, write=True) as db:
+    with folder.locked(is_brief=True), open_checkpoint(folder.checkpoint, write=True) as db:
         inbox_reader.take_in(db)
         (batch,) = find_batches(db, id=batch.id)
         # The latest batch may have the same rows, and its files are the ones that people read.

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import JobLocked, UsageError, WriteError
 from ..sources.folder import STATE_MARKER
@@ -27,9 +28,18 @@ MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEM = re.compile(
     r"nfs4?|cifs|smb.*|afs|ceph|lustre|gpfs|beegfs|fuse\.(sshfs|glusterfs|ceph.*|s3fs|gcsfuse|rclone|juicefs)"
 )
+# How long a run waits for a brief holder of the lock, in seconds. A large batch's files take minutes.
+BRIEF_HOLD = 600.0
+
+
+class _Hold(NamedTuple):
+    lock: int
+    holder: str
+    is_brief: bool
+
 
 # The system's lock belongs to a process, and closing any handle on the file would drop it.
-_held: dict[Path, str] = {}
+_held: dict[Path, _Hold] = {}
 _held_guard = threading.Lock()
 
 
@@ -65,6 +75,15 @@ def _refuse_network(path: Path) -> None:
             f"{path} is on a network file system ({found}), where a checkpoint is not safe. Name a folder "
             "on a local disk with --state DIR or BATCHRUN_STATE; the input and -o may stay where they are."
         )
+
+
+def _is_locked(lock: int, length: int) -> bool:
+    """Whether another process has locked any of that many bytes. A length of 0 is the whole file."""
+    try:
+        os.lockf(lock, os.F_TEST, length)
+    except OSError:
+        return True
+    return False
 
 
 def _read_holder(lock: int) -> str:
@@ -109,26 +128,20 @@ class JobFolder:
         self.path.mkdir(0o700, exist_ok=True)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The lock dies with the process, and no child inherits it. Nothing of an earlier run is alive."""
-        with _held_guard:
-            if self.path in _held:
-                raise self._busy(_held[self.path])
-            try:
-                self.create()
-                lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-            except OSError as error:
-                raise self._unusable(error) from None
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                holder = _read_holder(lock)
-                os.close(lock)
-                is_held = error.errno in (errno.EACCES, errno.EAGAIN)
-                raise self._busy(holder) if is_held else self._unusable(error) from None
-            # The second line tells two runs of one process apart, and those of two containers.
-            since = time.strftime("%Y-%m-%d %H:%M:%S")
-            holder = _held[self.path] = f"pid {os.getpid()}, since {since}\n{os.urandom(8).hex()}"
+    def locked(self, *, is_brief: bool = False) -> Iterator[None]:
+        """The lock dies with the process, and no child inherits it. Nothing of an earlier run is alive.
+
+        A command that runs no rows, such as `resolve`, `is_brief`. A run waits for it to end.
+        """
+        deadline = time.monotonic() + BRIEF_HOLD
+        while not (hold := self._take_lock(is_brief)):
+            if time.monotonic() > deadline:
+                raise JobLocked(
+                    f"Job {self.name!r} is still held by `resolve`, `approve`, `deny` or `prune` "
+                    f"({self.describe(self.holder() or '')}). Let that process go on, or end it."
+                )
+            time.sleep(0.05)
+        lock, holder, _ = hold
         try:
             try:
                 os.write(lock, holder.ljust(79).encode() + b"\n")
@@ -143,6 +156,35 @@ class JobFolder:
             with _held_guard:
                 os.close(lock)
                 del _held[self.path]
+
+    def _take_lock(self, is_brief: bool) -> _Hold | None:
+        """None for a run that has to wait for a brief holder."""
+        with _held_guard:
+            if held := _held.get(self.path):
+                if held.is_brief and not is_brief:
+                    return None
+                raise self._busy(held.holder)
+            try:
+                self.create()
+                lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            except OSError as error:
+                raise self._unusable(error) from None
+            try:
+                # A brief holder leaves the first byte unlocked, so the lock itself says which kind has it.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 0, 1 if is_brief else 0)
+            except OSError as error:
+                is_a_runs, holder = _is_locked(lock, length=1), _read_holder(lock)
+                os.close(lock)
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    raise self._unusable(error) from None
+                if is_a_runs or is_brief:
+                    raise self._busy(holder) from None
+                return None
+            # The second line tells two runs of one process apart, and those of two containers.
+            since = time.strftime("%Y-%m-%d %H:%M:%S")
+            holder = f"pid {os.getpid()}, since {since}\n{os.urandom(8).hex()}"
+            _held[self.path] = _Hold(lock, holder, is_brief)
+            return _held[self.path]
 
     def _unusable(self, error: OSError) -> Exception:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -165,18 +207,15 @@ class JobFolder:
         """Who has the lock. The text is a new one each time that the lock is taken."""
         with _held_guard:
             if self.path in _held:
-                return _held[self.path]
+                return _held[self.path].holder
             try:
                 lock = os.open(self.path / "lock", os.O_RDONLY)
             except OSError:
                 return None
             try:
-                os.lockf(lock, os.F_TEST, 0)
-            except OSError:
-                return _read_holder(lock)
+                return _read_holder(lock) if _is_locked(lock, length=0) else None
             finally:
                 os.close(lock)
-            return None
 
     @staticmethod
     def describe(holder: str) -> str:

@@ -25,7 +25,7 @@ class Pruned(NamedTuple):
 
 
 def prune_job(folder: JobFolder, *, keep: int, older_than: float, dry_run: bool) -> Pruned:
-    with folder.locked():
+    with folder.locked(is_brief=True):
         before, cutoff = _size(folder), time.time() - older_than
         if not dry_run:
             remove(folder.path / ROOT, folder.path / SCRATCH)
