@@ -53,5 +53,10 @@ def finish(
 
 def _ended(state: str, stop: Stop | None) -> dict[str, str | None]:
     if not stop:
-        return {"state": state, "stop_reason": None, "stop_message": None}
-    return {"state": state, "stop_reason": stop.reason.value, "stop_message": stop.message}
+        return {"state": state, "stop_reason": None, "stop_message": None, "stop_setting": None}
+    return {
+        "state": state,
+        "stop_reason": stop.reason.value,
+        "stop_message": stop.message,
+        "stop_setting": stop.setting,
+    }

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..checkpoint.night import Night
 from ..job.values import show_duration
 from ..policy.stop import CHANCE, chance_of
-from ..review.summary import Summary
+from ..review.summary import Summary, options_to_go_on
 from ..text import count_list, dollars, one_line, plural
 
 # Fewer rows than this say too little about a night, unless they are the whole batch.
@@ -74,13 +74,11 @@ def of_run(summary: Summary, night: Night, usual_fallbacks: float, command: str)
     if summary["state"] == "stopped":
         # A run that got further before it stopped is news again.
         key = f"stop {summary['stop_reason']} {counts['total'] - counts['pending']}"
-        remedy = "resume"
+        remedy = ("resume", *options_to_go_on(summary))
         if summary["stop_reason"] in ("failure_rate", "max_failures"):
             # Rows that end on a fallback's value count towards the rate, but are no failures.
-            remedy = "failures" if counts["failed"] else "status"
-        yield Trouble(
-            key, f"The run stopped early. {one_line(summary['stop_message'], 2 * _LINE)}", (remedy,)
-        )
+            remedy = ("failures" if counts["failed"] else "status",)
+        yield Trouble(key, f"The run stopped early. {one_line(summary['stop_message'], 2 * _LINE)}", remedy)
     if new := summary["new_failures"]:
         what = "failed" if counts["failed"] > sum(night.waiting.values()) else "in need of a person"
         yield Trouble(f"failures {time.time()}", f"{plural(new, 'row')} newly {what}.", ("failures",))

@@ -74,6 +74,7 @@ class Action(NamedTuple):
     approval_digest: str | None = None
     approval_rules: str | None = None
     reason: str | None = None
+    answer: str | None = None
 
     @property
     def has_happened(self) -> bool:

@@ -53,6 +53,7 @@ class StoredBatch:
     state: str
     stop_reason: str | None
     stop_message: str | None
+    stop_setting: str | None
     signature: str | None
     files_stamp: str | None
     is_exact: bool

@@ -52,6 +52,7 @@ CREATE TABLE batches (
         CHECK (state IN ('running', 'complete', 'partial', 'stopped', 'interrupted')),
     stop_reason TEXT,
     stop_message TEXT,
+    stop_setting TEXT,         -- KEY=VALUE that gets past the last stop
     signature TEXT,            -- of every setting in its last run
     files_stamp TEXT,          -- of the outcomes that its files show
     is_exact INTEGER NOT NULL DEFAULT 0,  -- results.exact in its last run
@@ -284,7 +285,8 @@ CREATE TABLE actions (
     rests_on TEXT NOT NULL,    -- the fallbacks that gave the steps before it
     approval_digest TEXT,      -- of what a person was asked to approve
     approval_rules TEXT,       -- a digest of the job's `approve` settings when they were asked
-    reason TEXT                -- that they gave for denying it
+    reason TEXT,               -- that they gave for denying it
+    answer TEXT                -- JSON: a person's answer to the row, if that is what has settled it
 );
 
 CREATE INDEX actions_by_identity ON actions (identity_id);

@@ -17,7 +17,7 @@ from ..job.values import show_duration
 from ..review.cascade import cascade_lines
 from ..review.live import live_lines
 from ..review.provenance import task_lines
-from ..review.summary import Summary
+from ..review.summary import Summary, options_to_go_on
 from ..text import count_list, dollars, one_line, plural, usage_line
 from .story import story_lines
 
@@ -132,7 +132,7 @@ def _event_lines(events: dict[str, dict[str, int]]) -> Iterator[str]:
 
 def next_steps(summary: Summary) -> list[tuple[str, str]]:
     """Each command, and what it is for."""
-    counts, steps = summary["counts"], []
+    counts, steps, options = summary["counts"], [], options_to_go_on(summary)
     if summary["needs_approval"]:
         others = " and why the others failed" if counts["failed"] > summary["needs_approval"] else ""
         steps.append((_command(summary, "failures"), f"see what would be done{others}"))
@@ -143,14 +143,15 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
         steps = steps or [(_command(summary, "failures"), "see why")]
         if any(error["type"] not in _NOT_RETRIED for error in summary["errors"]):
             rest = " and go on" if counts["pending"] else ""
-            steps.append((_command(summary, "retry"), f"run the failed rows again{rest}"))
+            steps.append((_command(summary, "retry", then=options), f"run the failed rows again{rest}"))
     if summary["stop_reason"] == "failure_rate":
         steps.append((_command(summary, "resume"), "go on, but stop again if as many fail"))
         steps.append(
             (_command(summary, "resume", then=("--max-failure-rate", "1")), "go on past the bad rows")
         )
     elif counts["pending"] or summary["stop_reason"] == "write_failed":
-        steps.append((_command(summary, "resume"), "go on with the rest"))
+        purpose = "go on past the budget" if options else "go on with the rest"
+        steps.append((_command(summary, "resume", then=options), purpose))
     elif summary["fallbacks"] and not steps:
         steps.append((_command(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
     return steps

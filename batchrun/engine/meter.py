@@ -54,7 +54,7 @@ class Meter:
         self._why_cost_is_unknown = self._why_cost_is_unknown or why
         if self.budget.limit < math.inf:
             message = f"{why}, so limits.max_cost cannot be kept. Fix that, or remove the limit."
-            self._control.halt(Stop(StopReason.MAX_COST, message))
+            self._control.halt(Stop(StopReason.MAX_COST, message, "limits.max_cost=null"))
 
     def notes(self, *, relies_on_charges: bool) -> list[str]:
         """`relies_on_charges` is for a run that has made calls, in a job with no model."""

@@ -151,12 +151,12 @@ def _ruling(
     if word is Word.SKIP:
         changed = _skipped(target, actions)
     elif word is Word.UNDO:
-        # Nobody now says that such an action has happened, nor that it has not.
-        changed = (each._replace(state=ActionState.INTENDED) for each in _without_answer(target, actions))
+        changed = _reopened(target, actions)
     elif target.output is None:
-        changed = _done(target, actions, output)
+        answer = output if word is Word.ANSWER else None
+        changed = (each._replace(answer=answer) for each in _done(target, actions, output))
     else:
-        changed = _without_answer(target, actions, instead=output)
+        changed = (_with_answer(each, output) for each in _settled_by_answer(target, actions))
     return Ruling(target.row, word, output, target.finished_at, list(changed))
 
 
@@ -179,13 +179,20 @@ def _done(target: Target, actions: Sequence[Action], output: str | None) -> Iter
             yield action._replace(state=ActionState.CONFIRMED)
 
 
-def _without_answer(
-    target: Target, actions: Sequence[Action], instead: str | None = None
-) -> Iterator[Action]:
-    """An action that was settled with an answer must not give that answer again."""
-    for action in actions:
-        if target.given_by and action.state is ActionState.CONFIRMED and action.output == target.output:
-            yield action._replace(output=instead)
+def _settled_by_answer(target: Target, actions: Sequence[Action]) -> list[Action]:
+    return [each for each in actions if target.given_by and each.answer == target.output]
+
+
+def _with_answer(action: Action, answer: str | None) -> Action:
+    """A task's action has the answer as its output too, and must not give the earlier one again."""
+    return action._replace(answer=answer, output=answer if action.kind == "task" else action.output)
+
+
+def _reopened(target: Target, actions: Sequence[Action]) -> Iterator[Action]:
+    """Once the answer is taken back, nobody says that its actions have happened, nor that they have not."""
+    for action in _settled_by_answer(target, actions):
+        state = ActionState.HELD if action.state is ActionState.WAIVED else ActionState.INTENDED
+        yield _with_answer(action, None)._replace(state=state)
 
 
 def _earlier_result(db: Checkpoint, actions: Sequence[Action]) -> str | None:
@@ -223,4 +230,4 @@ def _skipped(target: Target, actions: Sequence[Action]) -> Iterator[Action]:
             yield action._replace(state=ActionState.DECLINED)
         elif _is_asked(target, action):
             yield action._replace(state=ActionState.DENIED)
-    yield from _without_answer(target, actions)
+    yield from _reopened(target, actions)

@@ -33,4 +33,7 @@ class Budget:
 
     def stop(self) -> Stop:
         spent = f"${self.spent:.4g} is spent, and another call could pass the budget of ${self.limit:g}."
-        return Stop(StopReason.MAX_COST, f"{spent}\nRaise limits.max_cost to go on.")
+        # A dear call may have passed the budget by so much that twice the budget would not pay for another.
+        higher = max(2 * self.limit, self.spent + 2 * self.dearest)
+        message = f"{spent}\nRaise limits.max_cost to go on."
+        return Stop(StopReason.MAX_COST, message, f"limits.max_cost={higher:g}")

@@ -32,6 +32,8 @@ class StopReason(enum.StrEnum):
 class Stop(NamedTuple):
     reason: StopReason
     message: str
+    # KEY=VALUE for `--set`, where a plain `resume` would stop again at once.
+    setting: str | None = None
 
     @classmethod
     def for_outage(cls, seconds: float, cause: Failure) -> Stop:

@@ -74,7 +74,13 @@ def summarize(folder: JobFolder, db: Checkpoint, batch: StoredBatch, totals: Tot
         "by_person": answered,
         "table": batch.results_table and {"name": str(batch.results_table), "written": batch.table_writes},
         "cascade": cascade_summary(db, batch),
+        "stop_setting": batch.stop_setting if batch.stop_reason else None,
     }
+
+
+def options_to_go_on(summary: Summary) -> tuple[str, ...]:
+    """What `resume` or `retry` needs, so that it does not stop again at once."""
+    return ("--set", summary["stop_setting"]) if summary["stop_setting"] else ()
 
 
 def saved_summary(folder: JobFolder, batch: StoredBatch) -> Summary | None:
@@ -116,4 +122,5 @@ def no_batch_summary(error: BaseException) -> Summary:
         "by_person": 0,
         "table": None,
         "cascade": None,
+        "stop_setting": None,
     }

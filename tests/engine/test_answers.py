@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from project import nonzero, read_csv, read_json_lines, rows, wait_until
+from protocols import use
 
 import batchrun
 from batchrun import UsageError
@@ -158,3 +159,40 @@ def test_a_row_that_has_not_run_takes_an_answer_within_bounds_but_cannot_be_call
     with pytest.raises(UsageError, match="less than the minimum"):
         batchrun.resolve("1", batch, output=-1)
     assert batchrun.resolve("1", batch, output=5).state == "complete"
+
+
+def test_a_person_may_give_an_answer_that_the_check_would_reject(project):
+    project.code(CODE + "def check(output, row):\n    return output['team'] != 'tech'\n")
+    project.job({"output": TEAMS, "check": "tasks.py:check"})
+    batchrun.run("job.yaml")
+    answer("1", "tech")
+    assert by_person(batchrun.run("job.yaml", redo=True)) == {"1": "tech"}
+
+
+@pytest.mark.parametrize("taking_back", [{"undo": True}, {"done": False}])
+@pytest.mark.parametrize("kind", ["tool", "step", "ctx.step"])
+def test_taking_back_an_answer_brings_back_the_doubt_that_it_settled(server, kind, taking_back):
+    calls = []
+
+    def refund(row=None):
+        calls.append(1)
+        raise TimeoutError
+
+    action = {"python": refund, "name": "refund", "idempotent": False}
+    server.reply = lambda call: "done" if call.results else use("refund")
+    task = {
+        "tool": server.task(tools=[action]),
+        "step": {"steps": [action, {"name": "last", "python": lambda row: "done"}]},
+        "ctx.step": {"python": lambda row, ctx: ctx.step("refund", refund, idempotent=False)},
+    }[kind]
+
+    def errors(**options):
+        batch = batchrun.run({"task": task}, rows(1), key="id", **options)
+        return [error["type"] for error in batch.summary["errors"]]
+
+    assert errors() == ["InDoubt"]
+    batchrun.resolve("0", output="a slip")
+    batchrun.resolve("0", output="another")
+    batchrun.resolve("0", **taking_back)
+    assert errors(redo=True) == ["InDoubt"]
+    assert calls == [1]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import re
 
 import genai_prices
 import pytest
@@ -156,3 +157,16 @@ def test_a_server_that_reports_no_tokens_cannot_run_past_a_budget(server):
     server.reply = lambda call: {"choices": [{"message": {"content": "ok"}}]}
     batch = batchrun.run({"task": server.task(price=PRICE)}, rows(50), limits={"max_cost": 1})
     assert (batch.stop_reason, len(server.calls)) == ("max_cost", 1)
+
+
+@pytest.mark.parametrize(("budget", "has_tokens"), [(0.0003, True), (0.00001, True), (1, False)])
+def test_the_command_that_is_suggested_after_a_budget_stop_goes_on(project, server, budget, has_tokens):
+    if not has_tokens:
+        server.reply = lambda call: {"choices": [{"message": {"content": "ok"}}]}
+    project.input(rows(3))
+    project.job(server.task(price=PRICE), limits={"max_cost": budget})
+    project.cli("run", "job.yaml", code=3)
+    assert len(server.calls) < 3
+    command = re.search(r"Next +batchrun (.*?) +#", project.cli("status").stdout)[1]
+    assert project.json(*command.split())["stop_setting"] is None
+    assert len(server.calls) == 3
