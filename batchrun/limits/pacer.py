@@ -196,7 +196,7 @@ class Pacer(Pacing):
         if failure and failure.type == "RateLimit":
             self._slow_down(permit, now, failure)
         elif not outage:
-            self._server_cap.accepted(permit.in_flight)
+            self._server_cap.accepted(permit.in_flight, now - permit.started)
         if not self._auto:
             return
         if not failure:
@@ -237,8 +237,8 @@ class Pacer(Pacing):
     def _slow_down(self, permit: Permit, now: float, failure: Failure) -> None:
         """A 429 comes either from too many calls at once, or from too many a second."""
         cap, throttle = self._server_cap, self._throttle
-        cap_before = cap.limit
-        if cap.explains(permit.number, self._sent, permit.in_flight, server_says_so=failure.crowded):
+        cap_before, seconds = cap.limit, now - permit.started
+        if cap.explains(permit.number, self._sent, permit.in_flight, seconds, server_says_so=failure.crowded):
             if cap.limit != cap_before:
                 self.notes.append(Note(EventKind.PACE, f"at most {cap.limit:.0f} calls at once", failure))
         elif throttle.refused(permit.number, permit.started, now, failure.retry_after):

@@ -57,7 +57,7 @@ class Throttle(SpacedLimit):
         # Growth is counted in calls as well as time, so that a low limit is not tested every few calls.
         calls, seconds = number - self._sent_before_pause, now - self.resumes_at
         if self._growth is _Growth.DOUBLING:
-            self.rate = self._measured_rate * 2 ** min(seconds * 2, calls / 3, 30)
+            self.rate = self._measured_rate * 2 ** min(seconds * 4, calls / 3, 30)
         else:
             doublings = min(seconds * 7 / (self._agreeing + 1), calls / 4 / self._agreeing, 30)
             self.rate = self._measured_rate * (MARGIN + 0.002 * 2**doublings)

@@ -119,6 +119,14 @@ def test_a_cap_on_calls_at_once(cap, says_so):
     assert result.refused < rows * 0.04
 
 
+@pytest.mark.parametrize("stall", [0.02, 0.05])
+def test_a_cap_is_found_on_a_busy_machine(stall):
+    told = simulate(2000, stall=stall, limits=LimitSettings(concurrency=10))
+    runs = [simulate(2000, stall=stall, cap=10, seed=seed) for seed in range(5)]
+    assert median(run.seconds for run in runs) < 1.25 * told.seconds
+    assert max(run.refused for run in runs) < 2000 * 0.05
+
+
 def test_a_cap_that_lifts():
     result = simulate(4200, cap=lambda now: 4 if now < 10 else 40, cap_message=True, latency=0.2)
     assert result.seconds < 1.3 * 30

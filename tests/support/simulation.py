@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import random
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -71,6 +72,20 @@ class SlidingWindow:
         return 0
 
 
+class BusyCore:
+    """A process that gets its core for a few milliseconds, and then waits about `stall` seconds for it."""
+
+    def __init__(self, stall, chance):
+        self.stall, self.chance = stall, chance
+        self.starts, self.ends = [0.0], [0.0 if stall else math.inf]
+
+    def next_chance(self, moment):
+        while self.ends[-1] < moment:
+            self.starts.append(self.ends[-1] + self.chance.expovariate(1 / self.stall))
+            self.ends.append(self.starts[-1] + 0.004)
+        return max(self.starts[bisect_left(self.ends, moment)], moment)
+
+
 @dataclass
 class Result:
     seconds: float = 0.0
@@ -99,6 +114,7 @@ def simulate(
     poison=0.0,
     retry_after=math.ceil,
     refusal_latency=0.001,
+    stall=0.0,
     headers=False,
     tokens=None,
     limits=None,
@@ -109,6 +125,7 @@ def simulate(
     """`latency` may be a function of the row, and `cap` and `noise` of the time.
 
     A server with `slots` queues the other calls. One with `shared_slots` takes all, and is slower at each.
+    With a `stall`, both the client and the server are on a `BusyCore`.
     """
     chance = random.Random(seed)
     pacer = Pacer(
@@ -126,8 +143,11 @@ def simulate(
     serving, events, due, tried = [], [], deque(), set()
     result, now, started, done = Result(), 0.0, 0, 0
 
+    client, server = BusyCore(stall, chance), BusyCore(stall, chance)
+
     def after(seconds, action, *arguments):
-        heapq.heappush(events, (now + seconds, next(order), action, arguments))
+        moment = (server if action is arrive else client).next_chance(now + seconds)
+        heapq.heappush(events, (moment, next(order), action, arguments))
 
     def transit():
         return chance.uniform(0.0002, 0.002)
@@ -153,6 +173,8 @@ def simulate(
             queued = max(heapq.heappop(free_slots) - now, 0)
             result.longest_wait, seconds = max(result.longest_wait, queued), queued + seconds
             heapq.heappush(free_slots, now + seconds)
+        if stall:
+            seconds = server.next_chance(now + seconds) - now
         heapq.heappush(serving, now + seconds)
         result.peak = max(result.peak, len(serving))
         result.served.append((now, cost))
@@ -193,6 +215,8 @@ def simulate(
             after(transit(), arrive, row, tries, pacer.enter(now, counted=not tries.attempts))
             continue
         wakes = opens + chance.uniform(0.001, 0.005)  # timers fire late
+        if wakes < math.inf:
+            wakes = client.next_chance(wakes)
         # The client does not see a call arrive, so that is no chance to send the next.
         while events and events[0][0] <= wakes:
             now, _, action, arguments = heapq.heappop(events)
