@@ -348,7 +348,7 @@ def test_a_dry_run_checks_the_set_up(project, hook, recipient, said):
 
     project.job(notify=[recipient])
     with pytest.raises(UsageError, match=said) as caught:
-        forecast("job.yaml", rows(1), Choices(), state=None)
+        forecast("job.yaml", rows(1), Choices(), state=None, sample=None)
     assert "hunter2" not in str(caught.value) and hook.take() == []
 
 
