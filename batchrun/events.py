@@ -66,6 +66,8 @@ class WaitKind(enum.Enum):
     PROVIDER = enum.auto()
     # The provider has to finish a batch before it is known whether that is ours.
     LOST_SUBMISSION = enum.auto()
+    # A cascade is making its guesses, after which most rows end at once.
+    GUESSING = enum.auto()
     # Code that should have awaited holds the event loop.
     BLOCKED = enum.auto()
     # Waits that are part of any healthy run: a limit that the job sets, a first call, a retry's backoff.

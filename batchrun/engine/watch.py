@@ -13,6 +13,7 @@ _OPEN_ENDED = {
     WaitKind.PAUSE,
     WaitKind.PROVIDER,
     WaitKind.LOST_SUBMISSION,
+    WaitKind.GUESSING,
     WaitKind.BLOCKED,
 }
 
@@ -41,7 +42,9 @@ class Watch:
             [row.seconds for row in status.in_flight],
         )
         waiting, is_stopping = status.waiting, has_signal or bool(run.control.stop)
-        if self.seconds_blocked > BLOCKED_AFTER:
+        # Fitting a cascade's local model holds Python's lock for seconds, but no row is running then.
+        is_guessing = waiting and waiting.kind is WaitKind.GUESSING
+        if self.seconds_blocked > BLOCKED_AFTER and not is_guessing:
             code = run.plan.executors.blocking.place or "code"
             waiting = Wait(WaitKind.BLOCKED, f"{code} blocks the event loop")
         elif is_stopping:

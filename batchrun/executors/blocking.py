@@ -1,6 +1,7 @@
 """Notice an `async def` that blocks. All rows share one event loop, so it holds up every one of them."""
 
 import inspect
+import site
 import sys
 import sysconfig
 import traceback
@@ -11,6 +12,7 @@ SIGHTINGS = 3
 _NOT_THE_JOBS = (
     f"{Path(__file__).parents[1]}/",
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    site.getusersitepackages(),
 )
 
 

@@ -64,7 +64,7 @@ class Lines(Listener):
         self._stream, self._gap = stream, FIRST_LINE_AFTER
         self._due = time.monotonic() + self._gap
         # A routine wait needs no line, and each pause has an event that says more.
-        self._told = {WaitKind.ROUTINE, WaitKind.PAUSE}
+        self._told = {WaitKind.ROUTINE, WaitKind.GUESSING, WaitKind.PAUSE}
 
     def status(self, status: Status) -> None:
         now, waiting = time.monotonic(), status.waiting

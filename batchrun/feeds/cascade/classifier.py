@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
-from sklearn.metrics.pairwise import linear_kernel, rbf_kernel
+from sklearn.metrics.pairwise import linear_kernel
 
 from ... import jsontext
 from .features import Features, Matrix
 
 _RIDGE = 0.3
 _WEIGHT_OF_WORDS = 0.3
-_GAMMA = 1.0
+# How fast two texts' likeness falls as their meanings part.
+_SHARPNESS = 2.0
 _ROWS_AT_ONCE = 2000
 
 
@@ -80,8 +81,8 @@ class Classifier:
         """To each example, in meaning."""
         if not self._vectors.shape[1]:
             return 0.0
-        likeness: Matrix = rbf_kernel(vectors, self._vectors, gamma=_GAMMA)
-        likeness *= 1 - self._word_weight
+        # For vectors of length 1 this is the RBF kernel, in a third of the time that `rbf_kernel` takes.
+        likeness: Matrix = (1 - self._word_weight) * np.exp(_SHARPNESS * (vectors @ self._vectors.T - 1))
         return likeness
 
     def _choose(self, scores: Matrix) -> Predictions:

@@ -54,7 +54,7 @@ class CascadeFeed(Feed):
     @property
     def waiting_for(self) -> Wait | None:
         doing = self._guesser.busy_with
-        return Wait(WaitKind.ROUTINE, doing) if doing else None
+        return Wait(WaitKind.GUESSING, doing) if doing else None
 
     async def run(self) -> None:
         if not self._rows:

@@ -14,7 +14,7 @@ from .classifier import Classifier, Predictions
 from .features import Features, Matrix
 
 # Fitting takes time with the cube of this, and memory with its square.
-MOST_EXAMPLES = 7000
+MOST_EXAMPLES = 5000
 # A round adds at most this share to the examples.
 _GROWTH = 0.2
 _FEWEST_IN_ROUND = 20

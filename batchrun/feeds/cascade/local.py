@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from threadpoolctl import ThreadpoolController
+
 from ... import jsontext
 from ...checkpoint import audits
 from ...checkpoint.queue import QueuedItem, pages_of
@@ -28,11 +30,18 @@ from .learning import Learning
 FEWEST_ROWS = 100
 # It chooses what to ask among this many rows at most, so that memory stays flat.
 MOST_CANDIDATES = 20_000
-MOST_EARLIER_ANSWERS = 5000
+MOST_EARLIER_ANSWERS = 3500
 # The first round is a random tenth of the rows, within these bounds.
 FIRST_ROUND = (50, 200)
 # Few enough that a stop does not wait long for them.
-TEXTS_AT_ONCE = 256
+TEXTS_AT_ONCE = 512
+_THREAD_POOLS = ThreadpoolController()
+
+
+def _on_one_core[T](function: Callable[..., T], *arguments: Any) -> T:
+    """The threads of linear algebra libraries spin as they wait, which is very slow on a busy machine."""
+    with _THREAD_POOLS.limit(limits=1):
+        return function(*arguments)
 
 
 class LocalModel(Guesser):
@@ -154,7 +163,7 @@ class LocalModel(Guesser):
         """On a thread, so that the event loop still sees to signals and time limits."""
         self.busy_with = doing
         try:
-            work = self._run.control.loop.run_in_executor(None, function, *arguments)
+            work = self._run.control.loop.run_in_executor(None, _on_one_core, function, *arguments)
             return await self._waiter.wait(work)
         finally:
             self.busy_with = None
