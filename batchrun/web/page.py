@@ -71,7 +71,7 @@ def charts_of(db: Checkpoint, batch: StoredBatch) -> Iterator[tuple[str, Any]]:
     yield "timeline", timeline_of(db, batch)
     yield "latency", latency_of(trends.latencies(db, batch))
     yield "rates", trends.rates(db, batch, BATCHES_COMPARED)
-    yield "classes", agreement_by_class(db, batch)
+    yield "class_agreements", agreement_by_class(db, batch)
 
 
 def causes_of(history: History) -> list[dict[str, Any]]:

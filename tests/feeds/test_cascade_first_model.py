@@ -219,3 +219,12 @@ def test_mistakes_are_found_before_any_call(project, server, first, message):
     set_up(project, server, first=first, limits={"max_cost": 1})
     assert message in project.cli("run", "job.yaml", code=2).stderr
     assert not server.calls
+
+
+def test_the_report_has_both_the_score_and_the_agreement_by_class(project, server):
+    set_up(project, server)
+    project.input([row | {"gold": truth(number)["topic"]} for number, row in enumerate(rows(ROWS))])
+    project.run()
+    project.cli("report", "--gold", "gold", "-o", "report.html")
+    page = (project.folder / "report.html").read_text()
+    assert 'id="score"' in page and "Agreement by class" in page and "<td>shipping</td>" in page

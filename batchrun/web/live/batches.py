@@ -92,7 +92,7 @@ def overview(at: BatchVisit) -> web.Response:
     drawn = at.ready(drawing)
     return at.page(
         "overview.html",
-        **{"timeline": None, "latency": None, "rates": [], "classes": [], "unconfirmed_usd": 0}
+        **{"timeline": None, "latency": None, "rates": [], "class_agreements": [], "unconfirmed_usd": 0}
         | (drawn.value or {}),
         **scored(at),
         is_drawn=drawn.is_complete,
