@@ -8,8 +8,10 @@ from .. import jsontext
 from .batches import StoredBatch
 from .database import Checkpoint
 
-# In a query of `results`: the job's own model gave the output.
-_IS_MODELS = "output NOT NULL AND fallback IS NULL AND audit_id IS NULL AND given_by IS NULL"
+# The job's own model gave the output: in a query of `work w`, and in one of `results`.
+_WORK_IS_MODELS = "w.output NOT NULL AND w.fallback IS NULL AND w.audit_id IS NULL"
+_IS_MODELS = _WORK_IS_MODELS.replace("w.", "") + " AND given_by IS NULL"
+_IN_OWN_RUN = "run_id IN (SELECT id FROM runs WHERE batch_id = ?1)"
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _WITH_RESULTS = """guesses g CROSS JOIN items i INDEXED BY items_by_work
     ON i.work_id = g.work_id AND i.batch_id = :batch
@@ -20,6 +22,26 @@ class Audit(NamedTuple):
     id: int
     rate: float
     tolerance: int
+    is_over: bool = False
+
+
+class StagedGuess(NamedTuple):
+    work_id: int
+    output: str
+    confidence: float
+    # Two random numbers from 0 to 1. One orders equally sure guesses, and one decides if it is in the sample.
+    tie_break: float
+    draw: float
+
+
+class RowCounts(NamedTuple):
+    """A batch's rows, but for the failed, the skipped, and those with a fallback's or a person's result."""
+
+    # They have the model's answer or a guess at it.
+    answered: int
+    pending: int
+    # Those of both that are not reused from an earlier batch.
+    own: int
 
 
 class Checked(NamedTuple):
@@ -40,12 +62,13 @@ class Standing(NamedTuple):
 
 
 def standing(db: Checkpoint, batch: StoredBatch) -> Standing:
-    if not db.has("SELECT 1 FROM audits"):
+    if not count_audits(db):
         return Standing(0, 0)
     query = """SELECT count(*), (SELECT most_wrong FROM audits WHERE id = audit_id) FROM results
         WHERE batch_id = ? AND audit_id NOT NULL GROUP BY audit_id"""
     by_audit = db.execute(query, (batch.id,)).fetchall()
-    # All of an audit's wrong guesses may be among those that this batch has.
+    # All of an audit's wrong guesses may be among those that this batch has. Bounds are added since audits
+    # are independent: one that passes its bound is mostly made up for by the room that the others leave.
     return Standing(sum(count for count, _ in by_audit), sum(map(min, by_audit)))
 
 
@@ -57,18 +80,24 @@ def reopen_guesses(db: Checkpoint, batch: StoredBatch) -> None:
         WHERE items.batch_id = ?1 AND items.row = guessed.row""",
         (batch.id,),
     )
+    db.execute("UPDATE audits SET batch_id = NULL WHERE batch_id = ? AND is_over", (batch.id,))
 
 
-def guessers(db: Checkpoint) -> dict[int, str]:
-    """By audit."""
-    return dict(db.execute("SELECT id, guesser FROM audits"))
+def has_own_audit(db: Checkpoint, batch: StoredBatch) -> bool:
+    return db.has("SELECT 1 FROM audits WHERE batch_id = ?", (batch.id,))
 
 
-def rows_that_count(db: Checkpoint, batch: StoredBatch) -> int:
-    """Those that have, or are to get, the model's answer or a guess at it."""
-    query = f"""SELECT count(*) FROM results
-        WHERE batch_id = ? AND (status = 'pending' OR audit_id NOT NULL OR ({_IS_MODELS}))"""
-    return int(db.execute(query, (batch.id,)).fetchone()[0])
+def count_audits(db: Checkpoint) -> int:
+    """Of all the job's batches. None is ever deleted."""
+    return int(db.execute("SELECT count(*) FROM audits").fetchone()[0])
+
+
+def count_rows(db: Checkpoint, batch: StoredBatch) -> RowCounts:
+    is_answered = f"(audit_id NOT NULL OR ({_IS_MODELS}))"
+    query = f"""SELECT count(*) FILTER (WHERE {is_answered}), count(*) FILTER (WHERE status = 'pending'),
+            count(*) FILTER (WHERE status = 'pending' OR ({is_answered} AND {_IN_OWN_RUN}))
+        FROM results WHERE batch_id = ?1"""
+    return RowCounts(*db.execute(query, (batch.id,)).fetchone())
 
 
 def rows_with_status(db: Checkpoint, batch: StoredBatch, rows: Sequence[int], status: str) -> list[int]:
@@ -84,8 +113,7 @@ def answers_of(db: Checkpoint, batch: StoredBatch, rows: Sequence[int]) -> dict[
 
 def rows_answered_in(db: Checkpoint, batch: StoredBatch) -> list[int]:
     """By the job's model, in this batch's own runs."""
-    query = f"""SELECT row FROM results WHERE batch_id = ?1 AND {_IS_MODELS}
-        AND run_id IN (SELECT id FROM runs WHERE batch_id = ?1)"""
+    query = f"""SELECT row FROM results WHERE batch_id = ?1 AND {_IS_MODELS} AND {_IN_OWN_RUN}"""
     return [row for (row,) in db.execute(query, (batch.id,))]
 
 
@@ -94,8 +122,8 @@ def earlier_answers(
 ) -> Iterator[tuple[str, str]]:
     """The latest rows that today's task has answered in this batch or another, each with its output."""
     query = f"""SELECT coalesce(f.input, c.input), output FROM (
-            SELECT content_id, occurrence, output FROM work
-            WHERE lineage_id = ? AND version = ? AND output NOT NULL AND fallback IS NULL AND audit_id IS NULL
+            SELECT content_id, occurrence, output FROM work w
+            WHERE lineage_id = ? AND version = ? AND {_WORK_IS_MODELS}
             AND id NOT IN (SELECT work_id FROM items WHERE batch_id = ? AND row {_AMONG})
             ORDER BY finished_at DESC LIMIT ?) w
         CROSS JOIN contents c ON c.id = w.content_id LEFT JOIN fixes f USING (content_id, occurrence)"""
@@ -104,14 +132,14 @@ def earlier_answers(
     )
 
 
-def open_audit(db: Checkpoint, purpose: str) -> Audit | None:
-    """The one that an earlier run drew for this purpose. Any other that is not over is of no more use."""
-    unfinished = "SELECT id FROM audits WHERE most_wrong IS NULL AND purpose != ?"
+def own_audit(db: Checkpoint, batch: StoredBatch, settings: str) -> Audit | None:
+    """The one that an earlier run of the batch drew under these settings. One under others is given up."""
+    others = "SELECT id FROM audits WHERE batch_id = ? AND settings != ?"
     with db.transaction():
-        db.execute(f"DELETE FROM guesses WHERE audit_id IN ({unfinished})", (purpose,))
-        db.execute(f"DELETE FROM audits WHERE id IN ({unfinished})", (purpose,))
-    found = db.execute("SELECT id, rate, tolerance FROM audits WHERE most_wrong IS NULL").fetchone()
-    return Audit(*found) if found else None
+        db.execute(f"DELETE FROM guesses WHERE audit_id IN ({others} AND NOT is_over)", (batch.id, settings))
+        db.execute(f"UPDATE audits SET batch_id = NULL WHERE id IN ({others})", (batch.id, settings))
+    query = "SELECT id, rate, tolerance, is_over FROM audits WHERE batch_id = ?"
+    return next(map(Audit._make, db.execute(query, (batch.id,)).fetchall()), None)
 
 
 def begin_staging(db: Checkpoint) -> None:
@@ -119,18 +147,20 @@ def begin_staging(db: Checkpoint) -> None:
     db.execute("CREATE TEMP TABLE new_guesses (work_id, output, confidence, tie_break, draw)")
 
 
-def stage(db: Checkpoint, guesses: Iterable[tuple[int, str, float, float, float]]) -> None:
-    """Each has its work, output and confidence, and then two random numbers from 0 to 1."""
+def stage(db: Checkpoint, guesses: Iterable[StagedGuess]) -> None:
     with db.transaction():
         db.executemany("INSERT INTO new_guesses VALUES (?, ?, ?, ?, ?)", guesses)
 
 
-def draw_audit(db: Checkpoint, purpose: str, guesser: str, rate: float, tolerance: int) -> Audit:
+def draw_audit(
+    db: Checkpoint, batch: StoredBatch, settings: str, guesser: str, rate: float, tolerance: int
+) -> Audit:
     """Of the staged guesses. It is on record before its sample is asked, so a kill cannot redraw it."""
     with db.transaction():
         (audit_id,) = db.execute(
-            "INSERT INTO audits (purpose, guesser, rate, tolerance) VALUES (?, ?, ?, ?) RETURNING id",
-            (purpose, guesser, rate, tolerance),
+            """INSERT INTO audits (batch_id, settings, guesser, rate, tolerance) VALUES (?, ?, ?, ?, ?)
+            RETURNING id""",
+            (batch.id, settings, guesser, rate, tolerance),
         ).fetchone()
         db.execute(
             """INSERT INTO guesses (audit_id, rank, work_id, output, is_sampled)
@@ -152,7 +182,7 @@ def sampled_rows(db: Checkpoint, batch: StoredBatch, audit: Audit) -> list[int]:
 
 def checked(db: Checkpoint, audit_id: int) -> list[Checked]:
     """The surest first."""
-    query = """SELECT rank, g.output, iif(fallback IS NULL AND w.audit_id IS NULL, w.output, NULL)
+    query = f"""SELECT rank, g.output, iif({_WORK_IS_MODELS}, w.output, NULL)
         FROM guesses g CROSS JOIN work w ON w.id = work_id
         WHERE g.audit_id = ? AND is_sampled ORDER BY rank"""
     return list(map(Checked._make, db.execute(query, (audit_id,))))
@@ -178,7 +208,7 @@ def certify(
                 SELECT work_id FROM results WHERE batch_id = ? AND row {_AMONG} AND status = 'pending')""",
             (batch.version, run_id, time.time(), audit.id, batch.id, jsontext.dumps(list(rows))),
         ).rowcount
-        db.execute("UPDATE audits SET most_wrong = ? WHERE id = ?", (bound, audit.id))
+        db.execute("UPDATE audits SET is_over = 1, most_wrong = ? WHERE id = ?", (bound, audit.id))
         db.execute(
             "DELETE FROM guesses WHERE audit_id = ? AND NOT (is_sampled AND rank < ?)", (audit.id, cut)
         )
@@ -186,7 +216,7 @@ def certify(
 
 
 def audits_behind(db: Checkpoint, batch: StoredBatch) -> list[int]:
-    if not guessers(db):
+    if not count_audits(db):
         return []
     query = "SELECT DISTINCT audit_id FROM results WHERE batch_id = ? AND audit_id NOT NULL"
     return [audit_id for (audit_id,) in db.execute(query, (batch.id,))]

@@ -21,6 +21,9 @@ _DELETIONS = (
     f"""UPDATE work SET pruned_key = key FROM items
         WHERE batch_id IN {_CHOSEN} AND work_id = work.id AND pruned_key IS NOT key""",
     f"DELETE FROM items WHERE batch_id IN {_CHOSEN}",
+    f"""DELETE FROM guesses WHERE audit_id IN (
+        SELECT id FROM audits WHERE batch_id IN {_CHOSEN} AND NOT is_over)""",
+    f"UPDATE audits SET batch_id = NULL WHERE batch_id IN {_CHOSEN}",
     f"DELETE FROM batches WHERE id IN {_CHOSEN}",
     "CREATE TEMP TABLE unseen AS SELECT id FROM work WHERE id NOT IN (SELECT work_id FROM items)",
     # No other batch can use the replies of a --batch NAME.

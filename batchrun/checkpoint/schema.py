@@ -227,11 +227,13 @@ END;
 CREATE TABLE audits (
     -- A cascade's guesses, checked against the job's model on a random sample of them.
     id INTEGER PRIMARY KEY,
-    purpose TEXT NOT NULL,     -- a digest of the batch, the task and task.cascade that it was drawn for
+    batch_id INTEGER REFERENCES batches,  -- that it was drawn for; null once that may have another
+    settings TEXT NOT NULL,    -- a digest of the task and task.cascade
     guesser TEXT NOT NULL,     -- task.cascade.first
     rate REAL NOT NULL,        -- each guess's chance of being in the sample
     tolerance INTEGER NOT NULL,  -- guesses are accepted, surest first, until more than this many are wrong
-    most_wrong INTEGER         -- the confidence bound on accepted guesses; null until the sample is answered
+    is_over INTEGER NOT NULL DEFAULT 0,
+    most_wrong INTEGER         -- once it is over: the confidence bound on the wrong ones that it accepted
 );
 
 CREATE TABLE guesses (

@@ -7,8 +7,8 @@ from typing import Any
 from ..comparing.comparison import Comparison
 from ..text import dollars, one_line, plural
 from ..web.wording import duration, percent
-from .render import _labelled, width
-from .score_lines import _table
+from .render import labelled, width
+from .score_lines import table_lines
 
 UNKNOWN = "-"
 LONGEST_NAME = 160
@@ -26,10 +26,10 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
     cells = (_cells(number, variant, measure) for number, variant in enumerate(variants, 1))
     # Names come last, where a long one does not push the figures apart.
     names = ["Variant", *(one_line(variant["name"], LONGEST_NAME) for variant in variants)]
-    yield from map("{}  {}".format, _table(">" * len(heading), heading, *cells), names, strict=True)
+    yield from map("{}  {}".format, table_lines(">" * len(heading), heading, *cells), names, strict=True)
     yield ""
     numbered = list(enumerate(variants, 1))
-    yield from _labelled(
+    yield from labelled(
         "Verdict", [f"{n}: {_verdict(one)}" for n, one in numbered if one["p_value"] is not None]
     )
     problems = {
@@ -51,15 +51,15 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
     }
     for label, texts in problems.items():
         lines = (textwrap.wrap(one_line(text, 600), width() - 13, subsequent_indent="   ") for text in texts)
-        yield from _labelled(label, [line for wrapped in lines for line in wrapped])
+        yield from labelled(label, [line for wrapped in lines for line in wrapped])
     at_once = " or ".join(dict.fromkeys(str(one["concurrency"]) for one in variants))
-    yield from _labelled(
+    yield from labelled(
         "Basis", [f"time and cost are for all {plural(comparison.rows, 'row')}, afresh and {at_once} at once"]
     )
     spent, replayed = (sum(one[name] for one in variants) for name in ("spent_usd", "replayed"))
     paid = [dollars(spent)] if any(one["cost_usd"] is not None for one in variants) else []
     paid += [f"{plural(replayed, 'model call')} replayed, at no cost"] if replayed else []
-    yield from _labelled("Spent", ["; ".join(paid)] if paid else [])
+    yield from labelled("Spent", ["; ".join(paid)] if paid else [])
 
 
 def _cells(number: int, variant: dict[str, Any], measure: str) -> list[str]:

@@ -54,7 +54,7 @@ def _is_latest(summary: Summary) -> bool:
     return bool(latest.resolve().name == summary["batch"])
 
 
-def _command(summary: Summary, *words: str, then: tuple[str, ...] = ()) -> str:
+def command_line(summary: Summary, *words: str, then: tuple[str, ...] = ()) -> str:
     """A command line that finds this batch from the current folder."""
     state = Path(summary["files"]["checkpoint"]).parents[1]
     try:
@@ -69,7 +69,7 @@ def _command(summary: Summary, *words: str, then: tuple[str, ...] = ()) -> str:
     )
 
 
-def _labelled(label: str, lines: list[str]) -> Iterator[str]:
+def labelled(label: str, lines: list[str]) -> Iterator[str]:
     for index, line in enumerate(lines):
         yield f"  {'' if index else label:<9} {line}"
 
@@ -79,7 +79,7 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     took = f" ({show_duration(seconds)})" if seconds else ""
     yield f"{summary['job']}: batch {summary['batch']} is {summary['state']}{took}"
     if summary["stop_message"]:
-        yield from _labelled(
+        yield from labelled(
             "Stopped", [one_line(line, 400) for line in summary["stop_message"].splitlines()[-6:]]
         )
     rows = [f"{counts['total']:,}: {count_list(counts)}".removesuffix(": ")]
@@ -90,18 +90,18 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
     if 0 < summary["new_failures"] < counts["failed"]:
         notes.append((summary["new_failures"], "newly failed"))
     rows += filter(None, [", ".join(f"{count:,} {note}" for count, note in notes if count)])
-    yield from _labelled("Rows", rows)
+    yield from labelled("Rows", rows)
     for label, lines in live_lines(summary, width() - 13).items():
-        yield from _labelled(label, lines)
-    yield from _labelled("Task", task_lines(summary))
+        yield from labelled(label, lines)
+    yield from labelled("Task", task_lines(summary))
     errors = [f"{error['count']:,} {error['type']}: {error['message']}" for error in summary["errors"]]
-    yield from _labelled("Errors", [one_line(error, width() - 13) for error in errors])
-    yield from _labelled("Events", list(_event_lines(summary.get("events", {}))))
-    yield from _labelled("Cascade", cascade_lines(summary["cascade"], counts))
+    yield from labelled("Errors", [one_line(error, width() - 13) for error in errors])
+    yield from labelled("Events", list(_event_lines(summary.get("events", {}))))
+    yield from labelled("Cascade", cascade_lines(summary["cascade"], counts))
     if summary["replayed"]:
-        yield from _labelled("Replayed", [f"{plural(summary['replayed'], 'model call')}, at no cost"])
+        yield from labelled("Replayed", [f"{plural(summary['replayed'], 'model call')}, at no cost"])
     if usage := usage_line(summary["tokens"], summary["cost_usd"]):
-        yield from _labelled(usage[0], [usage[1]])
+        yield from labelled(usage[0], [usage[1]])
     written = [files[name] for name in ("results", "output") if name in files and os.path.exists(files[name])]
     if (
         is_stored_url(files.get("output"))
@@ -109,15 +109,15 @@ def summary_lines(summary: Summary, seconds: float | None = None) -> Iterator[st
         and summary["stop_reason"] != "write_failed"
     ):
         written.append(files["output"])
-    yield from _labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
+    yield from labelled("Results", [*map(_near, written), *escape_notes(summary["escaped"])])
     if table := summary["table"]:
         state = "not up to date" if table["written"] is None else f"{plural(table['written'], 'row')} written"
-        yield from _labelled("Table", [f"{table['name']}: {state}"])
+        yield from labelled("Table", [f"{table['name']}: {state}"])
     for name in ("patches", "files"):
         if name in files and os.path.exists(files[name]):
-            yield from _labelled(name.capitalize(), [_near(files[name])])
+            yield from labelled(name.capitalize(), [_near(files[name])])
     if counts["failed"] and os.path.exists(files["failures"]):
-        yield from _labelled("Failures", [_near(files["failures"])])
+        yield from labelled("Failures", [_near(files["failures"])])
     yield from _next_lines(next_steps(summary))
 
 
@@ -135,45 +135,45 @@ def next_steps(summary: Summary) -> list[tuple[str, str]]:
     counts, steps, options = summary["counts"], [], options_to_go_on(summary)
     if summary["needs_approval"]:
         others = " and why the others failed" if counts["failed"] > summary["needs_approval"] else ""
-        steps.append((_command(summary, "failures"), f"see what would be done{others}"))
+        steps.append((command_line(summary, "failures"), f"see what would be done{others}"))
         steps += _approval_commands(summary, "KEY")
     if summary["state"] == "running":
         return steps
     if counts["failed"]:
-        steps = steps or [(_command(summary, "failures"), "see why")]
+        steps = steps or [(command_line(summary, "failures"), "see why")]
         if any(error["type"] not in _NOT_RETRIED for error in summary["errors"]):
             rest = " and go on" if counts["pending"] else ""
-            steps.append((_command(summary, "retry", then=options), f"run the failed rows again{rest}"))
+            steps.append((command_line(summary, "retry", then=options), f"run the failed rows again{rest}"))
     if summary["stop_reason"] == "failure_rate":
-        steps.append((_command(summary, "resume"), "go on, but stop again if as many fail"))
+        steps.append((command_line(summary, "resume"), "go on, but stop again if as many fail"))
         steps.append(
-            (_command(summary, "resume", then=("--max-failure-rate", "1")), "go on past the bad rows")
+            (command_line(summary, "resume", then=("--max-failure-rate", "1")), "go on past the bad rows")
         )
     elif counts["pending"] or summary["stop_reason"] == "write_failed":
         purpose = "go on past the budget" if options else "go on with the rest"
-        steps.append((_command(summary, "resume", then=options), purpose))
+        steps.append((command_line(summary, "resume", then=options), purpose))
     elif summary["fallbacks"] and not steps:
-        steps.append((_command(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
+        steps.append((command_line(summary, "retry", then=("--fallbacks",)), "try the task itself again"))
     return steps
 
 
 def _approval_commands(summary: Summary, key: str) -> list[tuple[str, str]]:
     return [
-        (_command(summary, "approve", key), "let it go ahead; takes several keys, or --all"),
-        (_command(summary, "deny", key), "refuse it; add --reason TEXT"),
+        (command_line(summary, "approve", key), "let it go ahead; takes several keys, or --all"),
+        (command_line(summary, "deny", key), "refuse it; add --reason TEXT"),
     ]
 
 
 def _next_lines(steps: list[tuple[str, str]]) -> Iterator[str]:
     longest = max((len(command) for command, _ in steps), default=0)
-    return _labelled("Next", [f"{command:<{longest}}  # {purpose}" for command, purpose in steps])
+    return labelled("Next", [f"{command:<{longest}}  # {purpose}" for command, purpose in steps])
 
 
 def _approval_lines(summary: Summary, waiting: list[dict[str, Any]]) -> Iterator[str]:
     """A person decides on each row, so each is shown, and in full."""
     yield f"\n{len(waiting):,} NeedsApproval"
     for row in waiting[:APPROVALS_LISTED]:
-        yield from _labelled(one_line(row["key"], 80), row["message"].splitlines())
+        yield from labelled(one_line(row["key"], 80), row["message"].splitlines())
     if rest := waiting[APPROVALS_LISTED:]:
         yield f"  ... and {len(rest):,} more, which --json and failures.csv have"
     yield from _next_lines(_approval_commands(summary, waiting[0]["key"]))
@@ -195,26 +195,28 @@ def failure_lines(
         yield ""
         yield one_line(f"{cause['count']:,} {cause['type']}: {cause['message']}", 2 * width())
         more = ", ..." if cause["count"] > len(cause["keys"]) else ""
-        yield from _labelled("Keys", [one_line(", ".join(cause["keys"]), width() - 20) + more])
-        yield from _labelled("Advice", textwrap.wrap(cause["suggestion"], width() - 13))
-        steps = [_command(summary, "show", cause["keys"][0])]
+        yield from labelled("Keys", [one_line(", ".join(cause["keys"]), width() - 20) + more])
+        yield from labelled("Advice", textwrap.wrap(cause["suggestion"], width() - 13))
+        steps = [command_line(summary, "show", cause["keys"][0])]
         if cause["type"] == "Repeat":
             steps.append(
-                _command(summary, "resolve", then=("--error", "Repeat", "--done")) + "  # leave them all"
+                command_line(summary, "resolve", then=("--error", "Repeat", "--done")) + "  # leave them all"
             )
-            steps.append(_command(summary, "retry", then=("--error", "Repeat")) + "  # act again on them all")
+            steps.append(
+                command_line(summary, "retry", then=("--error", "Repeat")) + "  # act again on them all"
+            )
         if cause["type"] not in _NOT_RETRIED:
             is_whole_type = [other["type"] for other in causes].count(cause["type"]) == 1
             choice = ("--error", cause["type"]) if is_whole_type else ("--cause", cause["id"])
-            steps.append(_command(summary, "retry", then=choice))
-        yield from _labelled("Next", steps)
+            steps.append(command_line(summary, "retry", then=choice))
+        yield from labelled("Next", steps)
     if causes:
         rarer = causes[CAUSES_LISTED:]
         rest = f"{plural(len(rarer), 'rarer cause')} not shown. " if rarer else ""
         path = _near(summary["files"]["failures"])
         yield f"\n{rest}Every failed row: {path}"
         if any(cause["type"] not in PERSON_TYPES for cause in causes):
-            yield f"Edit its cells, then: {_command(summary, 'retry', then=('--from', path))}"
+            yield f"Edit its cells, then: {command_line(summary, 'retry', then=('--from', path))}"
 
 
 def list_lines(summaries: list[Summary]) -> Iterator[str]:
@@ -256,9 +258,9 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
     total = f"{rows['total']:,}"
     if forecast["sampled_from"]:
         total = f"a sample of {total} of {forecast['sampled_from']:,}"
-    yield from _labelled("Rows", [f"{total}: {', '.join(shown)}"])
-    yield from _labelled("Calls", _call_lines(forecast["calls"]) if forecast["calls"] else [])
-    yield from _labelled(
+    yield from labelled("Rows", [f"{total}: {', '.join(shown)}"])
+    yield from labelled("Calls", _call_lines(forecast["calls"]) if forecast["calls"] else [])
+    yield from labelled(
         "Note", [line for note in forecast["notes"] for line in textwrap.wrap(note, width() - 13)]
     )
     policy = []
@@ -270,10 +272,10 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
             "An action that is cut off or ends in a timeout, reset or 5xx",
             "    ask `confirm`; with no answer, fail as InDoubt",
         ]
-    yield from _labelled("Policy", policy)
-    yield from _labelled("Task", [_approval_text(forecast["approve"])] if forecast["approve"] else [])
-    yield from _labelled("Parts", [line for part in forecast["parts"] for line in _part_lines(part)])
-    yield from _labelled("Fallback", [", then ".join(forecast["fallbacks"]) or "none"])
+    yield from labelled("Policy", policy)
+    yield from labelled("Task", [_approval_text(forecast["approve"])] if forecast["approve"] else [])
+    yield from labelled("Parts", [line for part in forecast["parts"] for line in _part_lines(part)])
+    yield from labelled("Fallback", [", then ".join(forecast["fallbacks"]) or "none"])
     if stop["min_items"]:
         judged = f"among the last {stop['min_items']} to {stop['window']} items"
     else:
@@ -281,14 +283,14 @@ def forecast_lines(forecast: dict[str, Any]) -> Iterator[str]:
     stops = [f"above {stop['failure_rate'] * 100:g}% failed, {judged}"]
     if stop["max_failures"]:
         stops.append(f"at {stop['max_failures']} failures")
-    yield from _labelled("Stop", [*stops, f"after {show_duration(forecast['breaker']['give_up'])} of outage"])
+    yield from labelled("Stop", [*stops, f"after {show_duration(forecast['breaker']['give_up'])} of outage"])
     given = [
         f"concurrency {limits['concurrency'] or 'auto'}",
         f"timeout {show_duration(forecast['timeout'])}",
     ]
     given += [f"{name} {value:g}" for name, value in limits.items() if value and name != "concurrency"]
-    yield from _labelled("Limits", [", ".join(given)])
-    yield from _labelled("Notify", [f"{each['to']}, when: {each['when']}" for each in forecast["notify"]])
+    yield from labelled("Limits", [", ".join(given)])
+    yield from labelled("Notify", [f"{each['to']}, when: {each['when']}" for each in forecast["notify"]])
     yield (
         f"  Worst case for one item: {plural(worst['calls'], 'call')} and "
         f"{show_duration(worst['seconds'])}, rate limits and outages aside"
@@ -331,11 +333,11 @@ def rehearsal_lines(rehearsal: Rehearsal) -> Iterator[str]:
     projected = rehearsal.projected
     yield f"Tried {len(rehearsal.stories):,} of {plural(projected.rows, 'row')} to do; nothing was stored."
     if projected.seconds:
-        yield from _labelled(
+        yield from labelled(
             "Time", [f"about {show_duration(projected.seconds)} for all, at {projected.concurrency} at once"]
         )
     if projected.tokens:
         cost = "this model's price is unknown" if projected.cost_usd is None else dollars(projected.cost_usd)
-        yield from _labelled("Cost", [f"about {projected.tokens:,} tokens; {cost}"])
+        yield from labelled("Cost", [f"about {projected.tokens:,} tokens; {cost}"])
     elif projected.cost_usd:
-        yield from _labelled("Cost", [f"about {dollars(projected.cost_usd)}"])
+        yield from labelled("Cost", [f"about {dollars(projected.cost_usd)}"])

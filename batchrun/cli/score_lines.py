@@ -11,7 +11,7 @@ from ..review.score_batch import ANY, FAILED, Pair, Score
 from ..review.summary import batch_files
 from ..text import one_line, plural
 from ..web.wording import percent
-from .render import _command, _labelled, width
+from .render import command_line, labelled, width
 
 CLASSES_LISTED = 20
 CONFUSIONS_LISTED = 10
@@ -32,23 +32,23 @@ def score_lines(folder: JobFolder, db: Checkpoint, batch: StoredBatch, score: Sc
 
     low, high = map(percent, score.interval)
     yield f"{folder.name}: {score.field or 'output'} against {score.gold}, in batch {batch.name}"
-    yield from _labelled("Accuracy", [f"{percent(score.right / score.rows)} (95% interval: {low} to {high})"])
-    yield from _labelled(
+    yield from labelled("Accuracy", [f"{percent(score.right / score.rows)} (95% interval: {low} to {high})"])
+    yield from labelled(
         "Rows", [f"{score.rows:,} scored: {score.right:,} right, {score.rows - score.right:,} wrong"]
     )
     if score.failed:
-        yield from _labelled(
+        yield from labelled(
             "Failed", [f"{score.failed:,}, counted as wrong. Keys: {keys(Pair(ANY, FAILED))}"]
         )
     if score.left_out_words:
-        yield from _labelled("Left out", [score.left_out_words])
+        yield from labelled("Left out", [score.left_out_words])
     if score.macro_f1 is not None:
-        yield from _labelled("Macro F1", [percent(score.macro_f1)])
-    yield from _labelled("Note", score.warnings)
+        yield from labelled("Macro F1", [percent(score.macro_f1)])
+    yield from labelled("Note", score.warnings)
     yield from _class_lines(score)
     if commonest := list(itertools.islice(score.confusions.items(), CONFUSIONS_LISTED)):
         yield ""
-        yield from _table(
+        yield from table_lines(
             "><<<",
             ["Rows", "Gold", "Answer", "Keys"],
             *([f"{count:,}", *names(pair), keys(pair)] for pair, count in commonest),
@@ -58,8 +58,8 @@ def score_lines(folder: JobFolder, db: Checkpoint, batch: StoredBatch, score: Sc
     if score.right < score.rows:
         place = {"job": folder.name, "batch": batch.name, "files": batch_files(folder, batch)}
         yield ""
-        yield from _labelled(
-            "Next", [f"{_command(place, 'view')}  # the confusion matrix and the wrong rows"]
+        yield from labelled(
+            "Next", [f"{command_line(place, 'view')}  # the confusion matrix and the wrong rows"]
         )
 
 
@@ -68,7 +68,7 @@ def _class_lines(score: Score) -> Iterator[str]:
     if not classes:
         return
     yield ""
-    yield from _table(
+    yield from table_lines(
         "<>>>>",
         ["Class", "Rows", "Precision", "Recall", "F1"],
         *(
@@ -80,7 +80,7 @@ def _class_lines(score: Score) -> Iterator[str]:
         yield f"  ... and {len(rest):,} more, with an F1 from {percent(rest[0].f1)}; --json has them all"
 
 
-def _table(alignments: str, *rows: list[str]) -> Iterator[str]:
+def table_lines(alignments: str, *rows: list[str]) -> Iterator[str]:
     cells = [[one_line(cell, NAME_WIDTH) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

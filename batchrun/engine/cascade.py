@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from .. import jsontext
 from ..checkpoint.queue import Queue, QueuedItem
 from ..errors import Failure
-from ..feeds.cascade.cheaper_model import CheaperModel
 from ..feeds.cascade.feed import CascadeFeed
 from ..feeds.cascade.guess import Guess, Guesser
+from ..feeds.cascade.model_guesser import ModelGuesser
 from ..feeds.run_state import RunState
 from ..tasks.call import Call
-from .first_model import ask_first_model
+from .first_model_calls import ask_first_model
 from .item import Item
 from .plan import Plan
 from .run import Run
@@ -28,7 +28,7 @@ def cascade_feed(queue: Queue, state: RunState, plan: Plan, run: Callable[[], Ru
     settings, task = plan.job.settings.task.cascade, plan.step.prompt
     assert settings and task
 
-    async def ask_it(rows: Sequence[QueuedItem]) -> list[Guess | None]:
+    async def ask_first(rows: Sequence[QueuedItem]) -> list[Guess | None]:
         return await ask_first_model(run(), rows)
 
     @functools.cache
@@ -51,11 +51,11 @@ def cascade_feed(queue: Queue, state: RunState, plan: Plan, run: Callable[[], Ru
 
     guesser: Guesser
     if settings.is_local:
-        from ..feeds.cascade.local import LocalModel
+        from ..feeds.cascade.local_guesser import LocalGuesser
 
-        guesser = LocalModel(state, settings, task.templates)
+        guesser = LocalGuesser(state, settings, task.templates)
     else:
-        guesser = CheaperModel(state, ask_it)
+        guesser = ModelGuesser(state, ask_first)
     return CascadeFeed(queue, state, task, guesser, accepts)
 
 

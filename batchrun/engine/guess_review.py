@@ -1,23 +1,35 @@
 """Whether the guesses that a batch has from earlier audits still meet its job's target."""
 
 from ..checkpoint import audits, batches
+from ..checkpoint.audits import Standing
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..feeds.cascade.audit import allowed_wrong
-from ..text import plural
+
+# With more new rows than this, and than this share of the guesses, a new audit of all should cost less.
+_MANY_ROWS, _LARGE_SHARE = 100, 0.25
 
 
 def reopen_unproven_guesses(db: Checkpoint, batch: StoredBatch) -> tuple[StoredBatch, list[str]]:
-    """An audit bounds the wrong guesses of the batch that it was drawn for. A smaller one allows fewer."""
-    guessed, most_wrong = audits.standing(db, batch)
-    target = batch.cascade_target
-    if not guessed or (target and most_wrong <= allowed_wrong(target, batch.layout.rows)):
+    standing = audits.standing(db, batch)
+    if not (standing.guessed and (why := _why_not_to_keep(db, batch, standing))):
         return batch, []
     with db.transaction():
         audits.reopen_guesses(db, batch)
-        batch = batches.update_batch(db, batch, reused=max(batch.reused - guessed, 0))
-    if target:
-        why = f"their audit does not prove {target * 100:g}% agreement for this batch"
-    else:
-        why = "the job has no task.cascade"
-    return batch, [f"{plural(guessed, 'row')} with a cascade's guess are done again, as {why}."]
+        batch = batches.update_batch(db, batch, reused=max(batch.reused - standing.guessed, 0))
+    return batch, [f"Guessed rows are done again ({standing.guessed:,}), as {why}."]
+
+
+def _why_not_to_keep(db: Checkpoint, batch: StoredBatch, standing: Standing) -> str | None:
+    """An audit's bound does not shrink when some of its rows leave the input, but the allowance does."""
+    if not (target := batch.cascade_target):
+        return "the job has no task.cascade"
+    # Every row counts here, or else a late failure would cost another audit in each run.
+    left = allowed_wrong(target, batch.layout.rows) - standing.most_wrong
+    if left < 0:
+        return f"their audit does not prove {target * 100:g}% agreement for this batch"
+    new_rows = 0 if audits.has_own_audit(db, batch) else audits.count_rows(db, batch).pending
+    are_many = new_rows > max(_MANY_ROWS, _LARGE_SHARE * standing.guessed)
+    if are_many and left < allowed_wrong(target, new_rows) / 2:
+        return "their audit would leave no room to guess the new rows"
+    return None

@@ -109,7 +109,7 @@ def run_batch(
     `history` is where `cached` fallbacks look, if not in `db`.
     """
     # A finished batch needs no server and no cluster.
-    may_reopen_rows = request.command == "retry" or plan.workspaces or audits.guessers(db)
+    may_reopen_rows = request.command == "retry" or plan.workspaces or audits.count_audits(db)
     is_idle = plan.is_slow_to_open and not may_reopen_rows and _is_finished(db, candidate)
     with (
         workspace_plan.opened(plan.workspaces, folder),

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from ..errors import UsageError
+from .output import definition_of
 from .values import Fraction, Text, check
 
 LOCAL = "local"
@@ -55,9 +56,8 @@ def _open_field(node: Any, root: dict[str, Any], where: str, within: tuple[str, 
     if "enum" in node or "const" in node or node.get("type") in ("boolean", "null", ["boolean", "null"]):
         return None
     if reference := node.get("$ref"):
-        name = reference.rpartition("/")[2]
-        target = None if name in within else (root.get("$defs") or root.get("definitions") or {}).get(name)
-        return _open_field(target, root, where, (*within, name))
+        target = None if reference in within else definition_of(reference, root)
+        return _open_field(target, root, where, (*within, reference))
     parts = [(f"{where}.{name}", field) for name, field in node.get("properties", {}).items()]
     parts += [(where, option) for key in ("anyOf", "oneOf", "allOf") for option in node.get(key, ())]
     if not parts:

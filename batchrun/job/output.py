@@ -78,6 +78,11 @@ def schema_problem(validator: Any, value: Any) -> str | None:
     return f"{error.json_path.replace('$', 'output', 1)}: {error.message}" if error else None
 
 
+def definition_of(reference: str, root: dict[str, Any]) -> Any:
+    """The part of a schema that a `$ref` names, or None if that is not among its definitions."""
+    return (root.get("definitions", {}) | root.get("$defs", {})).get(reference.rpartition("/")[2])
+
+
 def _is_schema(value: dict[str, Any]) -> bool:
     """Fields may be called `type`, `items` or `description`, so a keyword alone does not decide."""
     if value.keys() & {"$schema", "$ref", "$defs", "anyOf", "oneOf", "allOf"} or value.keys() == {"enum"}:

@@ -30,7 +30,7 @@ def cascade_summary(db: Checkpoint, batch: StoredBatch) -> dict[str, Any] | None
     guessed, most_wrong = audits.standing(db, batch)
     if not (guessed or batch.cascade_target):
         return None
-    rows = batch.layout.rows
+    rows = audits.count_rows(db, batch).answered
     return {
         "target": batch.cascade_target,
         "calls_saved": guessed,
@@ -44,7 +44,7 @@ def cascade_summary(db: Checkpoint, batch: StoredBatch) -> dict[str, Any] | None
 def _saved(db: Checkpoint, batch: StoredBatch, guessed: int) -> float | None:
     """The job's model at its mean cost for a row, less what a cheaper model has cost for every row."""
     asked_cost, guess_cost, asked = audits.mean_costs(db, batch)
-    if asked_cost is None:
+    if asked_cost is None or not guessed:
         return None
     guess_cost = guess_cost or 0
     return round(guessed * (asked_cost - guess_cost) - (guessed + asked) * guess_cost, 10)
@@ -63,7 +63,7 @@ def cascade_lines(cascade: dict[str, Any] | None, counts: dict[str, int]) -> lis
     bound = math.floor(round(cascade["agreement_at_least"] * 1000, 6)) / 10
     return [
         saved,
-        f"at least {bound:g}% of rows agree with the job's model ({cascade['confidence']:.0%} confidence)",
+        f"at least {bound:g}% of answers agree with the job's model ({cascade['confidence']:.0%} confidence)",
     ]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import jsontext
 from ..errors import UsageError, nearest
+from ..job.output import definition_of
 from ..job.row import find_column
 
 # 95% of a normal distribution lies within this many standard deviations of its mean.
@@ -142,8 +143,7 @@ def _alternatives(
         return
     yield part
     if (reference := part.get("$ref")) and reference not in followed:
-        definitions = root.get("$defs", {}) | root.get("definitions", {})
-        yield from _alternatives(definitions.get(reference.rpartition("/")[2]), root, (*followed, reference))
+        yield from _alternatives(definition_of(reference, root), root, (*followed, reference))
     for word in ("anyOf", "oneOf", "allOf"):
         for other in part.get(word, ()):
             yield from _alternatives(other, root, followed)

@@ -66,6 +66,42 @@ def test_sure_guesses_spare_the_jobs_model(project, server, changes):
     assert {call.wants_logprobs for call in server.calls if call.body["model"] == "m"} == {False}
 
 
+def test_a_few_new_rows_are_not_guessed_on_the_allowance_of_the_old_ones(project, server):
+    set_up(project, server, lambda call: sure(truth(number(call) + 1), 0.9), count=400)
+    project.run()
+    server.calls.clear()
+    project.input(rows(405))
+    project.run()
+    assert (asked(server, "m"), asked(server, "small")) == (Counter(range(400, 405)), {})
+
+
+def test_a_rolling_input_goes_on_saving(project, server):
+    set_up(project, server, lambda call: sure(truth(number(call) + (number(call) % 4 == 0)), 0.9), count=400)
+    project.run()
+    project.input(rows(600)[200:])
+    summary = project.run()
+    assert summary["cascade"]["agreement_at_least"] >= 0.85
+    assert sum(row >= 400 for row in guessed(summary)) > 20
+    assert set(asked(server, "small").values()) == set(asked(server, "m").values()) == {1}
+
+
+def test_rows_that_an_audit_turned_down_get_no_second_one(project, server):
+    set_up(
+        project, server, lambda call: sure(truth(number(call) + 1), 0.9), count=400, limits={"max_cost": 3}
+    )
+    first = guessed(project.run(code=3))
+    assert first and guessed(project.run("--set", "limits.max_cost=10")) == first
+
+
+def test_rows_that_the_cheaper_model_refuses_do_not_stop_a_resumed_run(project, server):
+    def small(call):
+        return error(400) if number(call) % 8 == 7 else small_model(call)
+
+    set_up(project, server, small, limits={"max_cost": 0.1})
+    assert project.run(code=3)["stop_reason"] == "max_cost"
+    assert project.run("--set", "limits.max_cost=10")["counts"]["succeeded"] == ROWS
+
+
 def test_its_failures_are_not_the_rows(project, server):
     troubles = {21: "nonsense", 22: Say("{", is_cut=True), 23: json.dumps(truth(23))}
 

@@ -31,7 +31,7 @@ LIBRARIES = (
 NOT_IMPORTED = (
     *("batchrun.cli", "batchrun.__main__"),
     *("batchrun.databases.alchemy", "batchrun.executors.ray", "batchrun.tasks.tools.mcp"),
-    *(f"batchrun.feeds.cascade.{name}" for name in ("classifier", "features", "learning", "local")),
+    *(f"batchrun.feeds.cascade.{name}" for name in ("classifier", "features", "learning", "local_guesser")),
 )
 MESSAGE_SIZE = 1 << 20
 

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from ... import jsontext
 from ...checkpoint import audits
-from ...checkpoint.audits import Audit, Checked
+from ...checkpoint.audits import Audit, Checked, StagedGuess
 from ...checkpoint.calls import Asker
 from ...checkpoint.queue import Queue, QueuedItem, pages_of
 from ...events import EventKind, Wait, WaitKind
@@ -59,11 +59,10 @@ class CascadeFeed(Feed):
     async def run(self) -> None:
         if not self._rows:
             return
-        batch, settings = self._batch, self._settings
-        purpose = jsontext.digest(
-            [batch.input_digest, batch.lineage_id, batch.version, settings.first, settings.agreement]
-        )
-        if audit := audits.open_audit(self._db, purpose) or await self._draw_audit(purpose):
+        terms = jsontext.digest([self._batch.version, self._settings.first, self._settings.agreement])
+        audit = audits.own_audit(self._db, self._batch, terms) or await self._draw_audit(terms)
+        # Rows that one audit has turned down get no other, since each audit is a further chance to miss.
+        if audit and not audit.is_over:
             await self._ask(audits.sampled_rows(self._db, self._batch, audit))
             await self._certify(audit)
         # A failed row is among them only if `retry` has put it there.
@@ -84,14 +83,16 @@ class CascadeFeed(Feed):
         await self._run.until_rows_end(lambda: self._due + self._guessed, self._waiter)
 
     def _allowed_wrong(self) -> int:
-        """Among new guesses. Those that the batch has from earlier audits have used their part."""
-        allowed = allowed_wrong(self._settings.agreement, audits.rows_that_count(self._db, self._batch))
-        return allowed - audits.standing(self._db, self._batch).most_wrong
+        """Among new guesses. The target is to hold for the batch, and also for its new rows alone."""
+        agreement, rows = self._settings.agreement, audits.count_rows(self._db, self._batch)
+        used = audits.standing(self._db, self._batch).most_wrong
+        in_batch = allowed_wrong(agreement, rows.answered + rows.pending) - used
+        return min(in_batch, allowed_wrong(agreement, rows.own))
 
     def _is_worth_an_audit(self, rows: int) -> bool:
         return plan_audit(self._allowed_wrong(), rows) is not None
 
-    async def _draw_audit(self, purpose: str) -> Audit | None:
+    async def _draw_audit(self, terms: str) -> Audit | None:
         if not self._is_worth_an_audit(len(self._rows)):
             return None
         await self._ask(await self._not_to_guess())
@@ -99,11 +100,11 @@ class CascadeFeed(Feed):
         if not (rows and await self._guesser.prepare(rows, self._allowed_wrong(), self._ask)):
             return None
         # The seed keeps a run repeatable. No two audits of a job have the same one.
-        chance, staged = random.Random(f"{purpose} {len(audits.guessers(self._db))}"), 0
+        chance, staged = random.Random(f"{self._batch.input_digest} {audits.count_audits(self._db)}"), 0
         audits.begin_staging(self._db)
         for page in pages_of(self._db, self._batch, self._pending(rows)):
             guesses = [
-                (queued.work_id, *guess, chance.random(), chance.random())
+                StagedGuess(queued.work_id, *guess, tie_break=chance.random(), draw=chance.random())
                 for queued, guess in zip(page, await self._guesser.guess(page), strict=True)
                 if guess
             ]
@@ -111,7 +112,7 @@ class CascadeFeed(Feed):
             staged += len(guesses)
         if not (staged and (plan := plan_audit(self._allowed_wrong(), staged, self._guesser.expected_wrong))):
             return None
-        return audits.draw_audit(self._db, purpose, self._settings.first, *plan)
+        return audits.draw_audit(self._db, self._batch, terms, self._settings.first, *plan)
 
     async def _not_to_guess(self) -> list[int]:
         """The rows that have given trouble, that have no question to ask, or whose reply is paid for."""

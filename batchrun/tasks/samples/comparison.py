@@ -4,6 +4,8 @@ import enum
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from ...job.output import definition_of
+
 # The names of the fields that lead to a value. A list adds none, and the whole output is ().
 FieldPath = tuple[str, ...]
 
@@ -63,7 +65,7 @@ def _values_in(
         yield path, Kind.EXACT
     elif reference := node.get("$ref"):
         if reference not in references:
-            target = (root.get("$defs") or root.get("definitions") or {}).get(reference.rpartition("/")[2])
+            target = definition_of(reference, root)
             yield from _values_in(target, root, path, (*references, reference))
     elif parts := _parts_of(node, path):
         for place, part in parts:

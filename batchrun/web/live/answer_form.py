@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ... import jsontext
 from ...errors import Failure, UsageError
+from ...job.output import definition_of
 from ...review.cell_values import AnswerReader
 from ...review.edited_file import CellChange
 from ..templating import visible
@@ -48,9 +49,8 @@ class AnswerForm:
         """A pydantic class keeps its choices in `$defs`, and writes an optional field as `anyOf`."""
         if not isinstance(schema, dict):
             return []
-        defined = self._schema.get("$defs", {})
         options = (option for option in schema.get("anyOf", [schema]) if isinstance(option, dict))
-        return [defined.get(option.get("$ref", "").rpartition("/")[2], option) for option in options]
+        return [definition_of(option.get("$ref", ""), self._schema) or option for option in options]
 
     def output_from(self, given: Mapping[str, str]) -> Any:
         """A field that was not touched keeps its value exactly, however the browser has spelled it."""

@@ -16,11 +16,11 @@ TRIAL_GUESSES = 100
 TRIAL_CHECKS = 20
 
 
-class CheaperModel(Guesser):
+class ModelGuesser(Guesser):
     def __init__(
-        self, run: RunState, ask_it: Callable[[Sequence[QueuedItem]], Awaitable[list[Guess | None]]]
+        self, run: RunState, ask_first: Callable[[Sequence[QueuedItem]], Awaitable[list[Guess | None]]]
     ) -> None:
-        self._run, self._ask_it = run, ask_it
+        self._run, self._ask_first = run, ask_first
         # By row, so that the trial's rows are not paid for again.
         self._tried: dict[int, Guess | None] = {}
         self._asked = 0
@@ -53,7 +53,7 @@ class CheaperModel(Guesser):
         new = [queued for queued in rows if queued.row not in self._tried]
         self.busy_with = f"the cheaper model, at rows {self._asked + 1:,} to {self._asked + len(new):,}"
         try:
-            guesses = dict(zip((queued.row for queued in new), await self._ask_it(new), strict=True))
+            guesses = dict(zip((queued.row for queued in new), await self._ask_first(new), strict=True))
         finally:
             self.busy_with = None
         self._asked += len(new)

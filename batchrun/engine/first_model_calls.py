@@ -82,7 +82,7 @@ async def _ask(run: Run, first: FirstModel, queued: QueuedItem) -> Guess | None:
         run.control.wake()
     if isinstance(outcome, GaveUp):
         # A server may refuse the parameter without naming it.
-        if outcome.failure.type == "BadRequest":
+        if outcome.failure.type == "BadRequest" and not first.has_guessed:
             first.note_no_logprobs(f"it refuses the request. {outcome.failure}")
         elif outcome.failure.type != "BadRow":
             first.note_no_answer(outcome.failure)

@@ -44,7 +44,7 @@ def _on_one_core[T](function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
 
-class LocalModel(Guesser):
+class LocalGuesser(Guesser):
     _classifier: Classifier
     _weighting: Weighting
     # Of the candidates, and then of the earlier answers.
