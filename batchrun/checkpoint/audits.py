@@ -53,23 +53,37 @@ class Checked(NamedTuple):
     answer: str | None
 
 
+class Accepted(NamedTuple):
+    """The rows whose guesses become results, and the calls that the job's model would have taken for them."""
+
+    rows: list[int]
+    calls: int
+
+
 class Standing(NamedTuple):
     """The guesses among a batch's results."""
 
     guessed: int
     # The confidence bound on those that the job's model would have answered otherwise.
     most_wrong: int
+    calls_saved: int
 
 
 def standing(db: Checkpoint, batch: StoredBatch) -> Standing:
     if not count_audits(db):
-        return Standing(0, 0)
-    query = """SELECT count(*), (SELECT most_wrong FROM audits WHERE id = audit_id) FROM results
-        WHERE batch_id = ? AND audit_id NOT NULL GROUP BY audit_id"""
+        return Standing(0, 0, 0)
+    query = """SELECT guessed, most_wrong, calls_per_guess FROM (
+            SELECT audit_id, count(*) AS guessed FROM results
+            WHERE batch_id = ? AND audit_id NOT NULL GROUP BY audit_id)
+        CROSS JOIN audits ON id = audit_id"""
     by_audit = db.execute(query, (batch.id,)).fetchall()
-    # All of an audit's wrong guesses may be among those that this batch has. Bounds are added since audits
-    # are independent: one that passes its bound is mostly made up for by the room that the others leave.
-    return Standing(sum(count for count, _ in by_audit), sum(map(min, by_audit)))
+    return Standing(
+        guessed=sum(guessed for guessed, _, _ in by_audit),
+        # All of an audit's wrong guesses may be among those that this batch has. Bounds are added since
+        # audits are independent: one that passes its bound is mostly made up for by the others' room.
+        most_wrong=sum(min(guessed, most_wrong) for guessed, most_wrong, _ in by_audit),
+        calls_saved=sum(max(round(guessed * calls), 1) for guessed, _, calls in by_audit),
+    )
 
 
 def reopen_guesses(db: Checkpoint, batch: StoredBatch) -> None:
@@ -196,9 +210,10 @@ def unsampled(db: Checkpoint, batch: StoredBatch, audit: Audit, cut: float) -> l
 
 
 def certify(
-    db: Checkpoint, batch: StoredBatch, audit: Audit, rows: Sequence[int], cut: float, bound: int, run_id: int
+    db: Checkpoint, batch: StoredBatch, audit: Audit, accepted: Accepted, cut: float, bound: int, run_id: int
 ) -> int:
     """End the audit, and make these rows' guesses their results, all at once. Returns how many it made."""
+    rows, calls = accepted
     with db.transaction():
         written = db.execute(
             f"""UPDATE work SET status = 'succeeded', output = g.output, audit_id = g.audit_id, version = ?,
@@ -208,7 +223,10 @@ def certify(
                 SELECT work_id FROM results WHERE batch_id = ? AND row {_AMONG} AND status = 'pending')""",
             (batch.version, run_id, time.time(), audit.id, batch.id, jsontext.dumps(list(rows))),
         ).rowcount
-        db.execute("UPDATE audits SET is_over = 1, most_wrong = ? WHERE id = ?", (bound, audit.id))
+        db.execute(
+            "UPDATE audits SET is_over = 1, most_wrong = ?, calls_per_guess = ? WHERE id = ?",
+            (bound, calls / len(rows) if rows else None, audit.id),
+        )
         db.execute(
             "DELETE FROM guesses WHERE audit_id = ? AND NOT (is_sampled AND rank < ?)", (audit.id, cut)
         )

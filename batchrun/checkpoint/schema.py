@@ -233,7 +233,8 @@ CREATE TABLE audits (
     rate REAL NOT NULL,        -- each guess's chance of being in the sample
     tolerance INTEGER NOT NULL,  -- guesses are accepted, surest first, until more than this many are wrong
     is_over INTEGER NOT NULL DEFAULT 0,
-    most_wrong INTEGER         -- once it is over: the confidence bound on the wrong ones that it accepted
+    most_wrong INTEGER,        -- once it is over: the confidence bound on the wrong ones that it accepted
+    calls_per_guess REAL       -- the calls that each has saved: under 1 if `dedupe` would have shared some
 );
 
 CREATE TABLE guesses (

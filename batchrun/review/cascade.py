@@ -27,27 +27,27 @@ class ClassAgreement(NamedTuple):
 
 
 def cascade_summary(db: Checkpoint, batch: StoredBatch) -> dict[str, Any] | None:
-    guessed, most_wrong = audits.standing(db, batch)
+    guessed, most_wrong, calls_saved = audits.standing(db, batch)
     if not (guessed or batch.cascade_target):
         return None
     rows = audits.count_rows(db, batch).answered
     return {
         "target": batch.cascade_target,
-        "calls_saved": guessed,
-        "saved_usd": _saved(db, batch, guessed),
+        "calls_saved": calls_saved,
+        "saved_usd": _saved(db, batch, calls_saved),
         # Rounded down, as it is a lower bound.
         "agreement_at_least": math.floor(10_000 * (rows - most_wrong) / rows) / 10_000 if rows else 1.0,
         "confidence": CONFIDENCE,
     }
 
 
-def _saved(db: Checkpoint, batch: StoredBatch, guessed: int) -> float | None:
+def _saved(db: Checkpoint, batch: StoredBatch, calls: int) -> float | None:
     """The job's model at its mean cost for a row, less what a cheaper model has cost for every row."""
     asked_cost, guess_cost, asked = audits.mean_costs(db, batch)
-    if asked_cost is None or not guessed:
+    if asked_cost is None or not calls:
         return None
     guess_cost = guess_cost or 0
-    return round(guessed * (asked_cost - guess_cost) - (guessed + asked) * guess_cost, 10)
+    return round(calls * (asked_cost - guess_cost) - (calls + asked) * guess_cost, 10)
 
 
 def cascade_lines(cascade: dict[str, Any] | None, counts: dict[str, int]) -> list[str]:

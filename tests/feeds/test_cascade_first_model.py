@@ -264,3 +264,14 @@ def test_the_report_has_both_the_score_and_the_agreement_by_class(project, serve
     project.cli("report", "--gold", "gold", "-o", "report.html")
     page = (project.folder / "report.html").read_text()
     assert 'id="score"' in page and "Agreement by class" in page and "<td>shipping</td>" in page
+
+
+def test_with_dedupe_equal_rows_get_one_answer_and_count_as_one_call_saved(project, server):
+    different = 100
+    set_up(project, server, task={"dedupe": True})
+    project.input([row | {"text": f"row {number % different}"} for number, row in enumerate(rows(200))])
+    summary = project.run()
+
+    dear, guesses = asked(server, "m"), guessed(summary)
+    assert guesses and not {row % different for row in guesses} & set(dear)
+    assert summary["cascade"]["calls_saved"] == different - dear.total() == len(guesses) / 2

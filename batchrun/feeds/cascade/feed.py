@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from ... import jsontext
 from ...checkpoint import audits
-from ...checkpoint.audits import Audit, Checked, StagedGuess
+from ...checkpoint.audits import Accepted, Audit, Checked, StagedGuess
 from ...checkpoint.calls import Asker
 from ...checkpoint.queue import Queue, QueuedItem, pages_of
 from ...events import EventKind, Wait, WaitKind
@@ -136,13 +136,30 @@ class CascadeFeed(Feed):
             verdicts = await self._accepts([(queued, guesses[queued.row]) for queued in page])
             rows += (queued.row for queued, is_accepted in zip(page, verdicts, strict=True) if is_accepted)
             await self._waiter.sleep(0)
+        accepted = await self._sparing_calls(rows) if self._run.replies.dedupes else Accepted(rows, len(rows))
         if self._control.stop:
             raise RunStopped
-        bound = most_wrong(audit.rate, found, len(rows))
-        self._guessed = audits.certify(db, batch, audit, rows, cut, bound, self._run.journal.run_id)
+        bound = most_wrong(audit.rate, found, len(accepted.rows))
+        self._guessed = audits.certify(db, batch, audit, accepted, cut, bound, self._run.journal.run_id)
         self._run.tally.count_guesses(self._guessed)
         action = f"{self._guessed:,} guesses of {self._settings.first} passed the audit"
         self._run.note(EventKind.CASCADE, action)
+
+    async def _sparing_calls(self, rows: Sequence[int]) -> Accepted:
+        """With `dedupe`, a row gets the model's answer for nothing if an equal row has it or is to get it."""
+        replies, guessable = self._run.replies, set(rows)
+        rows_of, asked = dict[bytes | None, list[int]](), set[bytes | None]()
+        for page in pages_of(self._db, self._batch, self._pending(self._rows)):
+            for queued in page:
+                request = request_of(replies.scope, self._question, queued.input)
+                is_answered = request and replies.has_reply(request, Asker(queued.key, "task"))
+                if is_answered or queued.row not in guessable:
+                    asked.add(request)
+                else:
+                    rows_of.setdefault(request, []).append(queued.row)
+            await self._waiter.sleep(0)
+        spared = [equal for request, equal in rows_of.items() if request not in asked]
+        return Accepted([row for equal in spared for row in equal], len(spared))
 
 
 def _agrees(checked: Checked) -> bool:
