@@ -3,7 +3,7 @@
 from typing import Any
 
 from .alerts.watch import setup_problems
-from .checkpoint import staging
+from .checkpoint import audits, staging
 from .checkpoint.calls import CallStore
 from .checkpoint.database import open_checkpoint
 from .checkpoint.folder import JobFolder
@@ -12,6 +12,7 @@ from .engine import admission, earlier_work
 from .engine.answers import rows_answered
 from .engine.choices import Choices
 from .engine.forecast import forecast_calls, repeat_notes
+from .engine.guess_review import reopening_note, why_unproven
 from .engine.plan import Plan
 from .errors import UsageError
 from .review import policy
@@ -31,6 +32,12 @@ def forecast(
         answered = rows_answered(db, plan.job, candidate.lineage.name, candidate.layout)
         sampled = draw_sample(db, candidate.layout, sample, plan.read_columns) if sample else None
         counts = staging.forecast(db, candidate.lineage, candidate.stored, candidate.today, answered, sampled)
+        notes, cascade = list(candidate.notes), plan.job.settings.task.cascade
+        target = cascade.agreement if cascade else None
+        standing = audits.forecast_standing(db)
+        if standing.guessed and not sample and (why := why_unproven(standing, target, sum(counts))):
+            counts = staging.forecast_without_guesses(db)
+            notes.append(reopening_note(standing, why))
         store = CallStore(db, (candidate.stored or candidate.lineage).replays_from)
         replays = StoredReplies(store, candidate.lineage.name, dedupe=plan.job.settings.task.dedupe)
         model_calls = forecast_calls(plan, replays, staging.rows_to_do(db))
@@ -41,7 +48,7 @@ def forecast(
         "rows": {"total": sum(counts), **counts._asdict()},
         "sampled_from": candidate.layout.rows if sample else None,
         "calls": vars(model_calls) if plan.job.model else None,
-        "notes": [*candidate.notes, *repeat_notes(model_calls.paid, model_calls.repeats)],
+        "notes": [*notes, *repeat_notes(model_calls.paid, model_calls.repeats)],
         "policy": policy.policy_table(plan.job),
         "parts": policy.parts_table(plan.job),
         "fallbacks": [fallback.name for fallback in plan.job.fallbacks],

@@ -70,13 +70,21 @@ class Standing(NamedTuple):
 
 
 def standing(db: Checkpoint, batch: StoredBatch) -> Standing:
-    if not count_audits(db):
+    return _standing(db, "results WHERE batch_id = ?", batch.id)
+
+
+def forecast_standing(db: Checkpoint) -> Standing:
+    """Of the rows that `staging.forecast` expects to be reused."""
+    return _standing(db, "forecast WHERE kind = ?", "reused")
+
+
+def _standing(db: Checkpoint, rows: str, value: int | str) -> Standing:
+    if not db.has("SELECT 1 FROM audits"):
         return Standing(0, 0, 0)
-    query = """SELECT guessed, most_wrong, calls_per_guess FROM (
-            SELECT audit_id, count(*) AS guessed FROM results
-            WHERE batch_id = ? AND audit_id NOT NULL GROUP BY audit_id)
+    query = f"""SELECT guessed, most_wrong, calls_per_guess FROM (
+            SELECT audit_id, count(*) AS guessed FROM {rows} AND audit_id NOT NULL GROUP BY audit_id)
         CROSS JOIN audits ON id = audit_id"""
-    by_audit = db.execute(query, (batch.id,)).fetchall()
+    by_audit = db.execute(query, (value,)).fetchall()
     return Standing(
         guessed=sum(guessed for guessed, _, _ in by_audit),
         # All of an audit's wrong guesses may be among those that this batch has. Bounds are added since

@@ -141,12 +141,12 @@ def forecast(
                 (SELECT outdated_run FROM items WHERE batch_id = :batch AND row = s.row)) THEN 'unfinished'
             WHEN status IN ('failed', 'skipped') THEN status
             ELSE 'reused' END AS kind,
-            w.id IN (SELECT work_id FROM submitted) AS is_submitted
+            w.id IN (SELECT work_id FROM submitted) AS is_submitted, w.audit_id
         FROM {_MATCHED}""",
         {"lineage": lineage.id, "batch": stored.id if stored else None, **today._asdict()},
     )
     db.execute(
-        "UPDATE forecast SET kind = 'reused' WHERE row IN (SELECT value FROM json_each(?))",
+        "UPDATE forecast SET kind = 'reused', audit_id = NULL WHERE row IN (SELECT value FROM json_each(?))",
         (jsontext.dumps(answered),),
     )
     if sampled is not None:
@@ -154,6 +154,16 @@ def forecast(
             "DELETE FROM forecast WHERE row NOT IN (SELECT value FROM json_each(?))",
             (jsontext.dumps(sampled),),
         )
+    return _count_kinds(db)
+
+
+def forecast_without_guesses(db: Checkpoint) -> Forecast:
+    """Change the forecast, so that the rows with a cascade's guess are to be done again."""
+    db.execute("UPDATE forecast SET kind = 'unfinished' WHERE kind = 'reused' AND audit_id NOT NULL")
+    return _count_kinds(db)
+
+
+def _count_kinds(db: Checkpoint) -> Forecast:
     kinds = db.execute("SELECT kind, count(*) FROM forecast GROUP BY 1")
     return Forecast(**dict.fromkeys(Forecast._fields, 0) | dict(kinds))
 

@@ -17,17 +17,29 @@ def reopen_unproven_guesses(db: Checkpoint, batch: StoredBatch) -> tuple[StoredB
     with db.transaction():
         audits.reopen_guesses(db, batch)
         batch = batches.update_batch(db, batch, reused=max(batch.reused - standing.guessed, 0))
-    return batch, [f"Guessed rows are done again ({standing.guessed:,}), as {why}."]
+    return batch, [reopening_note(standing, why)]
+
+
+def reopening_note(standing: Standing, why: str) -> str:
+    return f"Guessed rows are done again ({standing.guessed:,}), as {why}."
+
+
+def why_unproven(standing: Standing, target: float | None, rows: int) -> str | None:
+    """An audit's bound does not shrink when some of its rows leave the input, but the allowance does."""
+    if not target:
+        return "the job has no task.cascade"
+    # Every row counts here, or else a late failure would cost another audit in each run.
+    if standing.most_wrong > allowed_wrong(target, rows):
+        return f"their audit does not prove {target * 100:g}% agreement for this batch"
+    return None
 
 
 def _why_not_to_keep(db: Checkpoint, batch: StoredBatch, standing: Standing) -> str | None:
-    """An audit's bound does not shrink when some of its rows leave the input, but the allowance does."""
-    if not (target := batch.cascade_target):
-        return "the job has no task.cascade"
-    # Every row counts here, or else a late failure would cost another audit in each run.
+    target = batch.cascade_target
+    if why := why_unproven(standing, target, batch.layout.rows):
+        return why
+    assert target
     left = allowed_wrong(target, batch.layout.rows) - standing.most_wrong
-    if left < 0:
-        return f"their audit does not prove {target * 100:g}% agreement for this batch"
     new_rows = 0 if audits.has_own_audit(db, batch) else audits.count_rows(db, batch).pending
     are_many = new_rows > max(_MANY_ROWS, _LARGE_SHARE * standing.guessed)
     if are_many and left < allowed_wrong(target, new_rows) / 2:

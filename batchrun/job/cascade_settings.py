@@ -53,7 +53,8 @@ def _open_field(node: Any, root: dict[str, Any], where: str, within: tuple[str, 
     """The first part of a schema that can have any number of values."""
     if not isinstance(node, dict):
         return where
-    if "enum" in node or "const" in node or node.get("type") in ("boolean", "null", ["boolean", "null"]):
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if "enum" in node or "const" in node or all(each in ("boolean", "null") for each in types):
         return None
     if reference := node.get("$ref"):
         target = None if reference in within else definition_of(reference, root)

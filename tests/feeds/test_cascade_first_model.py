@@ -275,3 +275,26 @@ def test_with_dedupe_equal_rows_get_one_answer_and_count_as_one_call_saved(proje
     dear, guesses = asked(server, "m"), guessed(summary)
     assert guesses and not {row % different for row in guesses} & set(dear)
     assert summary["cascade"]["calls_saved"] == different - dear.total() == len(guesses) / 2
+
+
+def test_a_dry_run_counts_the_guesses_that_would_be_done_again(project, server):
+    def calls_to_pay_for(*arguments):
+        return json.loads(project.cli("run", "job.yaml", "--dry-run", "--json", *arguments).stdout)["calls"][
+            "paid"
+        ]
+
+    set_up(project, server)
+    guesses = len(guessed(project.run()))
+    assert calls_to_pay_for() == 0
+    assert calls_to_pay_for("--set", "task.cascade.agreement=0.999") == guesses > 0
+    project.job(server.task(output={"topic": TOPICS}))
+    assert calls_to_pay_for() == guesses
+
+
+@pytest.mark.parametrize("types", [["null", "boolean"], ["boolean", "null"], ["boolean"]])
+def test_a_boolean_may_be_written_as_a_list_of_types(project, server, types):
+    output = {"type": "object", "properties": {"urgent": {"type": types}}}
+    server.reply = lambda call: '{"urgent": true}'
+    project.input(rows(5))
+    project.job(server.task(output=output, cascade={"first": "small"}))
+    assert project.run()["counts"]["succeeded"] == 5
