@@ -79,7 +79,7 @@ def forecast_standing(db: Checkpoint) -> Standing:
 
 
 def _standing(db: Checkpoint, rows: str, value: int | str) -> Standing:
-    if not db.has("SELECT 1 FROM audits"):
+    if not count_audits(db):
         return Standing(0, 0, 0)
     query = f"""SELECT guessed, most_wrong, calls_per_guess FROM (
             SELECT audit_id, count(*) AS guessed FROM {rows} AND audit_id NOT NULL GROUP BY audit_id)

@@ -44,6 +44,7 @@ def item_of(history: History, record: dict[str, Any], room: Room) -> dict[str, A
         **{name: story[name] for name in ("row", "status", "attempts", "fallback")},
         "key": one_line(story["key"], 200),
         "kind": "fallback" if story["fallback"] else story["status"],
+        "is_guess": bool(record["guessed_by"]),
         "task": narrative.task,
         "seconds": record["seconds"],
         "usage": narrative.usage,

@@ -1,6 +1,7 @@
 """`task.cascade.first: provider/model`: a cheaper model guesses, and its logprobs say how sure it is."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 from model_server import error
 from project import QUICK, read_csv, rows
 from protocols import Say, sure
+from viewer import Viewer
 
 ROWS = 150
 TOPICS = ["billing", "shipping"]
@@ -298,3 +300,14 @@ def test_a_boolean_may_be_written_as_a_list_of_types(project, server, types):
     project.input(rows(5))
     project.job(server.task(output=output, cascade={"first": "small"}))
     assert project.run()["counts"]["succeeded"] == 5
+
+
+def test_lists_of_rows_mark_the_guesses(project, server):
+    set_up(project, server)
+    summary = project.run()
+    guesses, badge = guessed(summary), 'class="badge guessed"'
+    project.cli("report", "-o", "report.html")
+    assert (project.folder / "report.html").read_text().count(badge) == len(guesses) > 0
+    with contextlib.closing(Viewer(project.folder)) as page:
+        listed = page.get(f"/jobs/{summary['job']}/{summary['batch']}/rows", until="guessed")
+    assert listed.source.count(badge) == len(guesses.keys() & map(int, listed.keys))

@@ -140,6 +140,7 @@ def _listed(result: Result) -> dict[str, Any]:
         "row": result.row,
         "key": one_line(result.key, 200),
         "kind": "fallback" if result.fallback else result.status,
+        "is_guess": bool(result.guessed_by),
         "agreement": result.agreement,
         "input": brief_input(result.input_values(), result.key),
         "cells": {name: one_line(text, 200) for name, text in output_cells(result.output).items()},
