@@ -38,7 +38,9 @@ def main(file, *settings):
         task = {"prompt": "{{ text }}", "model": "m", "base_url": server.url, "cascade": {"first": "local"}}
         project.job(task | {"output": {"label": sorted(set(labels.values()))}})
         began, options = time.monotonic(), [word for setting in settings for word in ("--set", setting)]
-        process = subprocess.Popen([BATCHRUN, "run", "job.yaml", "-o", "out.csv", *options], cwd=scratch)
+        process = subprocess.Popen(
+            [BATCHRUN, "run", "job.yaml", "--exact", "-o", "out.csv", *options], cwd=scratch
+        )
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         seconds = time.monotonic() - began

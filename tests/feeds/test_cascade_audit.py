@@ -65,3 +65,7 @@ def test_a_batch_with_guesses_from_two_audits_misses_no_more_often():
         if first + second > allowed_wrong(0.95, 2 * rows):
             misses += 1
     assert misses <= 0.05 * RUNS
+
+
+def test_many_wrong_guesses_do_not_make_the_sample_so_large_that_little_is_saved():
+    assert plan_audit(650, 11_000, expected_wrong=1700).rate < 0.15

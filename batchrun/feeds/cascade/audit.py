@@ -15,10 +15,11 @@ from typing import NamedTuple
 CONFIDENCE = 0.95
 # A little under what the confidence allows, so that a count of misses over many batches stays within it.
 RISK = 0.035
-# These three only size the sample, and need not be exact. Near the cut, this share of guesses are wrong.
-_WRONG_NEAR_CUT = 0.13
-# With no estimate of the wrong guesses, this share are taken to lie beyond the cut.
-_BEYOND_CUT = 0.35
+# These three only size the sample, and need not be exact. The surest share `s` of the guesses is taken
+# to hold the share `s ** _STEEPNESS` of the wrong ones.
+_STEEPNESS = 2.5
+# The share of guesses that are taken to be wrong, where the guesser has no estimate.
+_USUALLY_WRONG = 0.2
 # With less, a few sure but wrong guesses in the sample would throw most of the saving away.
 _LEAST_TOLERANCE = 3
 # With a larger sample, too little would be saved.
@@ -60,15 +61,17 @@ def plan_audit(allowed: int, guesses: int, expected_wrong: float | None = None) 
         plans.append(plan)
 
     if expected_wrong is None:
-        expected_wrong = min(allowed, guesses * _WRONG_NEAR_CUT) + _BEYOND_CUT * guesses * _WRONG_NEAR_CUT
+        expected_wrong = _USUALLY_WRONG * guesses
 
-    def calls_saved(plan: AuditPlan) -> float:
-        # The estimate may be well out, either way.
-        excesses = [max(factor * expected_wrong - plan.reach, 0) for factor in (0.6, 1, 1.5)]
-        return (1 - plan.rate) * (guesses - statistics.fmean(excesses) / _WRONG_NEAR_CUT)
+    # The estimate may be well out, either way.
+    estimates = [max(factor * expected_wrong, 1) for factor in (0.6, 1, 1.5)]
+
+    def share_saved(plan: AuditPlan) -> float:
+        accepted = statistics.fmean(min(plan.reach / wrong, 1) ** (1 / _STEEPNESS) for wrong in estimates)
+        return (1 - plan.rate) * accepted
 
     steady = [plan for plan in plans if plan.tolerance >= _LEAST_TOLERANCE]
-    return max(steady or plans, key=calls_saved, default=None)
+    return max(steady or plans, key=share_saved, default=None)
 
 
 def most_wrong(rate: float, found: int, unsampled: int) -> int:

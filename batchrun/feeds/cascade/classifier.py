@@ -17,7 +17,7 @@ from .features import Features, Matrix
 
 _RIDGE = 0.3
 _WEIGHT_OF_WORDS = 0.3
-# How fast two texts' likeness falls as their meanings part.
+# How fast two texts' likeness falls as they part.
 _SHARPNESS = 2.0
 _ROWS_AT_ONCE = 2000
 
@@ -43,15 +43,11 @@ class Classifier:
                 for values, each in zip(self._values, numbers, strict=True)
             ]
         )
-        self._vectors, self._prior = features.vectors, targets.mean(axis=0)
-        self._word_weight = _WEIGHT_OF_WORDS if self._vectors.shape[1] else 1.0
-        kernel = linear_kernel(features.words)
-        kernel *= self._word_weight
-        kernel += self._likeness(features.vectors)
+        self._examples, self._prior = features, targets.mean(axis=0)
+        kernel = self._likeness(features)
         kernel[np.diag_indices_from(kernel)] += _RIDGE
         inverse = scipy.linalg.inv(kernel, overwrite_a=True, assume_a="pos")
         self._by_example = inverse @ (targets - self._prior)
-        self._by_word = features.words.T @ (self._word_weight * self._by_example)
         unseen = self._choose(targets - self._by_example / inverse.diagonal()[:, np.newaxis])
         # For each example, as if it had been left out.
         self.unseen_margins = unseen.margins
@@ -72,18 +68,16 @@ class Classifier:
         return jsontext.dumps(fields.get(None, fields))
 
     def _scores(self, features: Features) -> Matrix:
-        scores: Matrix = self._prior + features.words @ self._by_word
-        if self._vectors.shape[1]:
-            scores += self._likeness(features.vectors) @ self._by_example
+        scores: Matrix = self._prior + self._likeness(features) @ self._by_example
         return scores
 
-    def _likeness(self, vectors: Matrix) -> Matrix | float:
-        """To each example, in meaning."""
-        if not self._vectors.shape[1]:
-            return 0.0
-        # For vectors of length 1 this is the RBF kernel, in a third of the time that `rbf_kernel` takes.
-        likeness: Matrix = (1 - self._word_weight) * np.exp(_SHARPNESS * (vectors @ self._vectors.T - 1))
-        return likeness
+    def _likeness(self, features: Features) -> Matrix:
+        """Of each text to each example, from 0 to 1."""
+        in_words = _sharpened(linear_kernel(features.words, self._examples.words))
+        if not features.vectors.shape[1]:
+            return in_words
+        in_meaning = _sharpened(features.vectors @ self._examples.vectors.T)
+        return _WEIGHT_OF_WORDS * in_words + (1 - _WEIGHT_OF_WORDS) * in_meaning
 
     def _choose(self, scores: Matrix) -> Predictions:
         ends = np.cumsum([len(values) for values in self._values])
@@ -94,6 +88,12 @@ class Classifier:
             second = np.partition(field, -2, axis=1)[:, -2] if field.shape[1] > 1 else 0
             margins.append(field.max(axis=1) - second)
         return Predictions(np.transpose(choices), np.min(margins, axis=0))
+
+
+def _sharpened(cosines: Matrix) -> Matrix:
+    """For rows of length 1 this is the RBF kernel, in a third of the time that `rbf_kernel` takes."""
+    likeness: Matrix = np.exp(_SHARPNESS * (cosines - 1))
+    return likeness
 
 
 def _fields(output: str) -> dict[str | None, str]:
