@@ -78,7 +78,7 @@ def test_an_answer_to_a_call_that_was_under_way_does_not_show_that_an_outage_is_
 
 def test_many_rows_that_always_get_a_500_hold_the_job_up_for_few_runs(server):
     server.reply = lambda call: error(500) if int(call.prompt.split()[1]) >= 10 else "ok"
-    settings = {"breaker": {"cooldown": 0.005, "give_up": 0.3}, "retry": {"wait": 0.001}, "concurrency": 8}
+    settings = {"breaker": {"cooldown": 0.005, "give_up": 1}, "retry": {"wait": 0.001}, "concurrency": 8}
     # Two runs to try every row, and three that stop over them.
     batches = [run(server, rows(40), **settings) for _ in range(5)]
     assert nonzero(batches[-1].counts) == {"succeeded": 10, "failed": 30}

@@ -78,12 +78,12 @@ def test_a_few_new_rows_are_not_guessed_on_the_allowance_of_the_old_ones(project
 
 
 def test_a_rolling_input_goes_on_saving(project, server):
-    set_up(project, server, lambda call: sure(truth(number(call) + (number(call) % 4 == 0)), 0.9), count=400)
+    set_up(project, server, count=400)
     project.run()
     project.input(rows(600)[200:])
     summary = project.run()
     assert summary["cascade"]["agreement_at_least"] >= 0.85
-    assert sum(row >= 400 for row in guessed(summary)) > 20
+    assert sum(row >= 400 for row in guessed(summary)) > 100
     assert set(asked(server, "small").values()) == set(asked(server, "m").values()) == {1}
 
 

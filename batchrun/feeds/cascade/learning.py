@@ -15,8 +15,8 @@ from .features import Features, Matrix
 
 # Fitting takes time with the cube of this, and memory with its square.
 MOST_EXAMPLES = 5000
-# A round adds at most this share to the examples.
-_GROWTH = 0.2
+# A round adds between these shares to the examples. Smaller rounds would spend their time on fitting.
+_LEAST_GROWTH, _MOST_GROWTH = 0.06, 0.2
 _FEWEST_IN_ROUND = 20
 # This share of a round is drawn at random, since the least sure rows say nothing of the others.
 _RANDOM_SHARE = 0.1
@@ -66,7 +66,8 @@ class Learning:
             return []
         # These would have to be asked if it learnt no more. Half of them may teach it the other half.
         doubtful = np.searchsorted(chances.cumsum(), chances.sum() - self._allowed)
-        size = max(round(min(_GROWTH * self.examples, doubtful / 2)), _FEWEST_IN_ROUND)
+        wanted = np.clip(doubtful / 2, _LEAST_GROWTH * self.examples, _MOST_GROWTH * self.examples)
+        size = max(round(wanted), _FEWEST_IN_ROUND)
         size = min(size, MOST_EXAMPLES - self.examples)
         drawn = self.draw(round(size * _RANDOM_SHARE))
         self._remember(left, predictions, least_sure[: size - len(drawn)].tolist())
