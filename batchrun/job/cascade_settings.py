@@ -1,4 +1,4 @@
-"""`task.cascade` in the job file, and the tasks that it can go with."""
+"""`task.cascade` in the job file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from ..errors import UsageError
-from .output import definition_of
 from .values import Fraction, Text, check
 
 LOCAL = "local"
@@ -35,32 +34,3 @@ class CascadeSettings:
     @property
     def is_local(self) -> bool:
         return self.first == LOCAL
-
-
-def check_choices(schema: dict[str, Any] | None, where: str) -> None:
-    """`where` is the setting that compares answers, which only a closed set of them allows."""
-    example = "as in `output: {topic: [billing, shipping], urgent: boolean}`"
-    if not schema:
-        raise UsageError(f"{where} needs a task.output of choices and booleans, {example}. Add one.")
-    if field := _open_field(schema, schema, "task.output", ()):
-        raise UsageError(
-            f"{where} needs an output of choices and booleans, {example}, but {field} is neither. "
-            "List its choices, or remove it."
-        )
-
-
-def _open_field(node: Any, root: dict[str, Any], where: str, within: tuple[str, ...]) -> str | None:
-    """The first part of a schema that can have any number of values."""
-    if not isinstance(node, dict):
-        return where
-    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
-    if "enum" in node or "const" in node or all(each in ("boolean", "null") for each in types):
-        return None
-    if reference := node.get("$ref"):
-        target = None if reference in within else definition_of(reference, root)
-        return _open_field(target, root, where, (*within, reference))
-    parts = [(f"{where}.{name}", field) for name, field in node.get("properties", {}).items()]
-    parts += [(where, option) for key in ("anyOf", "oneOf", "allOf") for option in node.get(key, ())]
-    if not parts:
-        return where
-    return next(filter(None, (_open_field(part, root, place, within) for place, part in parts)), None)

@@ -1,7 +1,6 @@
 """Tasks within tasks: steps, tools, reviewers and fallbacks, and what each inherits."""
 
 import dataclasses
-import importlib.util
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +10,8 @@ from msgspec import Meta
 
 from ..errors import UsageError
 from . import command_line
-from .cascade_settings import CascadeSettings, check_choices
+from .cascade_check import check_cascade
+from .cascade_settings import CascadeSettings
 from .code import label
 from .kinds import plugin_keys
 from .request_headers import CREDENTIAL, VARIABLE, Headers
@@ -147,37 +147,11 @@ def resolve_task(task: TaskSettings, given: Mapping[str, Any], where: str) -> Ta
     if "reflect" in given:
         task = dataclasses.replace(task, reflect=_reviewer(given["reflect"], task, f"{where}.reflect"))
     if task.cascade:
-        _check_cascade(task, f"{where}.cascade")
+        check_cascade(task, f"{where}.cascade")
     if task.cascade and not task.cascade.is_local:
         cascade = _with_first_model(task.cascade, given["cascade"]["first"], task, f"{where}.cascade.first")
         task = dataclasses.replace(task, cascade=cascade)
     return _with_steps(task, given, where) if task.steps else task
-
-
-def _check_cascade(task: TaskSettings, where: str) -> None:
-    assert task.cascade
-    if not task.prompt or task.is_agent:
-        raise UsageError(
-            f"{where} is for a single `prompt` or `messages`, with no steps, tools or reflect. Remove it."
-        )
-    clashes = {
-        "`via: batch`": task.via == "batch",
-        "`idempotent: false`": not task.idempotent,
-        "`approve`": task.approve,
-        "`workspace`": task.workspace,
-    }
-    for setting in (setting for setting, is_set in clashes.items() if is_set):
-        raise UsageError(f"{where} cannot go with {setting}. Remove one.")
-    if task.attachments and task.cascade.is_local:
-        raise UsageError(
-            f"{where}.first is `local`, which reads only text and not `attachments`. Name a cheaper model."
-        )
-    check_choices(task.output, where)
-    if task.cascade.is_local and not importlib.util.find_spec("sklearn"):
-        raise UsageError(
-            f"{where}.first: local needs batchrun's `cascade` extra. "
-            "Install batchrun again with it, as in `pip install '.[cascade]'` in its folder."
-        )
 
 
 def _with_first_model(

@@ -22,7 +22,7 @@ from ...tasks.prompt.task import PromptTask
 from ..feed import Feed
 from ..run_state import RunState
 from .audit import AuditPlan, allowed_wrong, most_wrong, plan_audit
-from .guess import Guesser
+from .guess import Guesser, is_same
 
 # Says of each row whether the task's schema and `check` accept that output for it.
 type Accepts = Callable[[Sequence[tuple[QueuedItem, str]]], Awaitable[list[bool]]]
@@ -164,4 +164,4 @@ class CascadeFeed(Feed):
 
 def _agrees(checked: Checked) -> bool:
     """A row that the model gave no answer for counts against the guess."""
-    return checked.answer is not None and jsontext.loads(checked.answer) == jsontext.loads(checked.guess)
+    return checked.answer is not None and is_same(checked.guess, checked.answer)

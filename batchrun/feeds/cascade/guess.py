@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
+from ... import jsontext
 from ...checkpoint.queue import QueuedItem
 
 # Has the job's model do these rows, and returns once their outcomes are on record.
@@ -15,6 +16,11 @@ class Guess(NamedTuple):
     output: str
     # Higher is surer. Only the order matters, so it need not be a probability.
     confidence: float
+
+
+def is_same(guess: str, answer: str) -> bool:
+    """Both are JSON, whose fields may come in any order."""
+    return bool(jsontext.loads(guess) == jsontext.loads(answer))
 
 
 class Guesser(ABC):

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from ... import jsontext
 from .classifier import Classifier, Predictions
 from .features import Features, Matrix
+from .guess import is_same
 
 # Fitting takes time with the cube of this, and memory with its square.
 MOST_EXAMPLES = 5000
@@ -23,7 +23,7 @@ _RANDOM_SHARE = 0.1
 
 
 class Learning:
-    """Its rows are known by their index in `features`. Those without an answer are in random order."""
+    """Its rows are known by their index in `features`."""
 
     classifier: Classifier
 
@@ -88,7 +88,7 @@ class Learning:
             if index in drawn
         ]
         seen += [
-            (margin, jsontext.loads(guess) != jsontext.loads(self._outputs[index]))
+            (margin, not is_same(guess, self._outputs[index]))
             for index, (margin, guess) in self._unsure.items()
             if index in self._outputs
         ]

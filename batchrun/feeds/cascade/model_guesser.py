@@ -3,12 +3,11 @@
 import random
 from collections.abc import Awaitable, Callable, Sequence
 
-from ... import jsontext
 from ...checkpoint import audits
 from ...checkpoint.queue import QueuedItem, pages_of
 from ...events import EventKind
 from ..run_state import RunState
-from .guess import Ask, Guess, Guesser
+from .guess import Ask, Guess, Guesser, is_same
 
 # Before a batch this large is paid for, the surest few guesses of a small trial are put to the job's model.
 TRIAL_FROM_ROWS = 2000
@@ -36,11 +35,7 @@ class ModelGuesser(Guesser):
         surest = dict(sorted(guesses, key=lambda pair: -pair[1].confidence)[:TRIAL_CHECKS])
         await ask(list(surest))
         answers = audits.answers_of(db, batch, list(surest))
-        right = sum(
-            1
-            for row, answer in answers.items()
-            if jsontext.loads(answer) == jsontext.loads(surest[row].output)
-        )
+        right = sum(1 for row, answer in answers.items() if is_same(surest[row].output, answer))
         if right > TRIAL_CHECKS / 2:
             return True
         action = (
