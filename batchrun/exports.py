@@ -16,7 +16,7 @@ from .errors import UsageError
 from .job.locations import Location
 from .sinks.exploded import ExplodedResults
 from .sinks.registry import SINKS, local_path, sink_for
-from .sinks.results import Columns, Result, Results
+from .sinks.results import Columns, Result, Results, pages
 from .sinks.sink import TextSink
 from .stamps import Stamper
 from .text import plural
@@ -72,10 +72,17 @@ class StoredResults(Results):
         return str(kept_path(self._db, self._batch, kept)) if kept else None
 
     def __iter__(self) -> Iterator[Result]:
-        if self._chosen is None:
-            return outcomes.results(self._db, self._batch, self._status)
-        chosen = results_at(self._db, self._batch, self._chosen)
-        return (result for result in chosen if self._status in (None, result.status))
+        if self._chosen is not None:
+            chosen = results_at(self._db, self._batch, self._chosen)
+            return (result for result in chosen if self._status in (None, result.status))
+        if self.has_vectors:
+            return _with_json(self.with_arrays())
+        return outcomes.results(self._db, self._batch, self._status)
+
+    def with_arrays(self) -> Iterator[Result]:
+        if self._chosen is not None:
+            return iter(self)
+        return outcomes.results(self._db, self._batch, self._status, with_arrays=True)
 
     def count(self) -> int:
         if self._chosen is not None:
@@ -87,6 +94,17 @@ class StoredResults(Results):
     @functools.cached_property
     def columns(self) -> Columns:
         return outcomes.result_columns(self._db, self._batch, self.extra)
+
+
+def _with_json(results: Iterator[Result]) -> Iterator[Result]:
+    """The checkpoint would print one vector at a time, which takes three times as long."""
+    from . import float_text
+
+    # The work on so few numbers stays within the processor's cache.
+    for page in pages(results, characters=50_000):
+        texts = float_text.as_json([result.vector for result in page if result.vector])
+        for result in page:
+            yield result._replace(output=next(texts)) if result.vector else result
 
 
 def export_to(

@@ -16,9 +16,13 @@ import msgspec
 
 loads = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder().encode
+encode_lines = msgspec.json.Encoder().encode_lines
 canonical = msgspec.json.Encoder(order="sorted").encode
 Raw = msgspec.Raw
 DecodeError = msgspec.DecodeError
+
+# An output as it is stored: JSON, or for a vector that came as 32-bit floats, their bytes.
+type Stored = str | bytes
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # The decoder takes no longer number, and a task may have lifted Python's own limit.
@@ -73,6 +77,15 @@ def dumps(value: Any) -> str:
     if len(text) > _LONGEST_NUMBER:
         loads(text)
     return text
+
+
+def of_stored(output: Stored) -> str:
+    if isinstance(output, str):
+        return output
+    # Imported only when needed, as it brings numpy with it.
+    from . import float_text
+
+    return next(float_text.as_json([output]))
 
 
 def loads_cell(text: str) -> Any:

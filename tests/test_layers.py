@@ -52,6 +52,7 @@ LAYERS = [
     "streams",
     "text",
     "jsontext",
+    "float_text",
     "events",
     "errors",
 ]

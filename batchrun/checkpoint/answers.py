@@ -15,6 +15,7 @@ from . import snapshots
 from .batches import StoredBatch
 from .database import Checkpoint
 from .input_rows import pair_alike
+from .schema import WORK_OUTPUT
 
 # A query's end, for the items `i` of a batch that have an answer. It reads no other item.
 _ANSWERED_ITEMS = """answered a CROSS JOIN items i INDEXED BY items_by_work
@@ -58,7 +59,7 @@ def output_of(db: Checkpoint, work_id: int) -> str | None:
 
 def replaced_output(db: Checkpoint, work_id: int) -> str | None:
     """What the task gave for an answered row: in this batch, or else when the answer was given."""
-    query = """SELECT coalesce(work.output, replaced) FROM answered
+    query = f"""SELECT coalesce({WORK_OUTPUT}, replaced) FROM answered
         JOIN answers ON answers.id = answer_id JOIN work ON work.id = work_id WHERE work_id = ?"""
     found = db.execute(query, (work_id,)).fetchone()
     return found[0] if found else None
@@ -69,8 +70,8 @@ def put(db: Checkpoint, batch: StoredBatch, row: int, work_id: int, output: str)
     values = {"work": work_id, "output": output, "now": time.time()}
     (answer_id,) = db.execute(f"SELECT max(answer_id) FROM ({_OF_WORK})", values).fetchone()
     (answer_id,) = db.execute(
-        """INSERT INTO answers (id, scope, content_id, input, layout, output, replaced, at)
-        SELECT :id, l.name, content_id, '{}', '', :output, work.output, :now
+        f"""INSERT INTO answers (id, scope, content_id, input, layout, output, replaced, at)
+        SELECT :id, l.name, content_id, '{{}}', '', :output, {WORK_OUTPUT}, :now
         FROM work JOIN lineages l ON l.id = lineage_id WHERE work.id = :work
         ON CONFLICT DO UPDATE SET output = :output, at = :now,
             replaced = coalesce(excluded.replaced, replaced)

@@ -14,10 +14,11 @@ from ..job.task_settings import WorkspaceKind
 from ..layout import Layout
 from ..policy.setting_secrets import without_secrets
 from .database import Checkpoint
+from .schema import WORK_OUTPUT
 
 GOOD = "('succeeded', 'retried')"
 # In a query of `work`: a person's answer, or else the task's output.
-RESULT_OF_WORK = "coalesce((SELECT output FROM answered WHERE work_id = work.id), work.output)"
+RESULT_OF_WORK = f"coalesce((SELECT output FROM answered WHERE work_id = work.id), {WORK_OUTPUT})"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..jsontext import Stored
 from ..layout import Layout
 from .batches import StoredBatch
 from .database import Checkpoint
@@ -14,8 +15,8 @@ PUT_CALL = """INSERT OR REPLACE INTO calls (request, key, step, row, work_id, ru
 # copy if that output is ever replaced or deleted.
 PUT_VECTOR = """INSERT OR REPLACE INTO calls
     (request, key, step, row, work_id, run_id, text, output_of, receipt)
-    SELECT ?1, ?2, ?3, ?4, ?5, ?6, iif(work.id, NULL, ?7), work.id, ?9
-    FROM (SELECT 1) LEFT JOIN work ON work.id = ?5 AND work.output = ?8"""
+    SELECT ?1, ?2, ?3, ?4, ?5, ?6, iif(work.id, NULL, ?7), work.id, ?8
+    FROM (SELECT 1) LEFT JOIN work ON work.id = ?5 AND work.output = ?7"""
 DROP_CALL = "DELETE FROM calls WHERE request = ? AND key = ? AND step = ?"
 REUSE_CALL = "UPDATE OR REPLACE calls SET key = ?, step = ?, row = ?, work_id = ? WHERE id = ?"
 
@@ -33,7 +34,7 @@ class StoredCall(NamedTuple):
     id: int
     key: str
     step: str
-    text: str | None
+    text: Stored | None
     turn: str | None
     receipt: str | None
 

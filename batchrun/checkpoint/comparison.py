@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 from .batches import StoredBatch
 from .database import Checkpoint
+from .schema import as_json
 
 _ITEMS = """SELECT key, row, row_number() OVER (PARTITION BY key ORDER BY row) AS nth
     FROM {schema}.items WHERE batch_id = ?"""
-_CHANGED = """SELECT b.key, x.status, x.output, x.error_type, y.status, y.output, y.error_type
+_CHANGED = f"""SELECT b.key, x.status, {as_json("x.output")}, x.error_type,
+        y.status, {as_json("y.output")}, y.error_type
     FROM b CROSS JOIN a USING (key, nth)
     CROSS JOIN other.results x ON x.batch_id = :a AND x.row = a.row
     CROSS JOIN main.results y ON y.batch_id = :b AND y.row = b.row
     WHERE (x.status, x.output, x.error_type) IS NOT (y.status, y.output, y.error_type) ORDER BY b.row"""
-_ONLY = """SELECT own.key, status, output, error_type
-    FROM {0} own CROSS JOIN {1}.results r ON batch_id = :{0} AND r.row = own.row
-    WHERE NOT EXISTS (SELECT 1 FROM {2} WHERE key = own.key AND nth = own.nth) ORDER BY own.row"""
+_ONLY = f"""SELECT own.key, status, {as_json("output")}, error_type
+    FROM {{0}} own CROSS JOIN {{1}}.results r ON batch_id = :{{0}} AND r.row = own.row
+    WHERE NOT EXISTS (SELECT 1 FROM {{2}} WHERE key = own.key AND nth = own.nth) ORDER BY own.row"""
 
 
 class Outcome(NamedTuple):

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from .. import jsontext
 from ..errors import UsageError, WriteError
-from .schema import FORMAT_VERSION, create_missing
+from .schema import FORMAT_VERSION, create_missing, read_vectors_as_json
 
 # The first with RETURNING.
 OLDEST_SQLITE = (3, 35)
@@ -136,6 +136,7 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
         # Temporary tables hold a whole input, which then takes fewer writes and is not zeroed when dropped.
         db.execute("PRAGMA temp.page_size = 32768")
         db.execute("PRAGMA temp.secure_delete = OFF")
+        read_vectors_as_json(db)
         yield db
 
 

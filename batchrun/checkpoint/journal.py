@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import jsontext
 from ..events import Event, Listener
+from ..jsontext import Stored
 from .actions import PUT_ACTION, PUT_IDENTITY, Action, ActionState, Identity
 from .batches import GOOD, RESULT_OF_WORK
 from .calls import DROP_CALL, PUT_CALL, PUT_VECTOR, REUSE_CALL, Asker
@@ -88,7 +89,7 @@ class Journal:
         work_id: int,
         spent: Spent,
         status: str,
-        output: str,
+        output: Stored,
         fallback: str | None,
         provisional: bool,
         version: str | None = None,
@@ -141,13 +142,12 @@ class Journal:
         return after_last_step(self._db, work_id)
 
     def put_call(
-        self, request: bytes, asker: Asker, text: str | None, turn: str | None, receipt: str
+        self, request: bytes, asker: Asker, text: Stored | None, turn: str | None, receipt: str
     ) -> None:
         self._writes[PUT_CALL].append((request, *asker, self.run_id, text, turn, receipt))
 
-    def put_vector(self, request: bytes, asker: Asker, text: str | None, output: str, receipt: str) -> None:
-        """`text` is the reply, and `output` the same as JSON."""
-        self._writes[PUT_VECTOR].append((request, *asker, self.run_id, text, output, receipt))
+    def put_vector(self, request: bytes, asker: Asker, output: Stored, receipt: str) -> None:
+        self._writes[PUT_VECTOR].append((request, *asker, self.run_id, output, receipt))
 
     def reuse_call(self, call_id: int, asker: Asker) -> None:
         """The reply is this row's from now on."""

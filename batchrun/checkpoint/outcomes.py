@@ -8,13 +8,14 @@ from .. import jsontext
 from ..events import STATUSES
 from ..sinks.results import FIELD_LIMIT, Columns, ExtraFields, Result
 from . import answers
-from .batches import RESULT_OF_WORK, StoredBatch
+from .batches import GOOD, RESULT_OF_WORK, StoredBatch
 from .database import Checkpoint
 from .versions import task_facts, versions_with_part
 
 RESULTS = (
     f"SELECT {', '.join(Result._fields).replace('retryable', 'provisional')} FROM results WHERE batch_id = ?1"
 )
+_WITH_ARRAYS = RESULTS.replace(" output,", " iif(vector IS NULL, output, ''),")
 
 
 class Totals(NamedTuple):
@@ -46,8 +47,10 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
     return Totals(counts, fallbacks, new, stamp)
 
 
-def results(db: Checkpoint, batch: StoredBatch, status: str | None = None) -> Iterator[Result]:
-    query = f"{RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
+def results(
+    db: Checkpoint, batch: StoredBatch, status: str | None = None, *, with_arrays: bool = False
+) -> Iterator[Result]:
+    query = f"{_WITH_ARRAYS if with_arrays else RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
     return map(Result._make, db.execute(query, (batch.id, status)))
 
 
@@ -131,7 +134,7 @@ def has_events(db: Checkpoint, work_id: int) -> bool:
 
 def results_by_version(db: Checkpoint, batch: StoredBatch) -> dict[str, int]:
     """How many good results each task has given, the most first."""
-    query = """SELECT version, count(*) FROM results WHERE batch_id = ? AND output IS NOT NULL
+    query = f"""SELECT version, count(*) FROM results WHERE batch_id = ? AND status IN {GOOD}
         AND given_by IS NULL GROUP BY 1 ORDER BY 2 DESC"""
     return dict(db.execute(query, (batch.id,)))
 
@@ -147,7 +150,7 @@ def has_samples(db: Checkpoint, batch: StoredBatch) -> bool:
 def result_columns(db: Checkpoint, batch: StoredBatch, extra: ExtraFields) -> Columns:
     found = db.execute(
         """SELECT DISTINCT field.key FROM results, json_each(output) field
-        WHERE batch_id = ? AND output GLOB '{*' LIMIT ?""",
+        WHERE batch_id = ? AND vector IS NULL AND output GLOB '{*' LIMIT ?""",
         (batch.id, FIELD_LIMIT + 1),
     )
     fields = list(dict.fromkeys([*batch.fields, *(key for (key,) in found)]))

@@ -2,6 +2,8 @@
 
 import sqlite3
 
+from .. import jsontext
+
 FORMAT_VERSION = 2
 
 _SCHEMA = """
@@ -115,7 +117,8 @@ CREATE TABLE work (
     deferrals INTEGER NOT NULL DEFAULT 0,    -- runs that stopped over it; it goes last
     agreement REAL,                          -- the share of task.samples that gave the output
     audit_id INTEGER REFERENCES audits,      -- for a cascade's guess, the audit that certified it
-    -- JSON. It comes last, as SQLite reads through a long value to reach the columns after it.
+    -- JSON, or for a vector that came as 32-bit floats, a BLOB of them in little-endian order.
+    -- It comes last, as SQLite reads through a long value to reach the columns after it.
     output TEXT CHECK ((output IS NOT NULL) = (status = 'succeeded' OR status = 'retried')),
     UNIQUE (lineage_id, content_id, occurrence)
 );
@@ -207,7 +210,7 @@ CREATE TABLE calls (
     work_id INTEGER REFERENCES work,          -- null once that is pruned, or if only `compare` has used it
     run_id INTEGER NOT NULL REFERENCES runs,  -- that paid for it
     receipt TEXT,              -- JSON: the tokens and seconds that it took; null if it is from format 1
-    text TEXT,
+    text TEXT,                 -- a vector is as in work.output
     turn TEXT,                 -- JSON: an agent's messages, or a cascade's guess
     output_of INTEGER REFERENCES work,        -- in place of text, for a vector that is this work's output
     CHECK ((text NOT NULL) + (turn NOT NULL) + (output_of NOT NULL) = 1),
@@ -363,15 +366,16 @@ CREATE TABLE events (
     answer TEXT                -- that was rejected, or as JSON, the result that a person's word did away with
 );
 
-CREATE INDEX events_by_work ON events (work_id);
+CREATE INDEX events_by_work ON events (work_id)
+"""
 
-CREATE VIEW results AS
+_RESULTS = """results AS
 SELECT i.batch_id, i.row, i.line, i.key,
     CASE WHEN a.work_id THEN 'succeeded' WHEN i.outdated_run = w.run_id THEN 'pending' ELSE w.status END
         AS status,
     coalesce(i.input, (SELECT input FROM contents WHERE id = w.content_id)) AS input,
     i.ignored,
-    iif(a.work_id OR i.outdated_run = w.run_id, a.output, w.output) AS output,
+    {output},
     w.attempts,
     iif(a.work_id OR i.outdated_run = w.run_id, NULL, w.fallback) AS fallback,
     iif(a.work_id, NULL, w.step) AS step,
@@ -385,13 +389,33 @@ SELECT i.batch_id, i.row, i.line, i.key,
     iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.audit_id) AS audit_id,
     iif(w.audit_id IS NULL OR a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL,
         (SELECT guesser FROM audits WHERE id = w.audit_id)) AS guessed_by
-FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.work_id = w.id
-"""
+FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.work_id = w.id"""
+_IS_OVERRULED = "a.work_id OR i.outdated_run = w.run_id"
+
+
+def as_json(output: str) -> str:
+    """SQL for a stored output as JSON. Only batchrun's own connections can run it."""
+    return f"iif(typeof({output}) = 'blob', vector_as_json({output}), {output})"
+
+
+WORK_OUTPUT = as_json("work.output")
+
+
+def read_vectors_as_json(db: sqlite3.Connection) -> None:
+    """On this connection, `results.output` is always JSON, and `results.vector` has a vector's bytes.
+
+    The view in the file cannot do that, as other programs read it too. A temporary one takes its place.
+    """
+    db.create_function("vector_as_json", 1, jsontext.of_stored, deterministic=True)
+    output = f"iif({_IS_OVERRULED}, a.output, {as_json('w.output')}) AS output"
+    vector = f"iif({_IS_OVERRULED} OR typeof(w.output) != 'blob', NULL, w.output) AS vector"
+    db.execute(f"CREATE TEMP VIEW {_RESULTS.format(output=f'{output}, {vector}')}")
 
 
 def create_missing(db: sqlite3.Connection) -> None:
     """Make each table, index, trigger and view that the database lacks."""
     present = {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")}
-    for statement in map(str.strip, _SCHEMA.split(";\n\n")):
+    view = f"CREATE VIEW {_RESULTS.format(output=f'iif({_IS_OVERRULED}, a.output, w.output) AS output')}"
+    for statement in [*map(str.strip, _SCHEMA.split(";\n\n")), view]:
         if statement not in present:
             db.execute(statement)

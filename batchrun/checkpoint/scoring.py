@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from .batches import StoredBatch
 from .database import Checkpoint
+from .schema import WORK_OUTPUT
 from .search import ROWS_AT_A_TIME
 
 # A person's answer lies over the task's own, which is the one to be scored.
-_OWN_OUTPUT = "iif(given_by IS NULL, output, (SELECT output FROM work WHERE id = work_id))"
+_OWN_OUTPUT = f"iif(given_by IS NULL, output, (SELECT {WORK_OUTPUT} FROM work WHERE id = work_id))"
 _OWN_STATUS = "iif(given_by IS NULL, status, work_status)"
 
 # A row's number, the JSON that has its gold cell, its status, its output, and whether a person answered it.

@@ -114,7 +114,7 @@ def results_with(db: Checkpoint, batch: StoredBatch, keys: Collection[str]) -> d
 def first_outputs(db: Checkpoint, batch: StoredBatch, most: int) -> Iterator[str]:
     """Long ones are passed over."""
     query = """SELECT output FROM results
-        WHERE batch_id = ? AND row <= ? AND length(output) < 10000 ORDER BY row LIMIT ?"""
+        WHERE batch_id = ? AND row <= ? AND vector IS NULL AND length(output) < 10000 ORDER BY row LIMIT ?"""
     return (text for (text,) in db.execute(query, (batch.id, ROWS_AT_A_TIME, most)).fetchall())
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 
 from ..events import Listener
+from ..jsontext import Stored
 from .calls import Asker, CallStore
 from .database import Checkpoint
 from .journal import Journal, Spending, spending_where
@@ -50,13 +51,13 @@ class _SplitJournal(Journal):
         self._of_job = of_job
 
     def put_call(
-        self, request: bytes, asker: Asker, text: str | None, turn: str | None, receipt: str
+        self, request: bytes, asker: Asker, text: Stored | None, turn: str | None, receipt: str
     ) -> None:
         # The scratch checkpoint's ids mean nothing in the job's.
         self._of_job.put_call(request, asker._replace(work_id=None), text, turn, receipt)
 
-    def put_vector(self, request: bytes, asker: Asker, text: str | None, output: str, receipt: str) -> None:
-        self.put_call(request, asker, text, None, receipt)
+    def put_vector(self, request: bytes, asker: Asker, output: Stored, receipt: str) -> None:
+        self.put_call(request, asker, output, None, receipt)
 
     def reuse_call(self, call_id: int, asker: Asker) -> None:
         """The reply stays with the row of a real run that has it."""

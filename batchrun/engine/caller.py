@@ -9,6 +9,7 @@ import time
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
 from ..job.values import show_duration
+from ..jsontext import Stored
 from ..limits.control import RunStopped
 from ..limits.endpoint import EndpointDown
 from ..limits.pause import LimitCheck
@@ -97,13 +98,13 @@ class Caller:
         self._undo_files()
         return GaveUp(failure, EndpointIsDown())
 
-    async def make(self, call: Call) -> str:
-        """Returns the accepted output, as JSON. Raises Failure."""
+    async def make(self, call: Call) -> Stored:
+        """Returns the accepted output. Raises Failure."""
         raise NotImplementedError
 
     # How a call ends
 
-    def succeeded(self, call: Call, output: str) -> Success:
+    def succeeded(self, call: Call, output: Stored) -> Success:
         self.count_attempt()
         return Success(output, self.way.place.fallback_name)
 

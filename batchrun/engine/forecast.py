@@ -152,9 +152,11 @@ class _Counter:
             self._paid_for.add(request)
 
 
-def _output_of(route: Route, text: str | None) -> Any:
+def _output_of(route: Route, text: jsontext.Stored | None) -> Any:
     if text is None:  # an agent's turn
         return _Unknown.NOT_RUN
+    if route.packer:
+        return jsontext.loads(jsontext.of_stored(text))
     try:
         return jsontext.loads(route.acceptance.accept(text))
     except Failure:

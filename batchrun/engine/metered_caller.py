@@ -3,6 +3,7 @@
 import asyncio
 
 from ..errors import PERSON_TYPES, REJECTED_TYPES, TRANSIENT_TYPES, Failure
+from ..jsontext import Stored
 from ..limits.endpoints import STUCK_GRACE
 from ..tasks.call import Call, Metering
 from ..tasks.steps import Route
@@ -25,7 +26,7 @@ class MeteredCaller(RouteCaller):
         super().__init__(step_run, route, error)
         self._access, self._run_step = step_run.item.run.plan.model_access[route.place.where], run_step
 
-    async def make(self, call: Call) -> str:
+    async def make(self, call: Call) -> Stored:
         """Run the agent. If it fails, decide whether its stored replies are of use to another attempt."""
         self._call = call
         try:
@@ -50,7 +51,7 @@ class MeteredCaller(RouteCaller):
             await self.item.workspace.undo_call()
         return await self.make(call)
 
-    async def _run_agent(self, call: Call) -> str:
+    async def _run_agent(self, call: Call) -> Stored:
         address = await self._access.gateway.start()
         # This has no time of its own. A model call that ends the attempt makes it expire at once.
         cut_off = asyncio.timeout(None)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from ..errors import Failure
+from ..jsontext import Stored
 from ..policy.decide import AskPerson, Fail, FallBack, Skip
 
 
 @dataclass(slots=True)
 class Success:
-    # JSON.
-    output: str
+    output: Stored
     # The fallbacks that it owes something to.
     fallback: str | None = None
     # It rests on a value, a cached output or a guess made in an outage, so later batches do not reuse it.

@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from .. import jsontext
 from ..errors import SETUP_TYPES, Failure
 from ..limits.pacer import Permit
 from ..models.prices import Usage
@@ -43,19 +44,16 @@ class PackedCaller(PromptCaller):
         )
         return self._share.permit
 
-    async def _accept(self, call: Call, value: str) -> str:
-        """The task has judged it, and made it JSON by a quicker way than the usual one."""
+    async def make(self, call: Call) -> jsontext.Stored:
+        """The task has judged the vector. It is printed only for code that reads it, as that is slow."""
+        output: jsontext.Stored = await self.way.task.run(call)
         if self.way.check:
-            await self.way.check.apply(call, value)
-        return value
+            await self.way.check.apply(call, jsontext.of_stored(output))
+        return output
 
-    async def make(self, call: Call) -> str:
-        return await self._accept(call, await self.way.task.run(call))
-
-    def _store(self, request: bytes, reply: StoredReply, output: str) -> None:
-        self.item.run.journal.put_vector(
-            request, self.step_run.asker, reply.text, output, self._receipt.as_json()
-        )
+    def _store(self, request: bytes, reply: StoredReply) -> None:
+        assert reply.text
+        self.item.run.journal.put_vector(request, self.step_run.asker, reply.text, self._receipt.as_json())
 
     def _is_probe(self, permit: Permit | None) -> bool:
         return self._share is not None and self._share.was_probe

@@ -136,7 +136,8 @@ def _record_of(step_run: StepRun, outcome: Outcome) -> StepRecord:
             outcome = GaveUp(dataclasses.replace(outcome.failure, message=message), outcome.decision)
     if isinstance(outcome, Success):
         fallback = f"{step.name}/{outcome.fallback}" if outcome.fallback else None
-        return record._replace(output=outcome.output, fallback=fallback, provisional=outcome.provisional)
+        output = jsontext.of_stored(outcome.output)
+        return record._replace(output=output, fallback=fallback, provisional=outcome.provisional)
     failure = outcome.failure
     if not _can_go_on_without(step, outcome):
         if not failure.step and step.kind in ("step", "tool"):

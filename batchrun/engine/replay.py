@@ -5,6 +5,7 @@ from functools import cached_property
 from ..checkpoint.calls import StoredCall
 from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
+from ..jsontext import Stored
 from ..models.receipts import Receipt
 from ..policy.decide import Retry
 from ..tasks.call import Call, StoredReply
@@ -34,7 +35,7 @@ class PromptCaller(RouteCaller):
         item = self.item
         return not (item.run.replies.is_empty or item.batch_reply or item.wants_fresh_answers)
 
-    def succeeded(self, call: Call, output: str) -> Success:
+    def succeeded(self, call: Call, output: Stored) -> Success:
         step_run, run, prompt = self.step_run, self.item.run, self.way.prompt
         assert prompt
         if call.batch_reply:
@@ -46,10 +47,10 @@ class PromptCaller(RouteCaller):
             request = request_of(run.replies.scope, step_run.question(self.way), step_run.input)
         if request and call.reply:
             self._add_to_receipt(call)
-            self._store(request, call.reply, output)
+            self._store(request, call.reply)
         return super().succeeded(call, output)
 
-    def _store(self, request: bytes, reply: StoredReply, output: str) -> None:
+    def _store(self, request: bytes, reply: StoredReply) -> None:
         self.item.run.journal.put_call(request, self.step_run.asker, *reply, self._receipt.as_json())
 
 

@@ -10,6 +10,7 @@ from ..errors import REJECTED_TYPES, Failure
 from ..events import EventKind
 from ..job.storable import storable
 from ..job.task_settings import FallbackSettings
+from ..jsontext import Stored
 from ..limits.endpoint import NO_FAILURES
 from ..limits.outage_check import OutageCheck
 from ..limits.pacer import Permit
@@ -110,7 +111,7 @@ class RouteCaller(Caller):
             self.item, is_evidence=is_evidence, waits_out_outage=waits_out_outage, failed_at=failed_at
         )
 
-    async def make(self, call: Call) -> str:
+    async def make(self, call: Call) -> Stored:
         route = self.way
         if route.settings.idempotent:
             value = await route.task.run(call)
@@ -133,7 +134,7 @@ class RouteCaller(Caller):
             await self.way.check.apply(call, output)
         return output
 
-    def succeeded(self, call: Call, output: str) -> Success:
+    def succeeded(self, call: Call, output: Stored) -> Success:
         self._end_call(call, None, may_be_outage=False)
         self.count_attempt()
         version = call.batch_reply.version if call.batch_reply else None

@@ -2,6 +2,7 @@
 
 from ..errors import Failure
 from ..job.storable import storable
+from ..jsontext import Stored
 from ..limits.control import RunStopped
 from ..limits.endpoint import EndpointDown
 from ..tasks.call import Call
@@ -33,7 +34,7 @@ class WorkflowCaller(Caller):
             raise RunStopped
         return self.new_call(self.item.control.now())
 
-    def succeeded(self, call: Call, output: str) -> Success:
+    def succeeded(self, call: Call, output: Stored) -> Success:
         success = super().succeeded(call, output)
         success.agreement = call.agreement
         return success

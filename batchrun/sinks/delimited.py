@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from .. import jsontext
+from .background import BackgroundWriter
 from .results import Results, pages
 from .sink import TextSink
 from .spreadsheets import FORMULA_STARTS, is_formula
@@ -27,11 +28,13 @@ class CsvSink(TextSink):
     def write(self, file: BinaryIO, results: Results) -> None:
         """Excel needs a byte-order mark to read UTF-8. ASCII gets none, as some programs trip on one."""
         is_marked = False
-        for text in self.text(results):
-            if not is_marked and (results.layout.bom or not text.isascii()):
-                _prepend(file, codecs.BOM_UTF8)
-                is_marked = True
-            file.write(text.encode())
+        with BackgroundWriter(file) as writer:
+            for text in self.text(results):
+                if not is_marked and (results.layout.bom or not text.isascii()):
+                    writer.flush()
+                    _prepend(file, codecs.BOM_UTF8)
+                    is_marked = True
+                writer.write(text.encode())
 
 
 class TsvSink(CsvSink):
@@ -47,7 +50,7 @@ class TableText:
 
     def lines(self, columns: Iterable[Sequence[Any]]) -> str:
         rows = zip(*map(self._cells, columns), strict=True)
-        return "\r\n".join(map(self._delimiter.join, rows)) + "\r\n"
+        return "\r\n".join([*map(self._delimiter.join, rows), ""])
 
     def _cells(self, values: Sequence[Any]) -> list[str]:
         """Most columns need neither escapes nor quotes, and one look at the whole column tells that."""
@@ -56,10 +59,8 @@ class TableText:
         cells = [value if type(value) is str else jsontext.as_text(value) for value in values]
         if not (self._is_exact or FORMULA_STARTS.isdisjoint([cell[:1] for cell in cells])):
             cells = [self._escape(cell) if cell[:1] in FORMULA_STARTS else cell for cell in cells]
-        if self._needs_quotes("".join(cells)):
-            cells = [
-                '"' + cell.replace('"', '""') + '"' if self._needs_quotes(cell) else cell for cell in cells
-            ]
+        if self._needs_quotes(cells[0]) or self._needs_quotes("".join(cells)):
+            cells = [_quoted(cell) if self._needs_quotes(cell) else cell for cell in cells]
         return cells
 
     def _escape(self, cell: str) -> str:
@@ -70,6 +71,11 @@ class TableText:
 
     def _needs_quotes(self, text: str) -> bool:
         return self._delimiter in text or '"' in text or "\n" in text or "\r" in text
+
+
+def _quoted(cell: str) -> str:
+    # In a long cell, looking for a quote is much quicker than replacing none.
+    return f'"{cell.replace('"', '""') if '"' in cell else cell}"'
 
 
 def _prepend(written: BinaryIO, start: bytes) -> None:

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,6 +16,8 @@ _GROUP_ROWS = 20_000
 _GROUP_CHARACTERS = 16_000_000
 # Beyond these, an object's keys are data rather than fields, and some readers refuse the nesting.
 _MOST_FIELDS, _MOST_LEVELS = 200, 8
+# An array is a vector of 32-bit floats.
+_LISTS = {"list", "ndarray"}
 # The least type that holds every one of these kinds of value; any other mixture is stored as JSON.
 _TYPES = (
     ({"str"}, pa.string()),
@@ -32,7 +35,7 @@ class ParquetSink(Sink):
         # A dictionary is of no use for the numbers of a vector, and trying one takes long.
         flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
         with pq.ParquetWriter(file, schema, use_dictionary=flat) as writer:
-            for group in pages(results, _GROUP_ROWS, _GROUP_CHARACTERS):
+            for group in pages(results.with_arrays(), _GROUP_ROWS, _GROUP_CHARACTERS):
                 columns = results.columns.by_column(group)
                 writer.write_table(pa.table(list(map(_array, columns, types, strict=True)), schema=schema))
 
@@ -52,9 +55,10 @@ class _Shape:
             self._kinds.add("int" if largest <= 2**53 else "long" if largest < 2**63 else "huge")
         if level > _MOST_LEVELS:
             self._kinds.add("too deep")
-        elif self._kinds == {"list"}:
+        elif self._kinds and self._kinds <= _LISTS:
+            lists = ([0.5] if type(each) is np.ndarray else each for each in values if each is not None)
             self._elements = self._elements or _Shape()
-            self._elements.add(list(itertools.chain.from_iterable(filter(None, values))), level + 1)
+            self._elements.add(list(itertools.chain.from_iterable(lists)), level + 1)
         elif self._kinds == {"dict"}:
             objects = list(filter(None, values))
             names = dict.fromkeys(itertools.chain(self._fields, *objects))
@@ -66,7 +70,9 @@ class _Shape:
 
     def arrow_type(self) -> Any:
         """None if no one type holds them all."""
-        if self._kinds == {"list"} and self._elements:
+        if self._kinds == {"ndarray"}:
+            return pa.list_(pa.float32())
+        if self._kinds <= _LISTS and self._elements:
             element = self._elements.arrow_type()
             return None if element is None else pa.list_(element)
         # Parquet has no struct without fields.
@@ -78,7 +84,7 @@ class _Shape:
 
 def _column_types(results: Results) -> list[Any]:
     shapes = [_Shape() for _ in results.columns.names]
-    for page in pages(map(_with_short_vector, results)):
+    for page in pages(map(_with_short_vector, results.with_arrays())):
         for shape, cells in zip(shapes, results.columns.by_column(page), strict=True):
             shape.add(cells)
     return [pa.json_() if (type_ := shape.arrow_type()) is None else type_ for shape in shapes]
@@ -95,5 +101,5 @@ def _with_short_vector(result: Result) -> Result:
 
 def _array(cells: list[Any], type_: Any) -> Any:
     if isinstance(type_, pa.JsonType):
-        cells = [None if cell is None else jsontext.encode(cell).decode() for cell in cells]
+        cells = [None if cell is None else jsontext.encode_row(cell).decode() for cell in cells]
     return pa.array(cells, type_)

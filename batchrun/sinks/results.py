@@ -33,6 +33,8 @@ class Result(NamedTuple):
     agreement: float | None = None
     # Where the output is a cascade's guess, its `first`.
     guessed_by: str | None = None
+    # Where the output is a vector that came as 32-bit floats, their bytes in little-endian order.
+    vector: bytes | None = None
 
     def input_values(self) -> dict[str, Any]:
         values: dict[str, Any] = jsontext.loads(self.input)
@@ -48,7 +50,7 @@ def pages(results: Iterable[Result], rows: int = 500, characters: int = 250_000)
     page, size = [], 0
     for result in results:
         page.append(result)
-        size += len(result.input) + len(result.output or "") + len(result.ignored or "")
+        size += len(result.input) + len(result.output or result.vector or "") + len(result.ignored or "")
         if size > characters or len(page) == rows:
             yield page
             page, size = [], 0
@@ -96,8 +98,7 @@ class Columns:
         With `as_text`, an output that is a list stays JSON. Reading a vector just to write it again is slow.
         """
         inputs = [result.input_values() for result in page]
-        texts = (result.output or "null" for result in page)
-        outputs = [text if as_text and text[0] == "[" else jsontext.loads(text) for text in texts]
+        outputs = [_output_of(result, as_text) for result in page]
         columns = [[values.get(name) for values in inputs] for name in self.layout.columns]
         if self._fields:
             objects = [output if type(output) is dict else {} for output in outputs]
@@ -119,6 +120,16 @@ class Columns:
         return columns + [list(map(value_of, page)) for value_of in self._extra.values()]
 
 
+def _output_of(result: Result, as_text: bool) -> Any:
+    if text := result.output:
+        return text if as_text and text[0] == "[" else jsontext.loads(text)
+    if not result.vector:
+        return None
+    import numpy as np
+
+    return np.frombuffer(result.vector, "<f4").copy()
+
+
 class Results(ABC):
     """A batch's results at one moment, in input order. They can be gone through more than once."""
 
@@ -133,6 +144,10 @@ class Results(ABC):
 
     @abstractmethod
     def __iter__(self) -> Iterator[Result]: ...
+
+    def with_arrays(self) -> Iterator[Result]:
+        """A result that has a `vector` may have "" as its output, and `Columns` then gives an array."""
+        return iter(self)
 
     @abstractmethod
     def count(self) -> int: ...

@@ -10,6 +10,7 @@ from ..executors.context import Ask
 from ..executors.execution import Execution
 from ..job.row import Row
 from ..job.step_outputs import fresh_row
+from ..jsontext import Stored
 
 if TYPE_CHECKING:
     from ..checkpoint.submissions import BatchReply
@@ -77,7 +78,8 @@ class Metering(NamedTuple):
 class StoredReply(NamedTuple):
     """One of the two is set."""
 
-    text: str | None
+    # For a vector, its output.
+    text: Stored | None
     # JSON: an agent's messages and tool calls.
     turn: str | None
 

@@ -2,11 +2,12 @@
 
 import json
 import os
+import resource
 import subprocess
 from pathlib import Path
 
 import pytest
-from project import BATCHRUN, read_csv, rows
+from project import BATCHRUN, read_csv, read_json_lines, rows
 from reading import rows_seen
 
 import batchrun
@@ -116,3 +117,20 @@ def test_results_can_be_exported_to_a_terminal(project):
         subprocess.run([BATCHRUN, "export"], cwd=project.folder, stdout=stdout, check=True)
         shown = screen.readline() + screen.readline()
     assert b"done,succeeded" in shown and b"\x1b" not in shown
+
+
+@pytest.mark.parametrize(("name", "read"), [("out.csv", read_csv), ("out.jsonl", read_json_lines)])
+def test_a_large_file_is_whole_or_not_there(project, name, read):
+    """It is written by other threads, and its byte-order mark is needed only near its end."""
+    project.code("def task(row): return row['id'].zfill(100_000) + ('é' if row['id'] == '350' else '')")
+    project.input(rows(400))
+    project.job()
+    project.run("-o", name)
+    expected = [str(n).zfill(100_000) + ("é" if n == 350 else "") for n in range(400)]
+    assert [row["output"] for row in read(name)] == expected
+    assert Path(name).read_bytes().startswith(b"\xef\xbb\xbfid," if name == "out.csv" else b"{")
+
+    Path(name).unlink()
+    small_disk = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000_000, 10_000_000))  # noqa: E731
+    failed = project.cli("export", "-o", name, preexec_fn=small_disk, code=3)
+    assert f"{name} cannot be written" in failed.stderr and not list(Path().glob("*out*"))

@@ -15,7 +15,7 @@ from model_server import error
 from project import QUICK, nonzero, read_csv, rows
 
 import batchrun
-from batchrun.tasks.embed import vectors
+from batchrun import float_text
 
 # A dollar for a thousand tokens.
 PRICE = {"input": 1000}
@@ -268,6 +268,7 @@ def test_parquet_and_pandas_have_vectors(project, embedder):
     records = [{"text": "a", "scores": [0.5]}, {"text": "", "scores": [1.5]}]
     batch = batchrun.run({"task": embedder.task()}, records, output="out.parquet")
     assert pq.read_table("out.parquet")["output"].to_pylist() == [vector_of("a"), None]
+    assert str(pq.read_schema("out.parquet").field("output").type.value_type) == "float"
     frame = batch.to_pandas()
     assert frame["output"][0].tolist() == vector_of("a") and frame["scores"][0] == [0.5]
 
@@ -301,10 +302,61 @@ def test_a_vector_is_stored_once(project, embedder):
     numbers = np.random.default_rng(0).normal(size=1536).astype("<f4") / 39
     embedder.vector = lambda text: numbers.tolist()
     summary = run(project, embedder.task(), rows(200))
-    assert Path(summary["files"]["checkpoint"]).stat().st_size < 15 * 1536 * 200
+    assert Path(summary["files"]["checkpoint"]).stat().st_size < 7 * 1536 * 200
     with closing(sqlite3.connect(summary["files"]["checkpoint"])) as db:
         (output,) = db.execute("SELECT DISTINCT output FROM results").fetchone()
-    assert (np.array(json.loads(output), "<f4") == numbers).all()
+    assert output == numbers.tobytes()
+    assert all((np.array(json.loads(row["output"]), "<f4") == numbers).all() for row in results(summary))
+
+
+def test_every_command_reads_a_stored_vector_as_json(project, embedder):
+    # Its first byte is "{", as that of a JSON object is.
+    first = np.frombuffer(b"{\0\x80?", "<f4").item()
+    embedder.vector = lambda text: [first, len(text)]
+
+    def is_vector_of(text, output):
+        return np.array(output, "<f4").tolist() == [first, len(text)]
+
+    before = run(project, embedder.task(), [{"id": "a", "text": "x"}, {"id": "gone", "text": "xx"}])
+    run(project, embedder.task(), [{"id": "a", "text": "xxx"}, {"id": "new", "text": "xxxx"}])
+    assert is_vector_of("xxx", project.json("show", "a")["output"])
+    assert is_vector_of("xxx", project.json("try", "job.yaml", "-n", "1")["items"][0]["output"])
+    lines = project.cli("export", "--format", "jsonl").stdout.splitlines()
+    assert is_vector_of("xxxx", json.loads(lines[1])["output"])
+    changes = {each["key"]: each for each in project.json("diff", before["batch"], "job.yaml")["rows"]}
+    assert is_vector_of("x", changes["a"]["before"]["output"])
+    assert is_vector_of("xxx", changes["a"]["after"]["output"])
+    assert is_vector_of("xx", changes["gone"]["before"]["output"])
+    assert is_vector_of("xxxx", changes["new"]["after"]["output"])
+    project.cli("report", "-o", "report.html")
+
+    project.cli("export", "--where", "id == 'a'", "-o", "review.csv")
+    assert is_vector_of("xxx", json.loads(read_csv("review.csv")[0]["output"]))
+    project.cli("resolve", "a", "--output", "[1.5, 2]")
+    assert is_vector_of("xxx", project.json("show", "a")["replaced"])
+    project.cli("export", "-o", "mixed.parquet")
+    assert pq.read_table("mixed.parquet")["output"].to_pylist() == [[1.5, 2], [first, 4]]
+    project.cli("resolve", "a", "--undo")
+    assert is_vector_of("xxx", project.json("show", "a")["output"])
+
+    embedder.vector = lambda text: [0, 0]
+    summary = run(project, embedder.task(), [{"id": "a", "text": "edited"}], fallback=[{"cached": "1d"}])
+    assert is_vector_of("xxx", json.loads(results(summary)[0]["output"]))
+
+
+def test_check_and_a_later_step_get_a_vector_as_a_list(project, embedder):
+    project.code("def is_short(output, row): return output[0] < 3")
+    records = [{"id": 1, "text": "ab"}, {"id": 2, "text": "abcd"}]
+    assert list(errors(run(project, embedder.task(check="tasks.py:is_short"), records, code=1))) == ["2"]
+
+    def two_steps(second):
+        steps = [{"name": "first", "embed": "{{ text }}"}, {"name": "second", "embed": second}]
+        return {"model": "m", "base_url": embedder.url, "steps": steps}
+
+    run(project, two_steps("{{ steps.first[0] }}"), records[:1], name="steps")
+    assert embedder.requests[-1]["input"] == ["2.0"]
+    project.job(two_steps("{{ steps.first|first }}"), name="steps")
+    assert project.run("--redo", "--dry-run")["calls"]["paid"] == 0
 
 
 def test_a_reply_outlives_the_pruned_output_that_held_it(project, embedder):
@@ -323,7 +375,7 @@ def test_a_reply_does_not_change_with_the_output_that_held_it(project, embedder)
     embedder.vector = lambda text: [1.0, 2.0, 3.0]
     run(project, embedder.task(), old)
     (redone,) = results(project.json("retry", "job.yaml", "--key", "old"))
-    assert redone["output"] == "[1.0,2.0,3.0]"
+    assert json.loads(redone["output"]) == [1, 2, 3]
     summary = run(project, embedder.task(), [renamed[0] | {"note": "new"}])
     assert not errors(summary) and summary["replayed"] == 1
 
@@ -331,8 +383,11 @@ def test_a_reply_does_not_change_with_the_output_that_held_it(project, embedder)
 def test_every_32_bit_float_is_written_so_that_it_reads_back():
     numbers = np.random.default_rng(0).integers(0, 2**32, 50_000, "u4").view("<f4")
     # The float below a power of two is nearer to it than the one above.
-    numbers = np.append(numbers[np.isfinite(numbers)], (2.0 ** np.arange(-149, 128)).astype("<f4"))
-    assert (np.array(json.loads(vectors.as_json(numbers)), "<f4") == numbers).all()
+    powers = (2.0 ** np.arange(-149, 128)).astype("<f4")
+    largest = np.finfo("<f4").max
+    groups = numbers[np.isfinite(numbers)], powers, np.nextafter(-powers, 0), np.array([largest, 0], "<f4")
+    vectors = [group.tobytes() for group in groups]
+    assert [np.array(json.loads(text), "<f4").tobytes() for text in float_text.as_json(vectors)] == vectors
 
 
 @pytest.mark.parametrize(

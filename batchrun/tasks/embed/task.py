@@ -44,7 +44,7 @@ class EmbedTask(PromptTask):
 
     def go_on_from(self, output: str) -> None:
         if not self._dimension:
-            self._dimension = len(jsontext.loads(output))
+            self._dimension = vectors.size_of(output)
             self._reason = (
                 f"earlier results have {self._dimension}; if the server has another model now, "
                 "run with --batch NAME to embed every row afresh"
@@ -64,32 +64,32 @@ class EmbedTask(PromptTask):
         sizes = []
         for vector in written:
             with contextlib.suppress(Failure):
-                sizes.append(len(vectors.numbers_in(vector)))
+                sizes.append(vectors.size_of(vectors.output_for(vector)))
         if sizes:
             self._take_dimension(statistics.mode(sizes))
 
     def _take_dimension(self, size: int) -> None:
         self._dimension, self._reason = size, f"the others have {size}"
 
-    async def run(self, call: Call) -> str:
-        """The vector, as JSON."""
+    async def run(self, call: Call) -> jsontext.Stored:
         if call.stored_reply:
-            written = call.stored_reply.text or ""
-            if written.startswith("["):
-                self._check_dimension(vectors.size_of(written))
-                return written
-        elif batched := call.batch_reply:
+            assert call.stored_reply.text
+            output = call.stored_reply.text
+        else:
+            output = vectors.output_for(self._written(call))
+        self._check_dimension(vectors.size_of(output))
+        call.reply = StoredReply(output, None)
+        return output
+
+    def _written(self, call: Call) -> Any:
+        """The row's vector as the server wrote it."""
+        if batched := call.batch_reply:
             reply = self.model.read_batched(batched.status, jsontext.loads(batched.reply))
             call.usage = reply.usage
-            (written,) = in_order(reply, 1)
-        elif isinstance(written := call.share, Failure):
-            raise written
-        numbers = vectors.numbers_in(written)
-        self._check_dimension(len(numbers))
-        output = vectors.as_json(numbers)
-        # Base64 is the shorter of the two.
-        call.reply = StoredReply(written if isinstance(written, str) else output, None)
-        return output
+            return in_order(reply, 1)[0]
+        if isinstance(call.share, Failure):
+            raise call.share
+        return call.share
 
     def _check_dimension(self, size: int) -> None:
         if not self._dimension:

@@ -8,34 +8,26 @@ import numpy as np
 from ... import jsontext
 from ...errors import Failure
 
-# Printed as a 64-bit float, a 32-bit one gets twice the digits that it needs. These powers of ten keep its 24
-# binary digits and one to spare. They go by its binary exponent, and a negative one counts from the end.
-_SCALES = 10.0 ** np.ceil((25 - np.array([*range(130), *range(-150, 0)])) * np.log10(2))
 
-
-def numbers_in(written: Any) -> np.ndarray:
-    """Raises Failure for anything but a row of finite numbers that are not all zero."""
+def output_for(written: Any) -> jsontext.Stored:
+    """Raises Failure for anything but finite numbers that are not all zero."""
+    output: jsontext.Stored
     try:
         if isinstance(written, str):
-            numbers = np.frombuffer(msgspec.convert(written, bytes), "<f4")
+            output = msgspec.convert(written, bytes)
+            numbers = np.frombuffer(output, "<f4")
         else:
-            numbers = np.array(msgspec.convert(written, list[float]))
+            listed = msgspec.convert(written, list[float])
+            output, numbers = jsontext.as_text(listed), np.array(listed)
     except ValueError:
         raise Failure("Invalid", f"the vector is not a list of numbers: {str(written)[:80]}") from None
-    if not np.isfinite(numbers).all():
+    if np.count_nonzero(np.isfinite(numbers)) < len(numbers):
         raise Failure("Invalid", "the vector holds NaN or infinity")
-    if not numbers.any():
+    if not np.count_nonzero(numbers):
         raise Failure("Empty", "the vector is empty, or all zeros")
-    return numbers
+    return output
 
 
-def as_json(numbers: np.ndarray) -> str:
-    if numbers.itemsize == 4:
-        scale = _SCALES.take(np.frexp(numbers)[1])
-        numbers = np.rint(numbers * scale) / scale
-    return jsontext.encode(numbers.tolist()).decode()
-
-
-def size_of(output: str) -> int:
-    """How many numbers a vector has, by its JSON."""
-    return output.count(",") + 1
+def size_of(output: jsontext.Stored) -> int:
+    """How many numbers a vector has."""
+    return output.count(",") + 1 if isinstance(output, str) else len(output) // 4

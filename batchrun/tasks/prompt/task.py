@@ -143,7 +143,7 @@ class PromptTask(Task):
     def _replay(self, call: Call, stored: StoredReply) -> Any:
         """A prompt that has become an agent's first turn, or the reverse, makes the same request."""
         if stored.turn is None:
-            text = stored.text or ""
+            text = jsontext.of_stored(stored.text or "")
             turn: Json = {"correction": [], "messages": [{"role": "assistant", "content": text}], "calls": []}
         else:
             turn = jsontext.loads(stored.turn)
