@@ -131,7 +131,8 @@ def open_checkpoint(path: Path, *, write: bool = False) -> Iterator[Checkpoint]:
         db.execute("PRAGMA synchronous = NORMAL")
         # It matters only on macOS, where the log could otherwise be reused before its pages are on disk.
         db.execute("PRAGMA checkpoint_fullfsync = ON")
-        db.execute("PRAGMA wal_autocheckpoint = 4000")
+        # The run waits while the log is copied. A long log has mostly been synced by then, on another thread.
+        db.execute("PRAGMA wal_autocheckpoint = 16000")
         db.execute("PRAGMA cache_size = -32000")
         # Temporary tables hold a whole input, which then takes fewer writes and is not zeroed when dropped.
         db.execute("PRAGMA temp.page_size = 32768")

@@ -369,13 +369,13 @@ CREATE TABLE events (
 CREATE INDEX events_by_work ON events (work_id)
 """
 
-_RESULTS = """results AS
+_RESULTS = """
 SELECT i.batch_id, i.row, i.line, i.key,
     CASE WHEN a.work_id THEN 'succeeded' WHEN i.outdated_run = w.run_id THEN 'pending' ELSE w.status END
         AS status,
     coalesce(i.input, (SELECT input FROM contents WHERE id = w.content_id)) AS input,
     i.ignored,
-    {output},
+    iif(a.work_id OR i.outdated_run = w.run_id, a.output, {output}) AS output,
     w.attempts,
     iif(a.work_id OR i.outdated_run = w.run_id, NULL, w.fallback) AS fallback,
     iif(a.work_id, NULL, w.step) AS step,
@@ -388,9 +388,8 @@ SELECT i.batch_id, i.row, i.line, i.key,
     iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.agreement) AS agreement,
     iif(a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL, w.audit_id) AS audit_id,
     iif(w.audit_id IS NULL OR a.work_id OR i.outdated_run = w.run_id OR w.output IS NULL, NULL,
-        (SELECT guesser FROM audits WHERE id = w.audit_id)) AS guessed_by
+        (SELECT guesser FROM audits WHERE id = w.audit_id)) AS guessed_by{more}
 FROM items i CROSS JOIN work w ON w.id = i.work_id LEFT JOIN answered a ON a.work_id = w.id"""
-_IS_OVERRULED = "a.work_id OR i.outdated_run = w.run_id"
 
 
 def as_json(output: str) -> str:
@@ -404,18 +403,19 @@ WORK_OUTPUT = as_json("work.output")
 def read_vectors_as_json(db: sqlite3.Connection) -> None:
     """On this connection, `results.output` is always JSON, and `results.vector` has a vector's bytes.
 
-    The view in the file cannot do that, as other programs read it too. A temporary one takes its place.
+    The view in the file cannot call Python, as other programs read it too. So a temporary one of the same
+    name is put in front of it. A query of `work.output` or `main.results` has to use `as_json` itself.
     """
     db.create_function("vector_as_json", 1, jsontext.of_stored, deterministic=True)
-    output = f"iif({_IS_OVERRULED}, a.output, {as_json('w.output')}) AS output"
-    vector = f"iif({_IS_OVERRULED} OR typeof(w.output) != 'blob', NULL, w.output) AS vector"
-    db.execute(f"CREATE TEMP VIEW {_RESULTS.format(output=f'{output}, {vector}')}")
+    vector = "iif(a.work_id OR i.outdated_run = w.run_id OR typeof(w.output) != 'blob', NULL, w.output)"
+    query = _RESULTS.format(output=as_json("w.output"), more=f", {vector} AS vector")
+    db.execute(f"CREATE TEMP VIEW results AS {query}")
 
 
 def create_missing(db: sqlite3.Connection) -> None:
     """Make each table, index, trigger and view that the database lacks."""
     present = {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")}
-    view = f"CREATE VIEW {_RESULTS.format(output=f'iif({_IS_OVERRULED}, a.output, w.output) AS output')}"
+    view = f"CREATE VIEW results AS{_RESULTS.format(output='w.output', more='')}"
     for statement in [*map(str.strip, _SCHEMA.split(";\n\n")), view]:
         if statement not in present:
             db.execute(statement)
