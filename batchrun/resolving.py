@@ -11,7 +11,7 @@ from .checkpoint.batches import StoredBatch
 from .checkpoint.database import open_checkpoint
 from .checkpoint.folder import JobFolder
 from .checkpoint.inbox import Resolution, Ruling
-from .engine.resolve import rulings_for_answers, rulings_on, word_for
+from .engine.rulings import rulings_for_answers, rulings_on, word_for
 from .errors import UsageError
 from .handover import BUSY_NOTE, hand_over, too_late
 from .review.corrections import read_corrections

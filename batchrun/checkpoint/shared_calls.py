@@ -8,17 +8,18 @@ from ..jsontext import Stored
 from .calls import Asker, CallStore
 from .database import Checkpoint
 from .journal import Journal, Spending, spending_where
+from .kept_calls import KeptCalls
 
 _UNFINISHED = "command = 'compare' AND ended_at IS NULL"
 
 
-class SharedCalls:
+class SharedCalls(KeptCalls):
     """One variant's run, as the job's checkpoint has it: a run that belongs to no batch."""
 
     def __init__(self, job_db: Checkpoint) -> None:
         self.job_db = job_db
         # One budget covers all variants, and the tries of a comparison that was killed or stopped.
-        self.spent_before = spending_where(job_db, _UNFINISHED)
+        self._spent_before = spending_where(job_db, _UNFINISHED)
         with job_db.transaction():
             insert = "INSERT INTO runs (command, started_at) VALUES ('compare', ?)"
             self._run_id = job_db.execute(insert, (time.time(),)).lastrowid or 0
@@ -26,11 +27,17 @@ class SharedCalls:
         self.without_cost: set[int] = set()
         self.without_seconds: set[int] = set()
 
-    def store(self, scratch: Checkpoint) -> CallStore:
-        return CallStore(self.job_db, 0, rows_in=scratch)
+    def journal(self, db: Checkpoint, run_id: int, version: str, listener: Listener) -> Journal:
+        return _SplitJournal(db, run_id, version, listener, Journal(self.job_db, self._run_id, version))
 
-    def journal(self, scratch: Checkpoint, run_id: int, version: str, listener: Listener) -> Journal:
-        return _SplitJournal(scratch, run_id, version, listener, Journal(self.job_db, self._run_id, version))
+    def store(self, db: Checkpoint, replays_from: int) -> CallStore:
+        return CallStore(self.job_db, 0, rows_in=db)
+
+    def spent_before(self, db: Checkpoint, batch_id: int) -> Spending:
+        return self._spent_before
+
+    def sync(self, db: Checkpoint) -> None:
+        self.job_db.sync()
 
     def spent(self) -> Spending:
         return spending_where(self.job_db, f"id = {self._run_id:d}")

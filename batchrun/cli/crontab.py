@@ -16,7 +16,7 @@ from ..job import command_line
 from ..job.load import Job, JobSource, load_job, salvage
 from ..job.locations import is_url
 from ..job.request_headers import VARIABLE
-from ..job.resolve import every_task
+from ..job.task_parts import every_task
 from ..job.task_settings import PluginTaskSettings
 from ..models.providers import variables_read
 from ..review.targets import Kept, check_target, inputs, job_files

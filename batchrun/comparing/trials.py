@@ -146,7 +146,7 @@ class _Runner:
     def run(self, name: str, plan: Plan) -> Trial:
         hold_back_actions(plan, {})
         shared, path = SharedCalls(self.job_db), self.input_db.path.with_name("variant.db")
-        request = Request("compare", Choices(), Selection(rows=tuple(self.sample)), shared_calls=shared)
+        request = Request("compare", Choices(), Selection(rows=tuple(self.sample)), kept_calls=shared)
         listener = _TrialProgress(name) if self.progress else Listener()
         self.input_db.save_as(path)
         with open_checkpoint(path, write=True) as db, blaming(name):

@@ -12,7 +12,6 @@ from ..feeds.cascade.feed import CascadeFeed
 from ..feeds.cascade.guess import Guess, Guesser
 from ..feeds.cascade.model_guesser import ModelGuesser
 from ..feeds.run_state import RunState
-from ..tasks.call import Call
 from .first_model_calls import ask_first_model
 from .item import Item
 from .plan import Plan
@@ -60,14 +59,10 @@ def cascade_feed(queue: Queue, state: RunState, plan: Plan, run: Callable[[], Ru
 
 
 async def _passes_check(run: Run, queued: QueuedItem, output: str) -> bool:
-    step = run.plan.step
-    assert step.check
     if run.control.stop:
         return False
-    step_run = StepRun(Item(queued, run), step)
-    call = Call(step_run, 1, None, step.main.settings.timeout, run.control.now())
     try:
-        await step_run.timed(call, step.check.apply(call, output))
+        await StepRun(Item(queued, run), run.plan.step).check(output)
     except Failure:
         return False
     return True

@@ -10,7 +10,7 @@ from ..checkpoint.actions import Action, ActionState, ActionStore, Identity
 from ..checkpoint.calls import Asker
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.keys import row_idempotency_key, step_idempotency_key
-from ..job.resolve import parts_of
+from ..job.task_parts import parts_of
 from ..tasks.prompt.replies import Question, request_of
 from ..tasks.sequence import SequenceWorkflow
 from ..tasks.steps import Step

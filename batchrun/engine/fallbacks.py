@@ -14,7 +14,6 @@ from ..job.task_settings import FallbackSettings
 from ..job.values import show_duration
 from ..limits.answer_breaker import AnswerBreaker
 from ..policy.decide import AskPerson, Fail, FallBack, Skip
-from ..tasks.call import Call
 from ..tasks.steps import Route, Workflow
 from .approvals import attempt_if_allowed
 from .attempts import attempt_until_settled
@@ -156,9 +155,7 @@ async def _value_or_cached(step_run: StepRun, fallback: FallbackSettings, label:
                 raise Failure("Empty", f"this key has no good result from the last {age}")
             value = jsontext.loads(cached)
         output = step.acceptance.accept(value)
-        if step.check:
-            call = Call(step_run, 1, None, step.main.settings.timeout, run.control.now())
-            await step_run.timed(call, step.check.apply(call, output))
+        await step_run.check(output)
     except Failure as failure:
         step_run.note(EventKind.FAILURE, label, "give up", run.plan.redactor.clean(failure), decision="fail")
         return GaveUp(failure, Fail())

@@ -7,6 +7,7 @@ from typing import Any
 from ..checkpoint.calls import StoredCall
 from ..checkpoint.journal import Spent
 from ..checkpoint.queue import QueuedItem
+from ..checkpoint.shared_calls import SharedCalls
 from ..checkpoint.steps import MODEL_KINDS, StepRecord
 from ..checkpoint.submissions import BatchReply
 from ..errors import Failure
@@ -94,7 +95,7 @@ class Item(Waiter):
     def count_replay(self, stored: StoredCall, pricing: Pricing) -> None:
         """A replay is free. But `compare` tells what a row takes afresh, so there the row is charged."""
         self.run.meter.replayed += 1
-        if not (shared := self.run.shared_calls):
+        if not isinstance(shared := self.run.kept_calls, SharedCalls):
             return
         receipt = Receipt.from_json(stored.receipt)
         if usage := receipt.live_usage(pricing):

@@ -15,8 +15,8 @@ from ..checkpoint.owner import Owner, is_same_file, read_owner
 from ..errors import UsageError
 from ..job.code import located
 from ..job.load import Job
-from ..job.resolve import every_task
 from ..job.setting_types import Code
+from ..job.task_parts import every_task
 from ..job.task_settings import PluginTaskSettings
 from .choices import Choices
 

@@ -14,7 +14,7 @@ from ..job.elements import ForEach
 from ..job.kinds import load_kind
 from ..job.load import Job
 from ..job.predicates import load_predicates
-from ..job.resolve import every_task
+from ..job.task_parts import every_task
 from ..job.task_settings import (
     FallbackSettings,
     ModelCascadeSettings,

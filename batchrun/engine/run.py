@@ -1,11 +1,11 @@
 """What the rows of a run share."""
 
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoint.journal import Journal
-from ..checkpoint.shared_calls import SharedCalls
+from ..checkpoint.kept_calls import KeptCalls
 from ..feeds.feed import Feed
 from ..limits.control import Control
 from ..limits.pause import JobPause
@@ -36,4 +36,4 @@ class Run:
     serve: Callable[[Call, Any], Awaitable[Any]]
     # True for `try` and `compare`, which take no action.
     is_rehearsal: bool
-    shared_calls: SharedCalls | None = None
+    kept_calls: KeptCalls = field(default_factory=KeptCalls)

@@ -13,10 +13,10 @@ from ..checkpoint.actions import ActionStore
 from ..checkpoint.batches import StoredBatch
 from ..checkpoint.database import Checkpoint
 from ..checkpoint.folder import JobFolder
-from ..checkpoint.journal import Journal, index_keys, last_good_output, spending_of
+from ..checkpoint.journal import Journal, index_keys, last_good_output
+from ..checkpoint.kept_calls import KeptCalls
 from ..checkpoint.live import StatusFile, StopRequest
 from ..checkpoint.queue import Queue, Selection
-from ..checkpoint.shared_calls import SharedCalls
 from ..errors import WriteError
 from ..events import Listener, Listeners
 from ..feeds.feed import Feed
@@ -63,8 +63,7 @@ class Request:
     edits: fixes.Edits | None = None
     # For a provider's batch API to finish.
     waits: bool = True
-    # For `compare`, whose batch is in a scratch checkpoint and no part of the job's folder.
-    shared_calls: SharedCalls | None = None
+    kept_calls: KeptCalls = field(default_factory=KeptCalls)
 
     @property
     def is_rehearsal(self) -> bool:
@@ -176,7 +175,7 @@ def _prepare(folder: JobFolder, db: Checkpoint, plan: Plan, ending: Ending, requ
         if (batch.is_exact, batch.explode) == (results.exact, results.explode)
         else None,
     )
-    if not request.shared_calls:
+    if not request.is_rehearsal:
         folder.point_latest_at(batches.find_batches(db)[0].name)
     return batch
 
@@ -200,8 +199,8 @@ def _run(
     listener: Listener,
     history: Checkpoint,
 ) -> None:
-    job, scope, shared = plan.job, candidate.lineage.name, request.shared_calls
-    journal = (shared.journal if shared else Journal)(db, ending.run_id, ending.batch.version, listener)
+    job, scope, kept_calls = plan.job, candidate.lineage.name, request.kept_calls
+    journal = kept_calls.journal(db, ending.run_id, ending.batch.version, listener)
     if request.edits:
         ending.batch = fixes.apply_edits(db, ending.batch, request.edits, journal)
     if job.settings.task.workspace == "git":
@@ -217,8 +216,7 @@ def _run(
     batch = ending.batch
     queue = _queue(db, batch, plan, request, ending.run_id)
     replays_from = ending.run_id if request.selection.wants_fresh_answers else batch.replays_from
-    call_store = shared.store(db) if shared else calls.CallStore(db, replays_from)
-    replies = StoredReplies(call_store, scope, dedupe=job.settings.task.dedupe)
+    replies = StoredReplies(kept_calls.store(db, replays_from), scope, dedupe=job.settings.task.dedupe)
     if plan.step.prompt and not replays_from and submissions.left_behind(db, batch.name):
         take_over_requests(db, batch, plan.step.prompt, scope, batch.version)
     main = plan.step.main
@@ -241,8 +239,7 @@ def _run(
     tally = Tally(job, journal, outcomes.totals(db, batch).counts)
     with driver.new_loop() as loop:
         control = Control(loop)
-        spent_before = shared.spent_before if shared else spending_of(db, batch.id)
-        meter = Meter(job.settings.limits.max_cost, spent_before, control)
+        meter = Meter(job.settings.limits.max_cost, kept_calls.spent_before(db, batch.id), control)
         state = RunState(db, batch, job, control, journal, meter.budget, replies, plan.redactor, tally)
         feed = _feed(queue, state, plan, request, lambda: run)
         run: Run = Run(
@@ -259,16 +256,16 @@ def _run(
             functools.partial(last_good_output, history),
             function_steps.serve,
             is_rehearsal=request.is_rehearsal,
-            shared_calls=shared,
+            kept_calls=kept_calls,
         )
-        if not shared:
+        if not request.is_rehearsal:
             listener = Listeners([listener, StatusFile(folder)])
         listener.started(job.name, batch.name, tally.counts["total"], feed.size)
         takes_any_row = not (request.selection.is_partial or feed.holds_rows_back)
         inbox = InboxReader(db, run, queue, tally, adds_rows=takes_any_row)
         try:
             scheduler = Scheduler(run, tally, inbox)
-            sync = (shared.job_db if shared else db).sync
+            sync = functools.partial(kept_calls.sync, db)
             driver.drive(loop, scheduler, ending.signals, StopRequest(folder), sync, listener)
             journal.commit()
             ending.stop = tally.final(control.stop)

@@ -95,6 +95,12 @@ class StepRun:
             work = workspace.around(call, work, can_undo=self.can_undo_files)
         return self.item.run.deadlines.within(call, work, self.item, self.within)
 
+    async def check(self, output: str) -> None:
+        """Apply the step's `check`, if any, to an output that no call has given. Raises Failure."""
+        if self.step.check:
+            call = Call(self, 1, None, self.step.main.settings.timeout, self.item.control.now())
+            await self.timed(call, self.step.check.apply(call, output))
+
     def give_back_permit(self) -> None:
         """For when no call follows at once."""
         if self.permit and isinstance(self.step.main, Route):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..checkpoint.folder import JobFolder
 from ..job.load import Job
-from ..job.resolve import every_task
+from ..job.task_parts import every_task
 from ..workspaces.folders import ROOT, Workspaces, remove
 
 

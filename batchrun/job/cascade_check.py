@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import UsageError
 from .output import definition_of
+from .task_check import beyond_a_plain_prompt
 from .task_settings import TaskSettings
 
 
@@ -14,14 +15,8 @@ def check_cascade(task: TaskSettings, where: str) -> None:
         raise UsageError(
             f"{where} is for a single `prompt` or `messages`, with no steps, tools or reflect. Remove it."
         )
-    clashes = {
-        "`via: batch`": task.via == "batch",
-        "`idempotent: false`": not task.idempotent,
-        "`approve`": task.approve,
-        "`workspace`": task.workspace,
-    }
-    for setting in (setting for setting, is_set in clashes.items() if is_set):
-        raise UsageError(f"{where} cannot go with {setting}. Remove one.")
+    if setting := beyond_a_plain_prompt(task):
+        raise UsageError(f"{where} cannot go with `{setting}`. Remove one.")
     if task.attachments and task.cascade.is_local:
         raise UsageError(
             f"{where}.first is `local`, which reads only text and not `attachments`. Name a cheaper model."

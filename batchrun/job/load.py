@@ -16,11 +16,13 @@ from . import command_line
 from . import values as v
 from .code import label
 from .fingerprint.parts import format_1_parts, task_parts
+from .inheritance import resolve_fallbacks, resolve_task
 from .kinds import name_clashes
 from .prompt_mistakes import refuse_file_name
-from .resolve import RESERVED_KEYS, every_task, parts_of, resolve_fallbacks, resolve_task
 from .settings import Settings, check_table_settings
 from .stored import NOT_STORED, map_sensitive, refuse_missing_secrets
+from .task_keys import RESERVED_KEYS
+from .task_parts import every_task, parts_of
 from .task_settings import FallbackSettings
 from .yaml_text import parse_yaml
 

@@ -136,3 +136,8 @@ def show_duration(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     parts = [(hours, "h"), (minutes, "m"), (0 if hours else rest, "s")]
     return "".join(f"{amount}{unit}" for amount, unit in parts if amount)
+
+
+def take(raw: dict[str, Any], key: str, kind: Any, where: str, default: Any = None) -> Any:
+    """Remove a key, and return its checked value."""
+    return check(kind, raw.pop(key), f"{where}.{key}") if key in raw else default

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import ERROR_TYPES, REJECTED_TYPES, SETUP_TYPES, TRANSIENT_TYPES, UNREPEATABLE_TYPES
 from ..job.code import label
 from ..job.load import Job
-from ..job.resolve import parts_of
+from ..job.task_parts import parts_of
 from ..job.task_settings import FallbackSettings, StepSettings, TaskSettings
 from ..job.values import show_duration
 from ..policy.rules import Rule, Rules, worst_case

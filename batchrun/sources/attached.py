@@ -10,8 +10,8 @@ from .. import jsontext
 from ..errors import Failure
 from ..job.attachments import Attachments
 from ..job.load import Job
-from ..job.resolve import parts_of
 from ..job.row import Row
+from ..job.task_parts import parts_of
 from .rows import InputRow, row_digest
 
 

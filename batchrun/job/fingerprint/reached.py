@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import command_line
 from ..code import load_function, module_of, modules_behind
 from ..output import ClassSchema
-from ..resolve import every_task
+from ..task_parts import every_task
 from ..task_settings import TaskSettings
 from .credentials import is_credential_file
 from .data_files import file_digest

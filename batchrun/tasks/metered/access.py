@@ -8,8 +8,8 @@ from typing import Any
 
 from ... import jsontext
 from ...errors import Failure, UsageError
+from ...job.inheritance import model_settings
 from ...job.output import output_schema
-from ...job.resolve import model_settings
 from ...job.task_settings import TaskSettings
 from ...models.gateway import Gateway
 from ..acceptance import Acceptance

@@ -13,8 +13,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from ... import jsontext
 from ...errors import Failure
+from ...job.mcp_entry import check_address
 from ...job.request_headers import filled_in
-from ...job.resolve import check_address
 from ...job.storable import OUTPUT_LIMIT
 from ...job.task_settings import McpSettings
 from ...models.network import proxy_for, tls_context

@@ -12,7 +12,7 @@ from ... import jsontext
 from ...checkpoint import outcomes
 from ...checkpoint.inbox import Word
 from ...checkpoint.search import results_at
-from ...engine.resolve import rulings_on
+from ...engine.rulings import rulings_on
 from ...errors import PERSON_TYPES, UsageError
 from ...review.live import live_status
 from ...sinks.failures import write_failures
