@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, Self
 
 # In bytes. A smaller file needs no thread.
-WRITTEN_AT_ONCE = 4_000_000
+WRITTEN_AT_ONCE = 1_000_000
 # A file is synced as it grows, so that the sync at its end has little left to do.
 SYNCED_AT_ONCE = 32_000_000
 
