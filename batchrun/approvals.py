@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 
-from .checkpoint import approvals, outcomes
+from .checkpoint import approvals
 from .checkpoint.actions import ActionState
 from .checkpoint.approvals import Question
 from .checkpoint.batches import StoredBatch
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder
 from .checkpoint.inbox import Approval
+from .checkpoint.search import results_with
 from .errors import UsageError
 from .handover import BUSY_NOTE, hand_over, too_late
 from .text import one_line, plural
@@ -50,7 +51,7 @@ def _chosen(db: Checkpoint, batch: StoredBatch, keys: Collection[str]) -> list[Q
 
 
 def _why_not(db: Checkpoint, batch: StoredBatch, key: str) -> str:
-    item = next((item for item in outcomes.results(db, batch) if item.key == key), None)
+    item = results_with(db, batch, [key]).get(key)
     if not item:
         return f"is not in batch {batch.name}; `batchrun failures` lists the rows that need approval"
     if item.error_type == "NeedsApproval":

@@ -76,13 +76,13 @@ class StoredResults(Results):
             chosen = results_at(self._db, self._batch, self._chosen)
             return (result for result in chosen if self._status in (None, result.status))
         if self.has_vectors:
-            return _with_json(self.with_arrays())
+            return _with_json(self.unprinted())
         return outcomes.results(self._db, self._batch, self._status)
 
-    def with_arrays(self) -> Iterator[Result]:
+    def unprinted(self) -> Iterator[Result]:
         if self._chosen is not None:
             return iter(self)
-        return outcomes.results(self._db, self._batch, self._status, with_arrays=True)
+        return outcomes.results(self._db, self._batch, self._status, unprinted=True)
 
     def count(self) -> int:
         if self._chosen is not None:

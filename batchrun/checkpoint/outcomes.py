@@ -12,10 +12,15 @@ from .batches import GOOD, RESULT_OF_WORK, StoredBatch
 from .database import Checkpoint
 from .versions import task_facts, versions_with_part
 
-RESULTS = (
-    f"SELECT {', '.join(Result._fields).replace('retryable', 'provisional')} FROM results WHERE batch_id = ?1"
-)
-_WITH_ARRAYS = RESULTS.replace(" output,", " iif(vector IS NULL, output, ''),")
+
+def _select_results(output: str) -> str:
+    sources = {"retryable": "provisional", "output": output}
+    columns = ", ".join(sources.get(field, field) for field in Result._fields)
+    return f"SELECT {columns} FROM results WHERE batch_id = ?1"
+
+
+RESULTS = _select_results("output")
+_UNPRINTED = _select_results("iif(vector IS NULL, output, '')")
 
 
 class Totals(NamedTuple):
@@ -48,9 +53,10 @@ def totals(db: Checkpoint, batch: StoredBatch) -> Totals:
 
 
 def results(
-    db: Checkpoint, batch: StoredBatch, status: str | None = None, *, with_arrays: bool = False
+    db: Checkpoint, batch: StoredBatch, status: str | None = None, *, unprinted: bool = False
 ) -> Iterator[Result]:
-    query = f"{_WITH_ARRAYS if with_arrays else RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
+    """With `unprinted`, one that has a `vector` has "" as its output, which is much quicker."""
+    query = f"{_UNPRINTED if unprinted else RESULTS} AND (?2 IS NULL OR status = ?2) ORDER BY row"
     return map(Result._make, db.execute(query, (batch.id, status)))
 
 
@@ -122,7 +128,9 @@ def rejected_by_key(db: Checkpoint) -> dict[str, list[str]]:
 
 def keys_with_earlier_answers(db: Checkpoint) -> set[str]:
     """Those that may have had a result other than their present one, in any batch."""
-    query = """SELECT key FROM results GROUP BY key
+    query = """SELECT key FROM (
+            SELECT key, coalesce(vector, output) AS output, attempts, given_by FROM results
+        ) GROUP BY key
         HAVING count(DISTINCT output) > 1 OR max(output NOT NULL AND (attempts > 1 OR given_by NOT NULL))
         OR (max(output NOT NULL) AND max(output IS NULL))"""
     return {key for (key,) in db.execute(query)}

@@ -68,7 +68,8 @@ def _has_value(wanted: RowFilter, values: dict[str, Any]) -> str:
 def _has_word(word: str, is_in_a_name: bool, values: dict[str, Any]) -> str:
     """Rows are searched as JSON, which is quick. Only a word that is in a column's name needs them parsed."""
     places = [_contains(column, word, values) for column in ("results.key", "error", "error_type")]
-    for column in ("input", "output", "ignored"):
+    # A vector has no words, and printing it would be slow.
+    for column in ("input", "iif(vector IS NULL, output, NULL)", "ignored"):
         place = _contains(column, jsontext.dumps(word)[1:-1], values)
         if is_in_a_name:
             place += (

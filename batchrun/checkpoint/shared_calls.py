@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from ..events import Listener
 from ..jsontext import Stored
-from .calls import Asker, CallStore
+from ..models.prices import Pricing, Usage
+from ..models.receipts import Receipt
+from .calls import Asker, CallStore, StoredCall
 from .database import Checkpoint
 from .journal import Journal, Spending, spending_where
 from .kept_calls import KeptCalls
@@ -35,6 +37,17 @@ class SharedCalls(KeptCalls):
 
     def spent_before(self, db: Checkpoint, batch_id: int) -> Spending:
         return self._spent_before
+
+    def cost_of_replay(
+        self, stored: StoredCall, pricing: Pricing, work_id: int
+    ) -> tuple[Usage | None, float]:
+        """A comparison tells what a row takes afresh."""
+        receipt = Receipt.from_json(stored.receipt)
+        if not (usage := receipt.live_usage(pricing)):
+            self.without_cost.add(work_id)
+        if receipt.seconds is None:
+            self.without_seconds.add(work_id)
+        return usage, receipt.seconds or 0.0
 
     def sync(self, db: Checkpoint) -> None:
         self.job_db.sync()

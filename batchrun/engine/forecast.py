@@ -128,6 +128,10 @@ class _Counter:
         assert route.prompt
         question = Question(route.prompt, steps, sample=sample)
         request, stored = self._replies.look_up(question, asker, row_json, self._done)
+        if stored and route.packer and steps is None:
+            # No later step reads this vector, so it need not be printed.
+            self.forecast.replayed += 1
+            return _Unknown.NOT_RUN
         if stored:
             output = _output_of(route, stored.text)
             if output is not _Unknown.NEW_REPLY:

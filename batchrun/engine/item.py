@@ -7,14 +7,12 @@ from typing import Any
 from ..checkpoint.calls import StoredCall
 from ..checkpoint.journal import Spent
 from ..checkpoint.queue import QueuedItem
-from ..checkpoint.shared_calls import SharedCalls
 from ..checkpoint.steps import MODEL_KINDS, StepRecord
 from ..checkpoint.submissions import BatchReply
 from ..errors import Failure
 from ..events import Event, EventKind
 from ..limits.control import Waiter
 from ..models.prices import Pricing, Usage
-from ..models.receipts import Receipt
 from ..tasks.call import Call
 from .records import Records
 from .row_actions import RowActions
@@ -93,19 +91,11 @@ class Item(Waiter):
             self._unrecorded_usage = usage
 
     def count_replay(self, stored: StoredCall, pricing: Pricing) -> None:
-        """A replay is free. But `compare` tells what a row takes afresh, so there the row is charged."""
         self.run.meter.replayed += 1
-        if not isinstance(shared := self.run.kept_calls, SharedCalls):
-            return
-        receipt = Receipt.from_json(stored.receipt)
-        if usage := receipt.live_usage(pricing):
+        usage, seconds = self.run.kept_calls.cost_of_replay(stored, pricing, self.queued.work_id)
+        if usage:
             self.charge(usage)
-        else:
-            shared.without_cost.add(self.queued.work_id)
-        if receipt.seconds is None:
-            shared.without_seconds.add(self.queued.work_id)
-        else:
-            self.unrecorded_seconds += receipt.seconds
+        self.unrecorded_seconds += seconds
 
     def spent(self) -> Spent:
         """Each token and each second is handed out once."""

@@ -226,14 +226,14 @@ class _Items:
     @cached_property
     def _rows_by_key(self) -> dict[str, list[int]]:
         found = defaultdict(list)
-        for result in outcomes.results(self._db, self._batch):
+        for result in outcomes.results(self._db, self._batch, unprinted=True):
             found[result.key].append(result.row)
         return found
 
     @cached_property
     def _fragile_keys(self) -> Originals:
         """Plain short numbers and words come through any spreadsheet."""
-        expected = outcomes.results(self._db, self._batch, self._status)
+        expected = outcomes.results(self._db, self._batch, self._status, unprinted=True)
         return Originals(item.key for item in expected if not _PLAIN_KEY.fullmatch(item.key))
 
     def match(self, cells: Row, place: str) -> Result:

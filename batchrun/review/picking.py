@@ -24,7 +24,7 @@ def rows_where(db: Checkpoint, batch: StoredBatch, expression: str) -> set[int]:
     columns, giver = results.columns, results.giver()
     condition.check_columns({*columns.names, "output", "_by", *_FACTS, *(f"_{name}" for name in _FACTS)})
     chosen, problem = set(), None
-    for result, cells in columns.beside(outcomes.results(db, batch)):
+    for result, cells in columns.beside(results):
         facts = {prefix + name: getattr(result, name) for name in _FACTS for prefix in ("", "_")}
         values = {**facts, "_by": giver(result), "output": jsontext.loads(result.output or "{}")}
         values |= {

@@ -84,7 +84,7 @@ def _rows(results: Results) -> Iterator[Sequence[Any]]:
     if not results.has_vectors:
         return results.rows()
     are_answers = [name in results.columns.answer_names for name in results.columns.names]
-    rows = results.columns.beside(results.with_arrays())
+    rows = results.columns.beside(results.unprinted())
     return (list(map(_array_if_vector, row, are_answers, strict=True)) for _, row in rows)
 
 

@@ -1,27 +1,16 @@
 """Write JSONL, with every value as it is stored."""
 
 from collections.abc import Iterator
-from typing import BinaryIO
 
 from .. import jsontext
-from .background import BackgroundWriter
 from .results import Result, Results, pages
 from .sink import TextSink
 
 
 class JsonLinesSink(TextSink):
     def text(self, results: Results) -> Iterator[str]:
-        return map(bytes.decode, _pieces(results))
-
-    def write(self, file: BinaryIO, results: Results) -> None:
-        with BackgroundWriter(file) as writer:
-            for piece in _pieces(results):
-                writer.write(piece)
-
-
-def _pieces(results: Results) -> Iterator[bytes]:
-    for page in pages(results):
-        yield jsontext.encode_lines([_line(result, results) for result in page])
+        for page in pages(results):
+            yield jsontext.encode_lines([_line(result, results) for result in page]).decode()
 
 
 def _line(result: Result, results: Results) -> dict[str, object]:

@@ -16,6 +16,8 @@ _GROUP_ROWS = 20_000
 _GROUP_CHARACTERS = 16_000_000
 # Beyond these, an object's keys are data rather than fields, and some readers refuse the nesting.
 _MOST_FIELDS, _MOST_LEVELS = 200, 8
+# It stands for any vector while a column's type is worked out.
+_ANY_VECTOR = [0.5]
 # An array is a vector of 32-bit floats.
 _LISTS = {"list", "ndarray"}
 # The least type that holds every one of these kinds of value; any other mixture is stored as JSON.
@@ -35,7 +37,7 @@ class ParquetSink(Sink):
         # A dictionary is of no use for the numbers of a vector, and trying one takes long.
         flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
         with pq.ParquetWriter(file, schema, use_dictionary=flat) as writer:
-            for group in pages(results.with_arrays(), _GROUP_ROWS, _GROUP_CHARACTERS):
+            for group in pages(results.unprinted(), _GROUP_ROWS, _GROUP_CHARACTERS):
                 columns = results.columns.by_column(group)
                 writer.write_table(pa.table(list(map(_array, columns, types, strict=True)), schema=schema))
 
@@ -56,7 +58,7 @@ class _Shape:
         if level > _MOST_LEVELS:
             self._kinds.add("too deep")
         elif self._kinds and self._kinds <= _LISTS:
-            lists = ([0.5] if type(each) is np.ndarray else each for each in values if each is not None)
+            lists = (_ANY_VECTOR if type(each) is np.ndarray else each for each in values if each is not None)
             self._elements = self._elements or _Shape()
             self._elements.add(list(itertools.chain.from_iterable(lists)), level + 1)
         elif self._kinds == {"dict"}:
@@ -84,7 +86,7 @@ class _Shape:
 
 def _column_types(results: Results) -> list[Any]:
     shapes = [_Shape() for _ in results.columns.names]
-    for page in pages(map(_with_short_vector, results.with_arrays())):
+    for page in pages(map(_with_short_vector, results.unprinted())):
         for shape, cells in zip(shapes, results.columns.by_column(page), strict=True):
             shape.add(cells)
     return [pa.json_() if (type_ := shape.arrow_type()) is None else type_ for shape in shapes]
@@ -95,7 +97,7 @@ def _with_short_vector(result: Result) -> Result:
     text = result.output or ""
     is_flat_list = text.rfind("[") == 0 and '"' not in text
     if is_flat_list and text.count(".") == text.count(",") + 1:
-        return result._replace(output="[0.5]")
+        return result._replace(output=jsontext.as_text(_ANY_VECTOR))
     return result
 
 

@@ -14,7 +14,7 @@ FIELD_LIMIT = 200
 
 
 class Result(NamedTuple):
-    """One item as the checkpoint has it; `input`, `ignored` and `output` are JSON."""
+    """One item as the checkpoint has it; `input`, `ignored` and `output` are JSON, but see `unprinted`."""
 
     row: int
     key: str
@@ -145,8 +145,11 @@ class Results(ABC):
     @abstractmethod
     def __iter__(self) -> Iterator[Result]: ...
 
-    def with_arrays(self) -> Iterator[Result]:
-        """A result that has a `vector` may have "" as its output, and `Columns` then gives an array."""
+    def unprinted(self) -> Iterator[Result]:
+        """The same results, sooner. One that has a `vector` may have "" for its JSON.
+
+        `Columns` gives such a vector as an array.
+        """
         return iter(self)
 
     @abstractmethod

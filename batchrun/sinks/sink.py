@@ -7,6 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 from ..layout import Layout
 from .atomic import replacing
+from .background import BackgroundWriter
 from .results import Result, Results
 
 
@@ -35,7 +36,9 @@ class TextSink(Sink):
         """In pieces of one or more whole lines."""
 
     def write(self, file: BinaryIO, results: Results) -> None:
-        file.writelines(map(str.encode, self.text(results)))
+        with BackgroundWriter(file) as writer:
+            for text in self.text(results):
+                writer.write(text.encode())
 
 
 class Upserted(NamedTuple):

@@ -72,17 +72,16 @@ class EmbedTask(PromptTask):
         self._dimension, self._reason = size, f"the others have {size}"
 
     async def run(self, call: Call) -> jsontext.Stored:
-        if call.stored_reply:
-            assert call.stored_reply.text
-            output = call.stored_reply.text
-        else:
-            output = vectors.output_for(self._written(call))
+        output = vectors.output_for(self._written(call))
         self._check_dimension(vectors.size_of(output))
         call.reply = StoredReply(output, None)
         return output
 
     def _written(self, call: Call) -> Any:
-        """The row's vector as the server wrote it."""
+        """The row's vector as the server wrote it, or as it was stored."""
+        if call.stored_reply:
+            stored = call.stored_reply.text or ""
+            return jsontext.loads(stored) if isinstance(stored, str) and stored.startswith("[") else stored
         if batched := call.batch_reply:
             reply = self.model.read_batched(batched.status, jsontext.loads(batched.reply))
             call.usage = reply.usage

@@ -13,7 +13,7 @@ def output_for(written: Any) -> jsontext.Stored:
     """Raises Failure for anything but finite numbers that are not all zero."""
     output: jsontext.Stored
     try:
-        if isinstance(written, str):
+        if isinstance(written, str | bytes):
             output = msgspec.convert(written, bytes)
             numbers = np.frombuffer(output, "<f4")
         else:
