@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,18 @@ from project import Project
 
 # Without this, importing onnxruntime sends usage data to its maker.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Otherwise each process that imports numpy starts threads that spin, and the cores are busy already.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def pytest_collection():
+    """What the test files import stays for good, so looking for garbage in it would only take time."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture

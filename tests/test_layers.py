@@ -1,6 +1,7 @@
 """Imports point down the list in docs/architecture.md, and never go round in a circle."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 import subprocess
@@ -58,6 +59,7 @@ LAYERS = [
 ]
 
 
+@functools.cache
 def import_graph(package):
     """For each module, those that it imports. Imports inside functions and for types count too."""
     paths = {path.relative_to(package).with_suffix("").parts: path for path in package.rglob("*.py")}

@@ -24,6 +24,7 @@ def postgres():
 
 @pytest.fixture
 def sql(postgres, project, monkeypatch):
+    project.preload = ("batchrun.databases.alchemy", "sqlalchemy.dialects.postgresql", "psycopg")
     monkeypatch.setenv("DATABASE_URL", postgres.url())
     postgres(
         """DROP SCHEMA public CASCADE; CREATE SCHEMA public;

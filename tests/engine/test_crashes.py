@@ -88,7 +88,8 @@ def test_a_second_signal_ends_a_run_whose_calls_never_would(project, kind):
     project.input(rows(50))
     project.code(HELD.replace("def", kind))
     project.job()
-    process = project.start()
+    # It has to get through the whole of Python's exit with its threads stuck.
+    process = project.start(fork=False)
     wait_until(lambda: "5" in project.ran())
     process.send_signal(signal.SIGINT)
     wait_until(lambda: "Stopping" in process.stderr.readline())

@@ -23,7 +23,7 @@ def small_batches(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_kills_lose_nothing(kind):
-    assert soak(3, seed=len(kind), kinds=[kind]).total() == 3
+    assert soak(3, seed=len(kind), kinds=[kind], fork=True).total() == 3
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,8 @@ def test_read_only_state_refuses_a_run_and_can_still_be_read(project):
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_closed_pipes_fail_no_row_and_keep_the_exit_code(project, executor):
     set_up(project, rows(20), CHATTY, executor=executor, limits={"concurrency": 2})
-    process = project.start()
+    # A real exit flushes the streams, and a failure there would change the exit code.
+    process = project.start(fork=False)
     process.stdout.close()
     process.stderr.close()
     project.write("go", "")

@@ -17,6 +17,13 @@ ROWS = 1500
 # The test server reports 10 input and 2 output tokens, so a call costs a cent.
 PRICE = {"input": 1000, "output": 0}
 MODEL = "local/dear"
+# On one worker, so that scikit-learn is imported only for that one.
+pytestmark = pytest.mark.xdist_group("cascade")
+
+
+@pytest.fixture(autouse=True)
+def preload(project):
+    project.preload = ("batchrun.feeds.cascade.local_guesser",)
 
 
 def set_up(project, server, records, cascade=None, task=None, **settings):

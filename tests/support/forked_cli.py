@@ -1,21 +1,24 @@
 """Run the command in a process that is forked from one which has done its imports.
 
-Importing is most of the time that a short run takes, and the tests make some two thousand. A run that is
-given any option of its own, or whose Python would start differently, gets the installed command instead.
+Importing is most of the time that a short run takes, and the tests make some three thousand. As a program,
+this is the parent: it forks one run at a time, and reports the run's pid and then its exit code.
 """
 
 import atexit
+import contextlib
 import gc
 import importlib
 import json
+import operator
 import os
 import pkgutil
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 
 LIBRARIES = (
@@ -36,57 +39,105 @@ NOT_IMPORTED = (
 MESSAGE_SIZE = 1 << 20
 
 
-def _how_python_starts():
-    network = os.path.exists("/proc/self/ns/net") and os.readlink("/proc/thread-self/ns/net")
+def _read_at_start(environment):
     settings = ("PYTHON", "LANG", "LC_", "TZ", "SSL_", "TMPDIR")
-    return network, {name: value for name, value in os.environ.items() if name.startswith(settings)}
+    return {name: value for name, value in environment.items() if name.startswith(settings)}
 
 
-_AT_FIRST = _how_python_starts()
-# Two take turns, so that one run and the next have different hash seeds, as they would in real use.
-_idle = deque([None, None])
+_AT_FIRST = _read_at_start(os.environ)
+# By network namespace and extra imports. At least two take turns, so that one run and the next have
+# different hash seeds, as they would in real use. None stands for one that has not been started.
+_idle_parents = defaultdict(lambda: deque([None, None]))
 
 
-def is_possible():
-    return sys.platform == "linux" and _how_python_starts() == _AT_FIRST
+def start(command, cwd, env=None, *, fork=True, preload=(), **options):
+    """Like subprocess.Popen, with text pipes for stdout and stderr.
+
+    The command is really started if it has other options of Popen's, or if its Python would start differently.
+    """
+    env = os.environ if env is None else env
+    if fork and not options and sys.platform == "linux" and _read_at_start(env) == _AT_FIRST:
+        return ForkedRun(command, cwd, env, preload)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=cwd, env=env, text=True, **streams | options)
 
 
-def run(command, folder, timeout):
-    """As subprocess.run does with capture_output and text."""
-    parent = (_idle.popleft() if _idle else None) or _start_parent()
-    (out, theirs_out), (err, theirs_err) = os.pipe(), os.pipe()
-    request = json.dumps([command, str(folder), dict(os.environ), timeout]).encode()
-    socket.send_fds(parent, [request], [theirs_out, theirs_err])
-    os.close(theirs_out)
-    os.close(theirs_err)
-    with open(out) as stdout, open(err) as stderr, ThreadPoolExecutor(1) as pool:
-        said = pool.submit(stderr.read)
-        printed = stdout.read(), said.result()
-    code = int(parent.recv(MESSAGE_SIZE))
-    _idle.append(parent)
-    return subprocess.CompletedProcess(command, code, *printed)
+class ForkedRun:
+    """It has as much of subprocess.Popen as the tests use."""
+
+    def __init__(self, command, cwd, env, preload):
+        self.args, self.returncode, self._reading_code = command, None, threading.Lock()
+        self._idle = _idle_parents[os.readlink("/proc/thread-self/ns/net"), preload]
+        self._parent = (self._idle.popleft() if self._idle else None) or _start_parent(preload)
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        request = json.dumps([command, os.path.abspath(cwd), dict(env)]).encode()
+        socket.send_fds(self._parent, [request], [their_out, their_err])
+        os.close(their_out)
+        os.close(their_err)
+        self.stdout, self.stderr = os.fdopen(out), os.fdopen(err)
+        self.pid = int(self._parent.recv(MESSAGE_SIZE))
+
+    def poll(self):
+        with self._reading_code:
+            if self.returncode is None and select.select([self._parent], [], [], 0)[0]:
+                self.returncode = int(self._parent.recv(MESSAGE_SIZE))
+                self._idle.append(self._parent)
+        return self.returncode
+
+    def wait(self):
+        while self.poll() is None:
+            # Another thread may take the exit code first.
+            select.select([self._parent], [], [], 0.1)
+        return self.returncode
+
+    def communicate(self, input=None, timeout=None):
+        assert input is None, "it has no stdin"
+        pool = ThreadPoolExecutor(3)
+        *texts, _ = pool.map(operator.call, [self.stdout.read, self.stderr.read, self.wait], timeout=timeout)
+        return tuple(texts)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.wait()
+        self.stdout.close()
+        self.stderr.close()
 
 
-def _start_parent():
+def _start_parent(preload):
     """It ends when this process does."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = [sys.executable, "-P", __file__, str(theirs.fileno())]
+        command = [sys.executable, "-P", __file__, str(theirs.fileno()), *preload]
         streams = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
         subprocess.Popen(command, pass_fds=[theirs.fileno()], cwd="/", **streams)
     return ours
 
 
-def _import_all():
+def _import_all(preload):
+    gc.disable()
     import batchrun
 
     modules = [module.name for module in pkgutil.walk_packages(batchrun.__path__, "batchrun.")]
-    for name in (*LIBRARIES, *(name for name in modules if not name.startswith(NOT_IMPORTED))):
+    for name in (*LIBRARIES, *preload, *(name for name in modules if not name.startswith(NOT_IMPORTED))):
         importlib.import_module(name)
     for name in [name for name in sys.modules if name.startswith("batchrun.cli")]:
         del sys.modules[name]
     del batchrun.cli
     gc.freeze()
+    gc.enable()
 
 
 def _serve(connection):
@@ -102,17 +153,17 @@ def _serve(connection):
             os.close(stream)
         if not child:
             return json.loads(request)
+        connection.send(str(child).encode())
         connection.send(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])).encode())
 
 
 if __name__ == "__main__":
-    _import_all()
+    _import_all(preload=sys.argv[2:])
     with socket.socket(fileno=int(sys.argv[1])) as connection:
-        sys.argv, folder, environment, timeout = _serve(connection)
+        sys.argv, folder, environment = _serve(connection)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    signal.alarm(timeout)
     from batchrun.cli import main
 
     try:

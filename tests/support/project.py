@@ -60,6 +60,8 @@ def nonzero(counts):
 class Project:
     def __init__(self, folder):
         self.folder = folder
+        # Slow imports that its forked runs would otherwise each make.
+        self.preload = ()
         self._started = []
 
     def write(self, name, content):
@@ -90,14 +92,19 @@ class Project:
         log = self.folder / "ran.log"
         return Counter(log.read_text().split() if log.exists() else ())
 
-    def cli(self, *arguments, code=0, **options):
-        command = [BATCHRUN, *map(str, arguments)]
-        if not options and forked_cli.is_possible():
-            done = forked_cli.run(command, self.folder, timeout=100)
-        else:
-            stdin = None if "input" in options else subprocess.DEVNULL
-            options = {"cwd": self.folder, "stdin": stdin, **options}
-            done = subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+    def _start(self, arguments, **options):
+        options = {"cwd": self.folder, "preload": self.preload, **options}
+        return forked_cli.start([BATCHRUN, *map(str, arguments)], **options)
+
+    def cli(self, *arguments, code=0, input=None, **options):
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        with self._start(arguments, **options) as process:
+            try:
+                printed = process.communicate(input, timeout=100)
+            finally:
+                process.kill()
+        done = subprocess.CompletedProcess(process.args, process.returncode, *printed)
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         return done
@@ -108,10 +115,8 @@ class Project:
     def run(self, *arguments, **options):
         return self.json("run", "job.yaml", *arguments, **options)
 
-    def start(self, *arguments):
-        command = [BATCHRUN, *map(str, arguments or ("run", "job.yaml")), "--json"]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self._started.append(subprocess.Popen(command, cwd=self.folder, text=True, **pipes))
+    def start(self, *arguments, **options):
+        self._started.append(self._start([*(arguments or ("run", "job.yaml")), "--json"], **options))
         return self._started[-1]
 
     def kill_when(self, condition, *arguments):

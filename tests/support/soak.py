@@ -11,13 +11,13 @@ import concurrent.futures
 import contextlib
 import random
 import sqlite3
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
+import forked_cli
 from model_server import ModelServer, error
 from project import BATCHRUN, Project, read_csv
 from protocols import use
@@ -162,14 +162,9 @@ class Person:
 class Round:
     """One batch, killed again and again until it is done."""
 
-    def __init__(self, folder, server, chance, kind, program):
-        self.project, self.server, self.chance, self.kind, self.program = (
-            Project(folder),
-            server,
-            chance,
-            kind,
-            program,
-        )
+    def __init__(self, folder, server, chance, kind, program=(BATCHRUN,), fork=False):
+        self.project, self.server, self.chance, self.kind = Project(folder), server, chance, kind
+        self.program, self.fork = program, fork
         self.good, self.answered, self.asked_again, self.phases = {}, Counter(), [], Counter()
         self.ever_good = set()
         # Enough bytes that copying and exporting take a moment.
@@ -251,9 +246,7 @@ class Round:
         """Returns whether another run is needed."""
         command = [*self.program, "run", "job.yaml", "--quiet"]
         with (
-            subprocess.Popen(
-                command, cwd=self.project.folder, stderr=subprocess.PIPE, text=True
-            ) as self.process,
+            forked_cli.start(command, self.project.folder, fork=self.fork) as self.process,
             self.person.watching(self.process) if self.person else contextlib.nullcontext(),
         ):
             has_come, delay = self.moment()
@@ -319,12 +312,12 @@ class Round:
         assert not list(self.project.folder.glob("batches/job/latest/.*.tmp")), "a half-written file is left"
 
 
-def soak(kills, seed, kinds=KINDS, program=(BATCHRUN,)):
+def soak(kills, seed, kinds=KINDS, fork=False):
     """Returns how many kills fell in each phase."""
     chance, phases = random.Random(seed), Counter()
     while phases.total() < kills:
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(ModelServer()) as server:
-            batch = Round(Path(folder), server, chance, chance.choice(kinds), program)
+            batch = Round(Path(folder), server, chance, chance.choice(kinds), fork=fork)
             # A finished batch could be killed in its export for ever.
             while batch.run_once(
                 phases.total() + batch.phases.total() < kills and batch.phases["exporting"] < 2

@@ -3,9 +3,9 @@
 import html
 import http.client
 import re
-import subprocess
 from urllib.parse import urlencode, urlsplit
 
+import forked_cli
 from project import BATCHRUN, wait_until
 
 
@@ -26,14 +26,8 @@ class Reply:
 
 class Viewer:
     def __init__(self, folder, *arguments, **options):
-        self.process = subprocess.Popen(
-            [BATCHRUN, "view", "--port", "0", *(arguments or ["--no-open"])],
-            cwd=folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            **options,
-        )
+        command = [BATCHRUN, "view", "--port", "0", *(arguments or ["--no-open"])]
+        self.process = forked_cli.start(command, folder, **options)
         self.address = self.process.stdout.readline().strip()
         assert self.address, self.process.stderr.read()
         parts = urlsplit(self.address)
