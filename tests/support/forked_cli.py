@@ -53,7 +53,7 @@ _idle_parents = defaultdict(lambda: deque([None, None]))
 def start(command, cwd, env=None, *, fork=True, preload=(), **options):
     """Like subprocess.Popen, with text pipes for stdout and stderr.
 
-    The command is really started if it has other options of Popen's, or if its Python would start differently.
+    It is really started if it has other options of Popen's, or if its Python would start differently.
     """
     env = os.environ if env is None else env
     if fork and not options and sys.platform == "linux" and _read_at_start(env) == _AT_FIRST:
