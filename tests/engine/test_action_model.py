@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from groups import with_hypothesis
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -18,6 +19,7 @@ import batchrun
 from batchrun.checkpoint.folder import JobFolder
 from batchrun.engine.prune import prune_job
 
+pytestmark = with_hypothesis
 POSITIONS = st.integers(0, 20)
 # An action on a row with this text is cut off after it has happened.
 DOUBTFUL = "doubtful"

@@ -8,21 +8,17 @@ import urllib.error
 import urllib.request
 from collections import Counter
 
-import anthropic
-import openai
 import pydantic
-import pydantic_ai
 import pytest
 from aiohttp import web
+from groups import with_sdks
 from model_server import completion, error
 from project import QUICK, nonzero, read_json_lines, rows
 from protocols import PROTOCOLS, Say, framed, use
-from pydantic_ai.models.openai import OpenAIChatModel
-from pydantic_ai.providers.openai import OpenAIProvider
 
 import batchrun
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), with_sdks]
 # A call of the test server costs 14 millionths of a dollar.
 PRICE, CALL = {"input": 1, "output": 2}, 14e-6
 KEY = "the-real-key-0123"
@@ -73,6 +69,9 @@ def errors(batch):
 
 def sdk_agent(ctx, text, protocol, streams):
     """A tool loop as each SDK's guide has it."""
+    import anthropic
+    import openai
+
     options = {"base_url": ctx.base_url, "api_key": ctx.api_key}
     history = [{"role": "user", "content": text}]
     with anthropic.Anthropic(**options) if protocol == "messages" else openai.OpenAI(**options) as client:
@@ -130,6 +129,11 @@ def test_an_sdks_agent_is_priced_and_replayed_whether_or_not_it_streams(
 
 
 def test_pydantic_ai_runs_on_the_runs_own_event_loop(server):
+    import openai
+    import pydantic_ai
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
     def look(at: str):
         return "seen"
 
@@ -392,6 +396,8 @@ def test_equal_requests_are_separate_calls_and_each_is_replayed(server):
 
 
 def test_a_stream_is_passed_on_as_it_comes_and_one_that_breaks_is_no_result(server):
+    import openai
+
     first_token_arrived = threading.Event()
 
     async def reply(call):
@@ -419,6 +425,8 @@ def test_a_stream_is_passed_on_as_it_comes_and_one_that_breaks_is_no_result(serv
 
 
 def test_an_agent_that_hangs_up_and_asks_again_pays_once(server):
+    import openai
+
     has_asked_again = threading.Event()
 
     async def reply(call):

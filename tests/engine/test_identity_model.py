@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pytest
+from groups import with_hypothesis
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -18,6 +19,7 @@ import batchrun
 from batchrun.checkpoint.folder import JobFolder
 from batchrun.engine.prune import prune_job
 
+pytestmark = with_hypothesis
 TEXTS = st.sampled_from(["a", "b", "c", "broken", "flaky", "unwanted"])
 ERRORS = {"broken": batchrun.PermanentError, "flaky": batchrun.TransientError, "unwanted": batchrun.Skip}
 

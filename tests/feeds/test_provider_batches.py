@@ -9,10 +9,9 @@ import threading
 from contextlib import closing
 from types import SimpleNamespace
 
-import anthropic
-import openai
 import pytest
 from batch_server import BatchServer
+from groups import with_sdks
 from model_server import error
 from project import QUICK, nonzero, read_csv, rows
 
@@ -40,7 +39,11 @@ def paid_once(provider, count=20):
     return provider.prompts + provider.submitted == {f"row {n}": 1 for n in range(count)}
 
 
+@with_sdks
 def test_the_sdks_batch_clients_accept_the_test_server(provider):
+    import anthropic
+    import openai
+
     options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
     body = {"model": "m", "max_tokens": 5, "messages": [{"role": "user", "content": "hi"}]}
     client = openai.OpenAI(base_url=provider.url, **options)
@@ -133,7 +136,10 @@ def test_a_kill_at_any_stage_pays_for_no_row_twice(project, provider, protocol, 
     assert provider.files.keys() - provider.deleted == ({"file-0"} if stage == "uploaded" else set())
 
 
+@with_sdks
 def test_where_it_cannot_tell_whether_a_submission_arrived_it_says_so_and_waits(project, provider):
+    import anthropic
+
     async def lost():
         return error(502)
 

@@ -26,9 +26,10 @@ import numpy as np, pandas as pd, pydantic, tenacity
 def fresh_imports(project, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    before = set(sys.modules)
     yield
-    for name, module in list(sys.modules.items()):
-        places = [getattr(module, "__dict__", {}).get(key) for key in ("__file__", "__spec__")]
+    for name in sys.modules.keys() - before:
+        places = [getattr(sys.modules[name], "__dict__", {}).get(key) for key in ("__file__", "__spec__")]
         if str(project.folder) in str(places):
             del sys.modules[name]
 

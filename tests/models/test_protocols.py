@@ -7,30 +7,33 @@ import json
 import math
 import types
 
-import anthropic
 import genai_prices
-import mcp
-import openai
 import pydantic
 import pytest
+from groups import with_sdks
 from model_server import completion, error
 from project import QUICK, nonzero, read_json_lines
 from protocols import EVENTS, PROTOCOLS, Say, framed, sure, use
 
 import batchrun
 from batchrun.policy.rate_headers import allowances, retry_after
-from batchrun.tasks.tools.mcp import McpTool
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), with_sdks]
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 TURN = Say("Let me look… é", [("look_up", {"order": "A-1"})], thought="hm, orders", tokens=(100, 7, 60))
 PNG = b"\x89PNG\r\n\x1a\n picture"
-# What the SDKs declare that a request may hold.
-REQUESTS = {
-    "chat": openai.types.chat.completion_create_params.CompletionCreateParamsNonStreaming,
-    "messages": anthropic.types.message_create_params.MessageCreateParamsNonStreaming,
-    "responses": openai.types.responses.response_create_params.ResponseCreateParamsNonStreaming,
-}
+
+
+def request_type(protocol):
+    """What the SDKs declare that a request may hold."""
+    import anthropic
+    import openai
+
+    return {
+        "chat": openai.types.chat.completion_create_params.CompletionCreateParamsNonStreaming,
+        "messages": anthropic.types.message_create_params.MessageCreateParamsNonStreaming,
+        "responses": openai.types.responses.response_create_params.ResponseCreateParamsNonStreaming,
+    }[protocol]
 
 
 def look_up(order: str, brief: bool = False):
@@ -52,6 +55,9 @@ def agent(server, **task):
 
 
 def clients(server):
+    import anthropic
+    import openai
+
     options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
     return openai.OpenAI(base_url=server.url, **options), anthropic.Anthropic(
         base_url=server.url[:-3], **options
@@ -124,7 +130,7 @@ def test_requests_are_what_the_sdks_declare_and_send(project, server, protocol):
         ours.body
     )
     assert ours.body.keys() & {"response_format", "output_config", "text"}
-    assert declared(pydantic.TypeAdapter(REQUESTS[protocol]).validate_python(ours.body)) == ours.body
+    assert declared(pydantic.TypeAdapter(request_type(protocol)).validate_python(ours.body)) == ours.body
     creator(server, protocol).create(**ours.body)
     assert (server.calls[-1].path, server.calls[-1].body) == (ours.path, ours.body)
 
@@ -389,6 +395,10 @@ def test_a_schema_that_anthropic_would_refuse_goes_in_the_prompt(server, output)
 
 
 def test_an_mcp_schema_is_made_fit_to_send_and_only_the_server_judges_what_python_cannot():
+    import mcp
+
+    from batchrun.tasks.tools.mcp import McpTool
+
     def tool(**schema):
         return McpTool(
             types.SimpleNamespace(label="server"),

@@ -15,19 +15,19 @@ import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import aiohttp
-import anthropic
 import botocore.config
 import botocore.session
 import httpx
-import openai
 import pytest
 import requests
 import urllib3
+from groups import with_sdks
 
 from batchrun.errors import Failure, FatalError, PermanentError, Skip, TransientError
 from batchrun.policy.exceptions import classify_exception
 from batchrun.policy.secrets import Redactor
 
+pytestmark = with_sdks
 PATIENT, HASTY = 10.0, 0.05
 CHAT = {"model": "m", "max_tokens": 5, "messages": [{"role": "user", "content": "Hello"}]}
 BILLING = {"error": {"message": "Pay up.", "type": "insufficient_quota", "code": "insufficient_quota"}}
@@ -120,11 +120,15 @@ def closed_url(serve):  # after the server has its port, so that it cannot take 
 
 
 def via_openai(url, timeout=PATIENT, stream=False):
+    import openai
+
     with openai.OpenAI(base_url=url, api_key="dummy", max_retries=0, timeout=timeout) as client:
         list(client.chat.completions.create(**CHAT, stream=stream))
 
 
 def via_anthropic(url, timeout=PATIENT, stream=False):
+    import anthropic
+
     with anthropic.Anthropic(base_url=url, api_key="dummy", max_retries=0, timeout=timeout) as client:
         list(client.messages.create(**CHAT, stream=stream))
 
@@ -334,6 +338,8 @@ def test_an_error_in_the_middle_of_a_stream(serve, call, event, kind):
 
 @pytest.mark.parametrize(("ending", "kind"), [("length", "Truncated"), ("content_filter", "Refused")])
 def test_openais_parser_rejecting_an_unfinished_reply(serve, ending, kind):
+    import openai
+
     url = serve(reply(200, {"choices": [{"finish_reason": ending, "message": {"content": "Hel"}}]}))
     with openai.OpenAI(base_url=url, api_key="dummy", max_retries=0) as client:
         assert failure_of(client.chat.completions.parse, **CHAT).type == kind

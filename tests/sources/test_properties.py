@@ -7,6 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from groups import with_hypothesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +20,7 @@ from batchrun.sinks.spreadsheets import unescaped
 from batchrun.sources.registry import copy_input
 from batchrun.sources.rows import read_rows
 
+pytestmark = with_hypothesis
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 AWKWARD = st.text(st.sampled_from([*"ab7 ,;|\t\"'=+-@\r\né\x85\u2028", "\U0001f600"]), max_size=8)
 JSON = st.recursive(

@@ -3,19 +3,21 @@
 import json
 
 import pytest
-from mcp_server import HttpMcpServer
+from groups import with_sdks
 from project import QUICK, nonzero, read_csv, rows
 from protocols import use
 
 import batchrun
 from batchrun import UsageError
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), with_sdks]
 both_protocols = pytest.mark.parametrize("shop", [False, True], ids=["stateless", "sessions"], indirect=True)
 
 
 @pytest.fixture
 def shop(request, monkeypatch):
+    from mcp_server import HttpMcpServer
+
     made = HttpMcpServer(has_sessions=getattr(request, "param", False))
     monkeypatch.setenv("SHOP", made.token)
     yield made
