@@ -12,6 +12,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
+def pytest_configure(config):
+    # Hypothesis cannot see references from frozen objects, and so takes its own generator for garbage.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+
+
 def pytest_collection():
     """What the test files import stays for good, so looking for garbage in it would only take time."""
     gc.disable()
