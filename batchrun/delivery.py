@@ -6,10 +6,11 @@ outage, the next run knows to catch up, even where its own input no longer has t
 
 import array
 import contextlib
+import functools
 import itertools
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from . import jsontext
 from .checkpoint import table_rows
@@ -45,12 +46,14 @@ class Delivery(Listener):
         self._written = 0
         # By batch and row, a hash of the result that has arrived. It spares a second comparison.
         self._delivered: dict[int, array.array[int]] = {}
+        # By batch and by a key as only the table spells it, the batch's key that has been written there.
+        self._owners: dict[tuple[int, str], str] = {}
 
     def check(self, db: Checkpoint, layout: Layout) -> None:
         """Before any call, with the input's rows in hand."""
         try:
             with contextlib.closing(self._sink):
-                self._sink.check(layout, lambda: table_rows.keys_in_hand(db))
+                self._sink.check(layout, lambda: table_rows.rows_in_hand(db))
         except DatabaseError as error:
             raise UsageError(
                 f"The table {self._target} cannot be written, so nothing was run: {error}."
@@ -138,18 +141,42 @@ class Delivery(Listener):
     ) -> Iterator[list[tuple[str, str]]]:
         """Yields after each page: the keys that were refused, each with the reason."""
         giver = StoredResults(db, batch).giver()
+        find_clash = functools.partial(self._find_clash, db, batch)
         delivered = self._delivered.setdefault(batch.id, array.array("q", [0]) * (batch.layout.rows + 1))
         for some in itertools.batched(rows, ROWS_PER_PAGE, strict=False):
             results = (each for each in results_at(db, batch, some) if delivered[each.row] != hash(each))
             for page in pages(filter(self._has_key, results), ROWS_PER_PAGE):
-                written, refused = self._sink.upsert(page, list(map(giver, page)), batch.layout)
+                written, refused = self._sink.upsert(
+                    _blanking_withdrawn(db, batch, page), list(map(giver, page)), batch.layout, find_clash
+                )
                 self._written += written
                 for result in () if refused else page:
                     delivered[result.row] = hash(result)
                 yield refused
+
+    def _find_clash(
+        self, db: Checkpoint, batch: StoredBatch, spellings: Mapping[str, str]
+    ) -> tuple[str, str] | None:
+        taken = table_rows.keys_among(db, batch, spellings.values())
+        for key, spelling in spellings.items():
+            owner = spelling if spelling in taken else self._owners.setdefault((batch.id, spelling), key)
+            if owner != key:
+                return key, owner
+        return None
 
     def _has_key(self, result: Result) -> bool:
         """A row that was turned away for an empty key has been given one of batchrun's own."""
         return not result.error_type or bool(
             jsontext.as_text(Row(result.input_values()).get(self._target.key)).strip()
         )
+
+
+def _blanking_withdrawn(db: Checkpoint, batch: StoredBatch, page: list[Result]) -> list[Result]:
+    """A row with no result keeps its cells, unless a person has taken that result back. Then each is null."""
+    withdrawn = table_rows.withdrawn_outputs(db, batch, [each.row for each in page if each.output is None])
+
+    def blanked(result: Result) -> Result:
+        output = jsontext.loads(withdrawn[result.row])
+        return result._replace(output=jsontext.dumps(dict.fromkeys(output) if type(output) is dict else None))
+
+    return [blanked(each) if each.row in withdrawn else each for each in page]

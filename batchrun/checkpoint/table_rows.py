@@ -1,14 +1,16 @@
 """Which of a batch's rows go to its results table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from .. import jsontext
+from ..events import EventKind
 from .batches import StoredBatch
 from .database import Checkpoint
 
 
-def keys_in_hand(db: Checkpoint) -> Iterator[str]:
-    """Of the rows that can run, whether they are stored yet or not."""
-    yield from (key for (key,) in db.execute("SELECT key FROM input_rows WHERE occurrence IS NOT NULL"))
+def rows_in_hand(db: Checkpoint) -> Iterator[tuple[str, str]]:
+    """The key and the JSON of each row that can run, whether it is stored yet or not."""
+    yield from db.execute("SELECT key, input FROM input_rows WHERE occurrence IS NOT NULL")
 
 
 def rows_left_out(db: Checkpoint, batch: StoredBatch) -> set[int]:
@@ -22,6 +24,20 @@ def rows_left_out(db: Checkpoint, batch: StoredBatch) -> set[int]:
         SELECT key FROM items WHERE work_id NOT IN (SELECT work_id FROM items WHERE batch_id = ?1)
         AND batch_id IN (SELECT id FROM batches WHERE used_at > ?2 AND results_table IS NOT NULL))"""
     return {row for (row,) in db.execute(query, (batch.id, batch.used_at))}
+
+
+def keys_among(db: Checkpoint, batch: StoredBatch, keys: Iterable[str]) -> set[str]:
+    """Those that the batch has."""
+    query = "SELECT key FROM items WHERE batch_id = ? AND key IN (SELECT value FROM json_each(?))"
+    return {key for (key,) in db.execute(query, (batch.id, jsontext.dumps(list(keys))))}
+
+
+def withdrawn_outputs(db: Checkpoint, batch: StoredBatch, rows: list[int]) -> dict[int, str]:
+    """By row, the last result that a person's word has done away with, such as their own answer."""
+    query = """SELECT row, answer FROM items CROSS JOIN events USING (work_id)
+        WHERE batch_id = ? AND row IN (SELECT value FROM json_each(?)) AND kind = ? AND answer NOT NULL
+        ORDER BY events.id"""
+    return dict(db.execute(query, (batch.id, jsontext.dumps(rows), EventKind.RESOLVE)))
 
 
 def ended_since(db: Checkpoint, batch: StoredBatch, since: float, most: int) -> tuple[list[int], float]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from .. import jsontext
 from ..job.load import Job
 from .database import Checkpoint
+from .schema import WORK_OUTPUT
 
 
 class TaskFacts(NamedTuple):
@@ -27,7 +28,19 @@ class AnswerTerms(NamedTuple):
 def answer_terms(db: Checkpoint, version: str) -> AnswerTerms:
     query = "SELECT output_schema, has_attachments FROM tasks WHERE version = ?"
     schema, has_attachments = db.execute(query, (version,)).fetchone()
+    if "task.embed" in stored_parts(db, version):
+        return AnswerTerms(_vector_schema(db, version), bool(has_attachments))
     return AnswerTerms(json.loads(schema or "null"), bool(has_attachments))
+
+
+def _vector_schema(db: Checkpoint, version: str) -> dict[str, Any]:
+    """A list of as many numbers as the task has given, once it has given any."""
+    query = f"""SELECT json_array_length({WORK_OUTPUT}) AS size FROM work
+        WHERE version = ? AND fallback IS NULL AND size > 0 LIMIT 1"""
+    schema: dict[str, Any] = {"type": "array", "items": {"type": "number"}, "minItems": 1}
+    if found := db.execute(query, (version,)).fetchone():
+        schema |= {"minItems": found[0], "maxItems": found[0]}
+    return schema
 
 
 def known_version(db: Checkpoint, job: Job) -> str | None:

@@ -1,6 +1,7 @@
 """PostgreSQL, MySQL and other servers, through SQLAlchemy."""
 
 import contextlib
+import itertools
 import re
 import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from ..errors import UsageError
 from ..job.locations import Url
 from ..text import one_line
 from .database import BadValue, ColumnType, Database, DatabaseError, Rows, Unavailable
+from .mysql_values import with_usual_types
 
 _MYSQL = ("mysql", "mariadb")
 # For a URL that names no driver.
@@ -59,6 +61,7 @@ class ServerDatabase(Database):
             ) from None
         self._dialect = engine.dialect
         self.is_postgresql = self._dialect.name == "postgresql"
+        self._is_mysql = self._dialect.name in _MYSQL
         self.mark = "?" if self._dialect.paramstyle == "qmark" else "%s"
         self.most_values = self._dialect.insertmanyvalues_max_parameters
         with self._explaining(Unavailable):
@@ -74,15 +77,18 @@ class ServerDatabase(Database):
                 self.execute("SET TRANSACTION READ ONLY")
                 # Or another client's time zone would make every row look changed.
                 self.execute("SET LOCAL TIME ZONE 'UTC'")
-            elif self._dialect.name in _MYSQL:
+            elif self._is_mysql:
                 self.execute("SET SESSION TRANSACTION READ ONLY")
             text = query or f"SELECT * FROM {self.quoted_table(table or '')}{self._order(table or '')}"
             # With no parameters, a % in the user's query stays as it is.
             options = {"stream_results": True, "no_parameters": bool(query)}
             with self._connection.exec_driver_sql(text, execution_options=options) as result:
                 yield list(result.keys())
-                for rows in result.partitions(_ROWS_AT_A_TIME):
-                    yield from rows
+                yield from self._rows(result)
+
+    def _rows(self, result: sa.CursorResult[Any]) -> Iterator[Sequence[Any]]:
+        rows = itertools.chain.from_iterable(result.partitions(_ROWS_AT_A_TIME))
+        return with_usual_types(rows, result.cursor.description) if self._is_mysql else rows
 
     def _order(self, table: str) -> str:
         """An update moves a row in PostgreSQL, and the same rows in another order would be a new batch."""
@@ -100,7 +106,7 @@ class ServerDatabase(Database):
 
     def execute(self, statement: str, values: Sequence[Any] = ()) -> Rows:
         result = self._connection.exec_driver_sql(statement, tuple(values))
-        return result.fetchall() if result.returns_rows else []
+        return list(self._rows(result)) if result.returns_rows else []
 
     def execute_many(self, statement: str, rows: Rows) -> None:
         self._connection.exec_driver_sql(statement, list(map(tuple, rows)))
@@ -116,16 +122,18 @@ class ServerDatabase(Database):
 
     def _kind(self, declared: sa.types.TypeEngine[Any]) -> ColumnType:
         match declared:
-            case sa.Boolean() | mysql.TINYINT(display_width=1):
+            case sa.Boolean() | mysql.TINYINT(display_width=1) | mysql.BIT(length=1):
                 return "boolean"
             case sa.Integer():
                 return "integer"
             case sa.Numeric() | sa.Float():
                 return "number"
-            case sa.JSON() if self.is_postgresql:
+            case sa.JSON() if self.is_postgresql or self._is_mysql:
                 return "json"
             case sa.ARRAY():
                 return "array"
+            case sa.types._Binary():
+                return "bytes"
         return "text"
 
     def table_names(self) -> list[str]:

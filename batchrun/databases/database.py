@@ -5,9 +5,9 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-# `json` and `array` are PostgreSQL's. Elsewhere JSON is `text`, as is any type that is given as text.
+# `json` is PostgreSQL's and MySQL's. Elsewhere JSON is `text`, as is any type that is given as text.
 # `any` is a SQLite column with no type.
-ColumnType = Literal["integer", "number", "boolean", "text", "uuid", "json", "array", "any"]
+ColumnType = Literal["integer", "number", "boolean", "text", "uuid", "json", "array", "bytes", "any"]
 Rows = Sequence[Sequence[Any]]
 
 

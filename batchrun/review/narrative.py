@@ -12,6 +12,8 @@ from ..text import one_line, usage_line
 from .provenance import task_text
 from .story import Story
 
+# A longer list of fractions is taken for a vector.
+MOST_NUMBERS = 100
 _BINARY_DATA = re.compile(r"^GIT binary patch\n(?:(?!diff --git ).*\n)*", re.MULTILINE)
 _STATES = {
     ActionState.INTENDED: "was begun, and not seen to end",
@@ -89,7 +91,9 @@ def _outcome(story: Story) -> Line | None:
 
 
 def _shown(output: Any) -> str:
-    """A blank or null output is given as JSON, so that it can be seen."""
+    """A blank or null output is given as JSON, so that it can be seen. A vector is cut short."""
+    if type(output) is list and len(output) > MOST_NUMBERS and all(type(each) is float for each in output):
+        return f"[{', '.join(map(str, output[:3]))}, ...] ({len(output):,} numbers)"
     return jsontext.as_text(output) or jsontext.dumps(output)
 
 

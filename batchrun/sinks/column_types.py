@@ -1,5 +1,6 @@
 """Which type of column a field gets, and its values as that type takes them."""
 
+import base64
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -66,6 +67,14 @@ def type_of_keys(keys: Iterable[str]) -> ColumnType:
 def key_forms(key: str, kind: ColumnType) -> list[Any]:
     """A column with no type tells 7 from '7', and may have either. The first is the one to add."""
     return [int(key), key] if kind == "any" and type_of_keys([key]) == "integer" else [key]
+
+
+def bytes_behind(key: str) -> list[bytes]:
+    """A query gives a binary key as base64. Empty if this key is not that."""
+    try:
+        return [base64.b64decode(key, validate=True)]
+    except ValueError:
+        return []
 
 
 def is_integer(text: str) -> bool:

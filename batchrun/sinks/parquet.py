@@ -72,10 +72,11 @@ class _Shape:
 
     def arrow_type(self) -> Any:
         """None if no one type holds them all."""
-        if self._kinds == {"ndarray"}:
-            return pa.list_(pa.float32())
         if self._kinds <= _LISTS and self._elements:
             element = self._elements.arrow_type()
+            # One vector in decimals, such as a person's answer, does not change the type of all the others.
+            if "ndarray" in self._kinds and element == pa.float64():
+                return pa.list_(pa.float32())
             return None if element is None else pa.list_(element)
         # Parquet has no struct without fields.
         if self._kinds == {"dict"} and self._fields:

@@ -1,7 +1,7 @@
 """The interfaces of a sink: a format that results are written in, or a place that takes them by key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -47,6 +47,11 @@ class Upserted(NamedTuple):
     refused: list[tuple[str, str]]
 
 
+# Given keys, each with another spelling that a sink has of it, it finds one whose place belongs to another
+# row of the batch. It returns that key and the other row's.
+type FindClash = Callable[[Mapping[str, str]], tuple[str, str] | None]
+
+
 class KeyedSink(ABC):
     """Takes results by key, a few at a time, as a run goes. It is never called on the event loop.
 
@@ -54,11 +59,16 @@ class KeyedSink(ABC):
     """
 
     @abstractmethod
-    def check(self, layout: Layout, keys: Callable[[], Iterable[str]]) -> None:
-        """Before any call: raise an error if the results of this input could not be written."""
+    def check(self, layout: Layout, rows: Callable[[], Iterable[tuple[str, str]]]) -> None:
+        """Before any call: raise an error if these rows' results could not be written.
+
+        Each row is its key and its JSON.
+        """
 
     @abstractmethod
-    def upsert(self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout) -> Upserted:
+    def upsert(
+        self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout, find_clash: FindClash
+    ) -> Upserted:
         """No two have the same key. `givers` has the `_by` of each."""
 
     @abstractmethod

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ from .. import jsontext
 from ..databases.connect import connect
 from ..databases.database import BadValue, ColumnType, Database, DatabaseError
 from ..errors import nearest
-from ..job.row import find_column
+from ..job.row import Row, find_column
 from ..job.table_target import AGREEMENT, OUTCOME_COLUMNS, STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
 from ..layout import Layout
 from .column_types import (
+    bytes_behind,
     cell,
     is_integer,
     key_forms,
@@ -24,7 +25,7 @@ from .column_types import (
     type_of_values,
 )
 from .results import Result
-from .sink import KeyedSink, Upserted
+from .sink import FindClash, KeyedSink, Upserted
 from .written import Written
 
 # Past this many, an output's keys are data rather than fields.
@@ -40,6 +41,10 @@ class _Row(NamedTuple):
     fields: Cells
     status: Cells
     may_be_added: bool
+
+
+def _pages(keys: Iterable[str]) -> Iterator[Sequence[_Row]]:
+    return itertools.batched((_Row(key, {}, {}, True) for key in keys), 1_000, strict=False)
 
 
 class TableSink(KeyedSink):
@@ -82,11 +87,11 @@ class TableSink(KeyedSink):
             self._connected.close()
         self._connected = None
 
-    def check(self, layout: Layout, keys: Callable[[], Iterable[str]]) -> None:
+    def check(self, layout: Layout, rows: Callable[[], Iterable[tuple[str, str]]]) -> None:
         db = self._db
         with db.transaction():
             if not self._types and layout.rows:
-                self._create("text" if layout.has_text_cells else type_of_keys(keys()))
+                self._create("text" if layout.has_text_cells else type_of_keys(key for key, _ in rows()))
             if not self._types:
                 return
             columns = [
@@ -99,13 +104,29 @@ class TableSink(KeyedSink):
             # With no column known yet, any will do.
             for name in names or [db.quoted(list(self._types)[-1])]:
                 db.execute(f"UPDATE {table} SET {name} = {name} WHERE 1 = 0")
-            if self._is_own or self._lacks_a_row(keys()):
+            if self._target.is_input:
+                self._check_keys_are_its_own(
+                    self._key_as_read(key, jsontext.loads(text)) for key, text in rows()
+                )
+            if self._is_own or self._lacks_a_row(key for key, _ in rows()):
                 listed = ", ".join([key, *names])
                 db.execute(f"INSERT INTO {table} ({listed}) SELECT {listed} FROM {table} WHERE 1 = 0")
 
     def _lacks_a_row(self, keys: Iterable[str]) -> bool:
-        pages = itertools.batched((_Row(key, {}, {}, True) for key in keys), 1_000, strict=False)
-        return not self._target.is_input and any(len(self._read(page)) < len(page) for page in pages)
+        return not self._target.is_input and any(len(self._read(page)) < len(page) for page in _pages(keys))
+
+    def _check_keys_are_its_own(self, keys: Iterable[str]) -> None:
+        """Otherwise every row would pass for one that has been deleted, and no result would arrive."""
+        example = None
+        for page in _pages(keys):
+            if self._read(page):
+                return
+            example = example or page[0].key
+        if example:
+            raise DatabaseError(
+                f"the rows come from it, but none is found by its key, such as {example!r}. "
+                f"Select the column {self._key!r} as it is, or write to another table"
+            )
 
     def _create(self, key_type: ColumnType) -> None:
         db, target = self._db, self._target
@@ -176,7 +197,9 @@ class TableSink(KeyedSink):
             )
         self._written.add_column("claimed", column)
 
-    def upsert(self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout) -> Upserted:
+    def upsert(
+        self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout, find_clash: FindClash
+    ) -> Upserted:
         outputs = [self._fields_of(result) for result in results]
         with self._db.transaction():
             if not self._types:
@@ -195,7 +218,7 @@ class TableSink(KeyedSink):
                 {} if output is None else blank | {name: output.get(field) for field, name in columns.items()}
             )
             rows.append(self._row(result, fields, giver))
-        return self._write_apart(rows)
+        return self._write_apart(rows, find_clash)
 
     def _fields_of(self, result: Result) -> Cells | None:
         if result.output is None:
@@ -220,19 +243,27 @@ class TableSink(KeyedSink):
         status = {name: cell(value, types[name]) for name, value in status.items() if name in types}
         has_news = bool(fields or status) and result.status != "pending"
         fields = {name: cell(value, types[name]) for name, value in fields.items()}
-        return _Row(result.key, fields, status, has_news and not self._target.is_input)
+        if self._target.is_input:
+            return _Row(self._key_as_read(result.key, result.input_values()), fields, status, False)
+        return _Row(result.key, fields, status, has_news)
 
-    def _write_apart(self, rows: Sequence[_Row]) -> Upserted:
+    def _key_as_read(self, key: str, row: Cells) -> str:
+        """A key has lost any spaces around it, but the table that it was read from still has them."""
+        as_read = jsontext.as_text(Row(row).get(self._target.key))
+        return as_read if as_read.strip() == key else key
+
+    def _write_apart(self, rows: Sequence[_Row], find_clash: FindClash) -> Upserted:
         """A row that the table refuses holds up no other."""
         try:
-            return Upserted(self._write(rows), [])
+            return Upserted(self._write(rows, find_clash), [])
         except BadValue as error:
             if len(rows) == 1:
                 return Upserted(0, [(rows[0].key, str(error))])
-        first, second = self._write_apart(rows[: len(rows) // 2]), self._write_apart(rows[len(rows) // 2 :])
+        first = self._write_apart(rows[: len(rows) // 2], find_clash)
+        second = self._write_apart(rows[len(rows) // 2 :], find_clash)
         return Upserted(first.written + second.written, first.refused + second.refused)
 
-    def _write(self, rows: Sequence[_Row]) -> int:
+    def _write(self, rows: Sequence[_Row], find_clash: FindClash) -> int:
         digests, known = {}, {}
         if not self._is_own:
             digests = {row.key: jsontext.digest(row.fields) for row in rows if row.fields}
@@ -245,6 +276,7 @@ class TableSink(KeyedSink):
         with self._db.transaction():
             stored, key_column = self._read(rows), self._key
             key_type = self._types[key_column]
+            self._refuse_clash(stored, find_clash)
             for row in rows:
                 cells = row.fields | row.status
                 if (present := stored.get(row.key)) is None:
@@ -263,6 +295,17 @@ class TableSink(KeyedSink):
         self._written.put_digests(news)
         return sum(map(len, [*inserts.values(), *updates.values()]))
 
+    def _refuse_clash(self, stored: Mapping[str, Cells], find_clash: FindClash) -> None:
+        """A table may take `A` for `a`, or 007 for 7. In one batch, they would overwrite each other."""
+        column = self._key
+        spellings = ((key, stored_cell(cells[column], "text")) for key, cells in stored.items())
+        respelled = {key: spelling for key, spelling in spellings if spelling != key}
+        if respelled and (clash := find_clash(respelled)):
+            raise BadValue(
+                f"its column {column!r} takes {clash[0]!r} and {clash[1]!r} for one key. "
+                "Give that column a type or collation that tells them apart"
+            )
+
     def _read(self, rows: Sequence[_Row]) -> dict[str, Cells]:
         """What the table has for these rows, by key."""
         db, keys, key_type = self._db, [row.key for row in rows], self._types[self._key]
@@ -272,6 +315,8 @@ class TableSink(KeyedSink):
         names = [self._key, *dict.fromkeys(name for row in rows for name in (*row.fields, *row.status))]
         types = [self._types[name] for name in names]
         forms = [form for key in keys for form in key_forms(key, key_type)]
+        if self._target.is_input and key_type in ("bytes", "any"):
+            forms += itertools.chain.from_iterable(map(bytes_behind, keys))
         found = db.execute(
             f"SELECT {', '.join(map(db.quoted, names))} FROM {self._table} "
             f"WHERE {db.quoted(self._key)} IN ({', '.join([db.mark] * len(forms))})",

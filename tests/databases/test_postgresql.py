@@ -136,3 +136,10 @@ def test_what_cannot_be_done_is_found_before_any_call(project, sql):
         "Did you mean 'tickets'?" in project.cli("run", "job.yaml", *mistyped, code=2, env=os.environ).stderr
     )
     assert not project.ran() and sql("SELECT count(*) FROM tickets") == [(300,)]
+
+
+def test_results_reach_rows_with_binary_keys(project, sql):
+    sql("CREATE TABLE odd AS SELECT uuid_send(gen_random_uuid()) AS id, 'x' AS text, NULL::text AS label")
+    project.code("def task(row): return {'label': 'X'}")
+    write_job(project, table="odd", input={"table": "odd"})
+    assert project.run()["table"]["written"] == 1 and sql("SELECT label FROM odd") == [("X",)]

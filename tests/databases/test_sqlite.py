@@ -199,3 +199,51 @@ def test_trying_writes_nothing(project, sql):
     write_job(project, FIELDS)
     project.cli("try", "job.yaml")
     assert len(project.ran()) == 3 and not sql("SELECT 1 FROM sqlite_master WHERE name = 'labels'")
+
+
+@pytest.mark.parametrize(
+    ("declared", "keys"),
+    [("TEXT", ["'a '", "' b'"]), ("BLOB", ["x'00ff'", "x'ffee0102'"]), ("", ["x'01'", "'abcd'"])],
+)
+def test_results_reach_the_rows_that_were_read_whatever_their_keys(project, sql, declared, keys):
+    sql(f"CREATE TABLE odd (id {declared} PRIMARY KEY, text TEXT, label TEXT, size INT)")
+    sql(f"INSERT INTO odd (id, text) VALUES ({keys[0]}, 'x'), ({keys[1]}, 'y')")
+    write_job(project, FIELDS, "odd", {"table": "odd"})
+    assert (written(project.run()), written(project.run())) == (2, 0)
+    assert sql("SELECT text, label FROM odd ORDER BY text") == [("x", "X"), ("y", "Y")]
+
+
+def test_a_query_that_changes_the_keys_cannot_write_into_its_own_table(project, sql):
+    write_job(project, FIELDS, "tickets", {"query": "select id + 100 as id, text from tickets"})
+    assert "none is found by its key, such as '101'" in project.run(code=2)["error"]
+    assert not project.ran()
+
+
+@pytest.mark.parametrize("present", [None, "ab", "Ab"])
+def test_keys_that_the_table_takes_for_one_do_not_overwrite_each_other(project, sql, present):
+    sql("CREATE TABLE mine (id TEXT COLLATE NOCASE PRIMARY KEY, label TEXT, size INT)")
+    if present:
+        sql(f"INSERT INTO mine (id) VALUES ('{present}')")
+    project.input([{"id": "ab", "text": "x"}, {"id": "AB", "text": "y"}, {"id": "c", "text": "z"}])
+    project.job(FIELDS, results={"to": "shop.db", "table": "mine"})
+    for _ in range(2):
+        assert "takes 'AB' and 'ab' for one key" in project.run(code=3)["stop_message"]
+        assert sql("SELECT label FROM mine ORDER BY id") == [("X",), ("Z",)]
+    project.input([{"id": "AB", "text": "y"}])
+    sql("ALTER TABLE mine RENAME TO other")
+    project.job(FIELDS, results={"to": "shop.db", "table": "other"})
+    project.run()
+    assert sql("SELECT label FROM other ORDER BY id") == [("Y",), ("Z",)]
+
+
+@pytest.mark.parametrize("table", ["labels", "tickets"])
+def test_an_answer_that_is_taken_back_leaves_the_table(project, sql, table):
+    sql("UPDATE tickets SET text = 'bad' WHERE id = 2")
+    write_job(project, FIELDS, table)
+    project.run(code=1)
+    project.cli("resolve", "2", "--output", '{"label": "mine", "size": 9}')
+    assert sql(f"SELECT label, size FROM {table} WHERE id = 2") == [("mine", 9)]
+    project.cli("resolve", "2", "--undo", code=1)
+    assert sql(f"SELECT label, size FROM {table}") == [("A", 1), (None, None), ("CCC", 3)]
+    assert table == "tickets" or sql("SELECT _status, _by FROM labels WHERE id = 2") == [("failed", None)]
+    assert written(project.run(code=1)) == 0

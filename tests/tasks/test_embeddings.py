@@ -306,6 +306,7 @@ def test_a_vector_is_stored_once(project, embedder):
     with closing(sqlite3.connect(summary["files"]["checkpoint"])) as db:
         (output,) = db.execute("SELECT DISTINCT output FROM results").fetchone()
     assert output == numbers.tobytes()
+    assert "...] (1,536 numbers" in project.cli("show", "0").stdout
     assert all((np.array(json.loads(row["output"]), "<f4") == numbers).all() for row in results(summary))
 
 
@@ -332,10 +333,13 @@ def test_every_command_reads_a_stored_vector_as_json(project, embedder):
 
     project.cli("export", "--where", "id == 'a'", "-o", "review.csv")
     assert is_vector_of("xxx", json.loads(read_csv("review.csv")[0]["output"]))
+    for wrong in ('"text"', "[1.5]", "[1.5, 2, 3]", '[1.5, "2"]'):
+        assert "does not fit" in project.cli("resolve", "a", "--output", wrong, code=2).stderr
     project.cli("resolve", "a", "--output", "[1.5, 2]")
     assert is_vector_of("xxx", project.json("show", "a")["replaced"])
     project.cli("export", "-o", "mixed.parquet")
     assert pq.read_table("mixed.parquet")["output"].to_pylist() == [[1.5, 2], [first, 4]]
+    assert str(pq.read_schema("mixed.parquet").field("output").type.value_type) == "float"
     project.cli("resolve", "a", "--undo")
     assert is_vector_of("xxx", project.json("show", "a")["output"])
 
