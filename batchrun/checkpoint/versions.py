@@ -8,6 +8,9 @@ from ..job.load import Job
 from .database import Checkpoint
 from .schema import WORK_OUTPUT
 
+# In a schema that batchrun has made itself, what to tell a person whose answer does not fit.
+IN_WORDS = "x-batchrun-in-words"
+
 
 class TaskFacts(NamedTuple):
     """The model and the description are None where there is none, or format 1 did not record it."""
@@ -37,10 +40,11 @@ def _vector_schema(db: Checkpoint, version: str) -> dict[str, Any]:
     """A list of as many numbers as the task has given, once it has given any."""
     query = f"""SELECT json_array_length({WORK_OUTPUT}) AS size FROM work
         WHERE version = ? AND fallback IS NULL AND size > 0 LIMIT 1"""
-    schema: dict[str, Any] = {"type": "array", "items": {"type": "number"}, "minItems": 1}
-    if found := db.execute(query, (version,)).fetchone():
-        schema |= {"minItems": found[0], "maxItems": found[0]}
-    return schema
+    schema: dict[str, Any] = {"type": "array", "items": {"type": "number"}}
+    if not (found := db.execute(query, (version,)).fetchone()):
+        return schema | {"minItems": 1, IN_WORDS: "a vector is a list of numbers"}
+    (size,) = found
+    return schema | {"minItems": size, "maxItems": size, IN_WORDS: f"a vector is a list of {size:,} numbers"}
 
 
 def known_version(db: Checkpoint, job: Job) -> str | None:

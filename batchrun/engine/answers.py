@@ -24,6 +24,8 @@ def judge_for(schema: dict[str, Any] | None) -> Callable[[Any], str | None]:
     from jsonschema.validators import validator_for
 
     validator = validator_for(schema)(schema)
+    if words := schema.get(versions.IN_WORDS):
+        return lambda value: None if validator.is_valid(value) else str(words)
     return lambda value: schema_problem(validator, value)
 
 

@@ -334,7 +334,7 @@ def test_every_command_reads_a_stored_vector_as_json(project, embedder):
     project.cli("export", "--where", "id == 'a'", "-o", "review.csv")
     assert is_vector_of("xxx", json.loads(read_csv("review.csv")[0]["output"]))
     for wrong in ('"text"', "[1.5]", "[1.5, 2, 3]", '[1.5, "2"]'):
-        assert "does not fit" in project.cli("resolve", "a", "--output", wrong, code=2).stderr
+        assert "a list of 2 numbers" in project.cli("resolve", "a", "--output", wrong, code=2).stderr
     project.cli("resolve", "a", "--output", "[1.5, 2]")
     assert is_vector_of("xxx", project.json("show", "a")["replaced"])
     project.cli("export", "-o", "mixed.parquet")
