@@ -1,6 +1,6 @@
 """Run the command in a process that is forked from one which has done its imports.
 
-Importing is most of the time that a short run takes, and the tests make some three thousand. As a program,
+Importing is most of the time that a short run takes, and the tests make thousands. As a program,
 this is the parent: it forks one run at a time, and reports the run's pid and then its exit code.
 """
 
@@ -18,6 +18,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,14 +26,15 @@ LIBRARIES = (
     "aiohttp.web",
     "genai_prices",
     "jsonschema",
+    "multiprocessing.spawn",
     "ruamel.yaml",
     "sqlite_utils",
     "tenacity",
     "xlsxwriter",
 )
-# The command line notes when it was imported, and the others need extras.
+# The first would run the command, and the others need extras.
 NOT_IMPORTED = (
-    *("batchrun.cli", "batchrun.__main__"),
+    "batchrun.__main__",
     *("batchrun.databases.alchemy", "batchrun.executors.ray", "batchrun.tasks.tools.mcp"),
     *(f"batchrun.feeds.cascade.{name}" for name in ("classifier", "features", "learning", "local_guesser")),
 )
@@ -68,7 +70,7 @@ class ForkedRun:
     def __init__(self, command, cwd, env, preload):
         self.args, self.returncode, self._reading_code = command, None, threading.Lock()
         self._idle = _idle_parents[os.readlink("/proc/thread-self/ns/net"), preload]
-        self._parent = (self._idle.popleft() if self._idle else None) or _start_parent(preload)
+        self._parent = (self._idle.popleft() if self._idle else None) or _start_parent(env, preload)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         request = json.dumps([command, os.path.abspath(cwd), dict(env)]).encode()
         socket.send_fds(self._parent, [request], [their_out, their_err])
@@ -92,6 +94,7 @@ class ForkedRun:
 
     def communicate(self, input=None, timeout=None):
         assert input is None, "it has no stdin"
+        # A `with` would wait for the threads even after the timeout.
         pool = ThreadPoolExecutor(3)
         *texts, _ = pool.map(operator.call, [self.stdout.read, self.stderr.read, self.wait], timeout=timeout)
         return tuple(texts)
@@ -116,13 +119,13 @@ class ForkedRun:
         self.stderr.close()
 
 
-def _start_parent(preload):
+def _start_parent(env, preload):
     """It ends when this process does."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         command = [sys.executable, "-P", __file__, str(theirs.fileno()), *preload]
         streams = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
-        subprocess.Popen(command, pass_fds=[theirs.fileno()], cwd="/", **streams)
+        subprocess.Popen(command, pass_fds=[theirs.fileno()], cwd="/", env=env, **streams)
     return ours
 
 
@@ -133,9 +136,6 @@ def _import_all(preload):
     modules = [module.name for module in pkgutil.walk_packages(batchrun.__path__, "batchrun.")]
     for name in (*LIBRARIES, *preload, *(name for name in modules if not name.startswith(NOT_IMPORTED))):
         importlib.import_module(name)
-    for name in [name for name in sys.modules if name.startswith("batchrun.cli")]:
-        del sys.modules[name]
-    del batchrun.cli
     gc.freeze()
     gc.enable()
 
@@ -164,8 +164,11 @@ if __name__ == "__main__":
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    from batchrun.cli import main
+    from batchrun.cli import main, options
 
+    # The command line notes when it was imported, and takes that for the start of the run.
+    assert hasattr(options, "_BEGAN")
+    options._BEGAN = time.time()
     try:
         main()
     except SystemExit as end:
