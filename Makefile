@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint soak bench clean
+.PHONY: install demo test pytest lint soak bench clean
 
 install: .venv/installed
 
@@ -18,8 +18,11 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/batchrun run jobs/orders.yaml || test $$? -eq 1
 
+test: .venv/installed-dev
+	$(MAKE) -j 2 lint pytest
+
 # The tests start hundreds of processes, and each would otherwise compile the source anew.
-test: lint
+pytest: .venv/installed-dev
 	$(BIN)/python -m compileall -q batchrun
 	$(BIN)/pytest -n 4 --dist loadgroup
 
