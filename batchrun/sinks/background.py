@@ -39,7 +39,7 @@ class BackgroundWriter:
         self._writing = self._threads.submit(self._file.writelines, pieces)
         if self._size - self._size_synced >= SYNCED_AT_ONCE and (not self._syncing or self._syncing.done()):
             self._check_sync()
-            self._size_synced, self._syncing = self._size, self._threads.submit(_sync, self._file)
+            self._size_synced, self._syncing = self._size, self._threads.submit(os.fsync, self._file)
 
     def flush(self) -> None:
         """Returns once the file has every piece so far."""
@@ -54,10 +54,3 @@ class BackgroundWriter:
     def _check_sync(self) -> None:
         if self._syncing:
             self._syncing.result()
-
-
-def _sync(file: BinaryIO) -> None:
-    os.fsync(file)
-    # What is on disk leaves the cache, so that the same few pages serve for the whole file. macOS cannot.
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -149,6 +149,8 @@ def _prefer(name: str, path: Path) -> None:
 def _forget(names: Iterable[str]) -> bool:
     """A whole package goes at once, because it holds its modules as attributes."""
     packages = {name.partition(".")[0] for name in names if name in sys.modules}
+    if not packages:
+        return False
     forgotten = False
     for name in [name for name in list(sys.modules) if name.partition(".")[0] in packages]:
         file = _loaded_file(name)
