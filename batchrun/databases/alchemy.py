@@ -132,7 +132,7 @@ class ServerDatabase(Database):
                 return "json"
             case sa.ARRAY():
                 return "array"
-            case sa.types._Binary():
+            case sa.LargeBinary() | sa.BINARY() | sa.VARBINARY():
                 return "bytes"
         return "text"
 

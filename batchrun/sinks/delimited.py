@@ -75,7 +75,9 @@ class TableText:
 
 def _quoted(cell: str) -> str:
     # In a long cell, looking for a quote is much quicker than replacing none.
-    return f'"{cell.replace('"', '""') if '"' in cell else cell}"'
+    if '"' in cell:
+        cell = cell.replace('"', '""')
+    return f'"{cell}"'
 
 
 def _prepend(written: BinaryIO, start: bytes) -> None:

@@ -8,28 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import jsontext
-from ..databases.connect import connect
-from ..databases.database import BadValue, ColumnType, Database, DatabaseError
-from ..errors import nearest
-from ..job.row import Row, find_column
-from ..job.table_target import AGREEMENT, OUTCOME_COLUMNS, STATUS_COLUMNS, WHOLE_OUTPUT, TableTarget
+from ..databases.database import BadValue, DatabaseError
+from ..job.row import Row
+from ..job.table_target import AGREEMENT, OUTCOME_COLUMNS, WHOLE_OUTPUT, TableTarget
 from ..layout import Layout
-from .column_types import (
-    bytes_behind,
-    cell,
-    is_integer,
-    key_forms,
-    stored_cell,
-    type_of_keys,
-    type_of_schema,
-    type_of_values,
-)
+from .column_types import bytes_behind, cell, is_integer, key_forms, stored_cell, type_of_keys
 from .results import Result
 from .sink import FindClash, KeyedSink, Upserted
+from .table_columns import TableColumns
 from .written import Written
 
-# Past this many, an output's keys are data rather than fields.
-MOST_COLUMNS = 200
 # PostgreSQL has no such character, in text or in JSON.
 _NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
 Cells = dict[str, Any]
@@ -50,67 +38,35 @@ def _pages(keys: Iterable[str]) -> Iterator[Sequence[_Row]]:
 class TableSink(KeyedSink):
     def __init__(self, target: TableTarget, job_folder: Path) -> None:
         self._target, self._written = target, Written(job_folder, target)
-        self._connected: Database | None = None
-        # The table's columns, and the one for each field that has been seen.
-        self._types: dict[str, ColumnType] = {}
-        self._columns: dict[str, str] = {}
-
-    @property
-    def _db(self) -> Database:
-        if not self._connected:
-            self._connected = database = connect(self._target.location, write=True)
-            with database.transaction():
-                self._types, self._columns = database.columns(self._target.table), {}
-        return self._connected
-
-    @property
-    def _table(self) -> str:
-        return self._db.quoted_table(self._target.table)
-
-    @property
-    def _key(self) -> str:
-        if column := find_column(self._target.key, self._types):
-            return column
-        hint = nearest(self._target.key, self._types)
-        raise DatabaseError(f"it has no column {self._target.key!r} for input.key. {hint.rstrip('.')}")
-
-    @property
-    def _is_own(self) -> bool:
-        """One that batchrun has made has the status right after the key.
-
-        It gets the columns that it needs, and always shows the results.
-        """
-        return tuple(self._types)[1:6] == STATUS_COLUMNS
+        self._table = TableColumns(target, self._written)
 
     def close(self) -> None:
-        if self._connected:
-            self._connected.close()
-        self._connected = None
+        self._table.close()
 
     def check(self, layout: Layout, rows: Callable[[], Iterable[tuple[str, str]]]) -> None:
-        db = self._db
+        table, db = self._table, self._table.db
         with db.transaction():
-            if not self._types and layout.rows:
-                self._create("text" if layout.has_text_cells else type_of_keys(key for key, _ in rows()))
-            if not self._types:
+            if not table.types and layout.rows:
+                table.create("text" if layout.has_text_cells else type_of_keys(key for key, _ in rows()))
+            if not table.types:
                 return
             columns = [
-                column for field in self._target.columns if (column := self._column(field, (), layout))
+                column for field in self._target.columns if (column := table.column(field, (), layout))
             ]
-            names = [*map(db.quoted, columns + [name for name in OUTCOME_COLUMNS if name in self._types])]
-            key, table = db.quoted(self._key), self._table
+            names = [*map(db.quoted, columns + [name for name in OUTCOME_COLUMNS if name in table.types])]
+            key, quoted = db.quoted(table.key), table.quoted_name
             # These change no row, but are refused without the right to.
-            db.execute(f"SELECT {', '.join([key, *names])} FROM {table} WHERE 1 = 0")
+            db.execute(f"SELECT {', '.join([key, *names])} FROM {quoted} WHERE 1 = 0")
             # With no column known yet, any will do.
-            for name in names or [db.quoted(list(self._types)[-1])]:
-                db.execute(f"UPDATE {table} SET {name} = {name} WHERE 1 = 0")
+            for name in names or [db.quoted(list(table.types)[-1])]:
+                db.execute(f"UPDATE {quoted} SET {name} = {name} WHERE 1 = 0")
             if self._target.is_input:
                 self._check_keys_are_its_own(
                     self._key_as_read(key, jsontext.loads(text)) for key, text in rows()
                 )
-            if self._is_own or self._lacks_a_row(key for key, _ in rows()):
+            if table.is_own or self._lacks_a_row(key for key, _ in rows()):
                 listed = ", ".join([key, *names])
-                db.execute(f"INSERT INTO {table} ({listed}) SELECT {listed} FROM {table} WHERE 1 = 0")
+                db.execute(f"INSERT INTO {quoted} ({listed}) SELECT {listed} FROM {quoted} WHERE 1 = 0")
 
     def _lacks_a_row(self, keys: Iterable[str]) -> bool:
         return not self._target.is_input and any(len(self._read(page)) < len(page) for page in _pages(keys))
@@ -125,93 +81,24 @@ class TableSink(KeyedSink):
         if example:
             raise DatabaseError(
                 f"the rows come from it, but none is found by its key, such as {example!r}. "
-                f"Select the column {self._key!r} as it is, or write to another table"
+                f"Select the column {self._table.key!r} as it is, or write to another table"
             )
-
-    def _create(self, key_type: ColumnType) -> None:
-        db, target = self._db, self._target
-        types: dict[str, ColumnType | None] = dict.fromkeys(STATUS_COLUMNS, "text")
-        types["_attempts"] = "integer"
-        types |= {
-            self._new_name(field): type_of_schema(target.schemas.get(field)) for field in target.columns
-        }
-        known = {name: kind for name, kind in types.items() if kind}
-        db.create_table(target.table, target.key, {target.key: key_type, **known})
-        self._types = db.columns(target.table)
-
-    def _new_name(self, field: str) -> str:
-        name = self._target.columns.get(field, field)
-        if find_column(name, [self._target.key, *OUTCOME_COLUMNS]) or not name:
-            name = f"output.{name}"
-        # PostgreSQL would cut a longer name without a word.
-        return (
-            name
-            if len(name.encode()) < 64
-            else f"{name.encode()[:46].decode(errors='ignore')}_{jsontext.digest(name)}"
-        )
-
-    def _column(self, field: str, values: Sequence[Any], layout: Layout) -> str | None:
-        """The field's column, which is made or widened if need be. None while no value has shown its type."""
-        db, name = self._db, self._new_name(field)
-        column = self._columns.get(field) or find_column(name, self._types)
-        if self._is_own:
-            present = self._types[column] if column else type_of_schema(self._target.schemas.get(field))
-            if not (kind := type_of_values(values, present)):
-                return None
-            if not column:
-                if len(self._types) > MOST_COLUMNS:
-                    raise DatabaseError("the outputs have too many fields. Choose some with results.columns")
-                self._add_column(name, kind)
-                column = name
-            elif kind != present:
-                db.change_type(self._target.table, column, kind)
-                self._types[column] = kind
-            if field not in self._columns:
-                self._written.add_column("field", column)
-        elif not column:
-            # An output may repeat its row's key, which the table has already.
-            if find_column(field, [self._key]):
-                return None
-            raise DatabaseError(
-                f"it has no column {name!r}. Add one, or say where each field goes, as in "
-                f"results.columns: {{{field}: COLUMN}}. {nearest(name, self._types).rstrip('.')}"
-            )
-        elif self._target.is_read and field not in self._target.columns | self._columns:
-            self._claim(column, layout)
-        self._columns[field] = column
-        return column
-
-    def _add_column(self, name: str, kind: ColumnType) -> None:
-        self._db.add_column(self._target.table, name, kind)
-        self._types[name] = self._db.columns(self._target.table)[name]
-
-    def _claim(self, column: str, layout: Layout) -> None:
-        """For a column of the input's table that only a result has named."""
-        if column in self._written.columns("claimed"):
-            return
-        query = f"SELECT count({self._db.quoted(column)}) FROM {self._table}"
-        if find_column(column, layout.columns) and self._db.execute(query)[0][0]:
-            raise DatabaseError(
-                f"the output has a field {column!r}, which would overwrite the input. "
-                "Choose the fields to write, as in results.columns: [label]"
-            )
-        self._written.add_column("claimed", column)
 
     def upsert(
         self, results: Sequence[Result], givers: Sequence[str | None], layout: Layout, find_clash: FindClash
     ) -> Upserted:
-        outputs = [self._fields_of(result) for result in results]
-        with self._db.transaction():
-            if not self._types:
+        table, outputs = self._table, [self._fields_of(result) for result in results]
+        with table.db.transaction():
+            if not table.types:
                 raise DatabaseError("there is no such table any more")
             columns = {}
             for field in dict.fromkeys(itertools.chain(self._target.columns, *filter(None, outputs))):
-                if column := self._column(field, [output.get(field) for output in outputs if output], layout):
+                if column := table.column(field, [output.get(field) for output in outputs if output], layout):
                     columns[field] = column
-            if self._is_own and AGREEMENT not in self._types and any(each.agreement for each in results):
-                self._add_column(AGREEMENT, "number")
+            if table.is_own and AGREEMENT not in table.types and any(each.agreement for each in results):
+                table.add_column(AGREEMENT, "number")
         # A field that an earlier version of the task gave must not stand beside this one's.
-        blank = dict.fromkeys(sorted(self._written.columns("field") & self._types.keys()))
+        blank = dict.fromkeys(sorted(self._written.columns("field") & table.types.keys()))
         rows = []
         for result, output, giver in zip(results, outputs, givers, strict=True):
             fields = (
@@ -224,13 +111,13 @@ class TableSink(KeyedSink):
         if result.output is None:
             return None
         text, declared = result.output, self._target.columns
-        if "\\u0000" in text and self._db.is_postgresql:
+        if "\\u0000" in text and self._table.db.is_postgresql:
             text = _NUL.sub("\\1\ufffd", text)
         output = jsontext.loads(text)
         is_whole = WHOLE_OUTPUT in declared and not (isinstance(output, dict) and WHOLE_OUTPUT in output)
         if is_whole or not isinstance(output, dict):
             output = {**(output if isinstance(output, dict) else {}), WHOLE_OUTPUT: output}
-        if self._target.is_chosen or (declared and not self._is_own):
+        if self._target.is_chosen or (declared and not self._table.is_own):
             return {field: output.get(field) for field in declared}
         return output
 
@@ -239,7 +126,7 @@ class TableSink(KeyedSink):
         status = {"_status": result.status, "_attempts": result.attempts, "_error": error}
         if result.output is not None:
             status |= {"_fallback": result.fallback, "_by": giver, AGREEMENT: result.agreement}
-        types = self._types
+        types = self._table.types
         status = {name: cell(value, types[name]) for name, value in status.items() if name in types}
         has_news = bool(fields or status) and result.status != "pending"
         fields = {name: cell(value, types[name]) for name, value in fields.items()}
@@ -265,7 +152,7 @@ class TableSink(KeyedSink):
 
     def _write(self, rows: Sequence[_Row], find_clash: FindClash) -> int:
         digests, known = {}, {}
-        if not self._is_own:
+        if not self._table.is_own:
             digests = {row.key: jsontext.digest(row.fields) for row in rows if row.fields}
             known = self._written.digests(digests)
         news = {key: digest for key, digest in digests.items() if known.get(key) != digest}
@@ -273,9 +160,9 @@ class TableSink(KeyedSink):
         self._written.put_digests(dict.fromkeys(news.keys() & known))
         inserts: dict[tuple[str, ...], list[list[Any]]] = defaultdict(list)
         updates: dict[tuple[str, ...], list[list[Any]]] = defaultdict(list)
-        with self._db.transaction():
-            stored, key_column = self._read(rows), self._key
-            key_type = self._types[key_column]
+        with self._table.db.transaction():
+            stored, key_column = self._read(rows), self._table.key
+            key_type = self._table.types[key_column]
             self._refuse_clash(stored, find_clash)
             for row in rows:
                 cells = row.fields | row.status
@@ -297,7 +184,7 @@ class TableSink(KeyedSink):
 
     def _refuse_clash(self, stored: Mapping[str, Cells], find_clash: FindClash) -> None:
         """A table may take `A` for `a`, or 007 for 7. In one batch, they would overwrite each other."""
-        column = self._key
+        column = self._table.key
         spellings = ((key, stored_cell(cells[column], "text")) for key, cells in stored.items())
         respelled = {key: spelling for key, spelling in spellings if spelling != key}
         if respelled and (clash := find_clash(respelled)):
@@ -308,18 +195,18 @@ class TableSink(KeyedSink):
 
     def _read(self, rows: Sequence[_Row]) -> dict[str, Cells]:
         """What the table has for these rows, by key."""
-        db, keys, key_type = self._db, [row.key for row in rows], self._types[self._key]
+        db, keys, key_type = self._table.db, [row.key for row in rows], self._table.types[self._table.key]
         # MySQL would take any other text for 0.
         if key_type == "integer" and not all(map(is_integer, keys)):
-            raise BadValue(f"the column {self._key!r} takes only whole numbers")
-        names = [self._key, *dict.fromkeys(name for row in rows for name in (*row.fields, *row.status))]
-        types = [self._types[name] for name in names]
+            raise BadValue(f"the column {self._table.key!r} takes only whole numbers")
+        names = [self._table.key, *dict.fromkeys(name for row in rows for name in (*row.fields, *row.status))]
+        types = [self._table.types[name] for name in names]
         forms = [form for key in keys for form in key_forms(key, key_type)]
         if self._target.is_input and key_type in ("bytes", "any"):
             forms += itertools.chain.from_iterable(map(bytes_behind, keys))
         found = db.execute(
-            f"SELECT {', '.join(map(db.quoted, names))} FROM {self._table} "
-            f"WHERE {db.quoted(self._key)} IN ({', '.join([db.mark] * len(forms))})",
+            f"SELECT {', '.join(map(db.quoted, names))} FROM {self._table.quoted_name} "
+            f"WHERE {db.quoted(self._table.key)} IN ({', '.join([db.mark] * len(forms))})",
             forms,
         )
         stored = {}
@@ -334,16 +221,17 @@ class TableSink(KeyedSink):
         return {key: cells for row in rows for key, cells in self._read([row]).items()}
 
     def _insert(self, groups: Mapping[tuple[str, ...], list[list[Any]]]) -> None:
-        db = self._db
+        db = self._table.db
         for names, rows in groups.items():
-            start = f"INSERT INTO {self._table} ({', '.join(map(db.quoted, [*names, self._key]))}) VALUES "
+            columns = ", ".join(map(db.quoted, [*names, self._table.key]))
+            start = f"INSERT INTO {self._table.quoted_name} ({columns}) VALUES "
             marks = f"({', '.join([db.mark] * len(rows[0]))})"
             for some in itertools.batched(rows, db.most_values // len(rows[0]), strict=False):
                 db.execute(start + ", ".join([marks] * len(some)), [*itertools.chain(*some)])
 
     def _update(self, groups: Mapping[tuple[str, ...], list[list[Any]]]) -> None:
-        db = self._db
+        db = self._table.db
         for names, rows in groups.items():
             assignments = ", ".join(f"{db.quoted(name)} = {db.mark}" for name in names)
-            where = f"{db.quoted(self._key)} = {db.mark}"
-            db.execute_many(f"UPDATE {self._table} SET {assignments} WHERE {where}", rows)
+            where = f"{db.quoted(self._table.key)} = {db.mark}"
+            db.execute_many(f"UPDATE {self._table.quoted_name} SET {assignments} WHERE {where}", rows)

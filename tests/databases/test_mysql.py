@@ -77,6 +77,8 @@ def test_values_are_read_with_their_types(project, sql):
         first["tags"], second["tags"] = '{"a": [1, true]}', '"text"'
     # As JSON, because in Python 1 == True.
     assert json.dumps(read) == json.dumps([first, second])
+    sql("DELETE FROM source")
+    assert project.run()["counts"]["total"] == 0
 
 
 @pytest.mark.parametrize("table", ["made", "source"])

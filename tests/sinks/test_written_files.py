@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -134,3 +135,17 @@ def test_a_large_file_is_whole_or_not_there(project, name, read):
     small_disk = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000_000, 10_000_000))  # noqa: E731
     failed = project.cli("export", "-o", name, preexec_fn=small_disk, code=3)
     assert f"{name} cannot be written" in failed.stderr and not list(Path().glob("*out*"))
+
+
+def test_a_thread_that_outlives_the_main_one_can_write_a_large_file(project):
+    project.code("def task(row): return 'x' * 1_000_000")
+    project.input(rows(3))
+    project.job()
+    project.run()
+    program = """if True:
+        import threading, batchrun
+        batch = batchrun.load()
+        threading.Thread(target=lambda: threading.main_thread().join() or batch.export("out.jsonl")).start()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert len(read_json_lines("out.jsonl")) == 3
