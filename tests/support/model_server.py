@@ -161,14 +161,23 @@ class ModelServer:
                 app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True
             )
             await self._runner.setup()
-            await web.SockSite(self._runner, self._bind(self.port), backlog=1024).start()
+            self._listening = self._bind(self.port)
+            await web.SockSite(self._runner, self._listening, backlog=1024).start()
 
         asyncio.run_coroutine_threadsafe(start(), self._loop).result()
 
     def stop(self):
+        async def stop(runner):
+            # A connection reaches aiohttp a few turns of the loop after it is accepted. One that is still on
+            # its way would be neither answered nor closed, so no more are accepted, and those arrive first.
+            self._loop.remove_reader(self._listening)
+            for _ in range(5):
+                await asyncio.sleep(0)
+            await runner.cleanup()
+
         if runner := self._runner:
             self._runner = None
-            asyncio.run_coroutine_threadsafe(runner.cleanup(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(stop(runner), self._loop).result()
 
     def close(self):
         self.stop()
