@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from . import jsontext
-from .checkpoint import table_rows
+from .checkpoint import outcomes, table_rows
 from .checkpoint.batches import StoredBatch, find_batches, update_batch
 from .checkpoint.database import Checkpoint, open_checkpoint
 from .checkpoint.folder import JobFolder
@@ -157,7 +157,7 @@ class Delivery(Listener):
     def _find_clash(
         self, db: Checkpoint, batch: StoredBatch, spellings: Mapping[str, str]
     ) -> tuple[str, str] | None:
-        taken = table_rows.keys_among(db, batch, spellings.values())
+        taken = outcomes.runnable_keys(db, batch, tuple(spellings.values()))
         for key, spelling in spellings.items():
             owner = spelling if spelling in taken else self._owners.setdefault((batch.id, spelling), key)
             if owner != key:

@@ -15,7 +15,7 @@ from . import snapshots
 from .batches import StoredBatch
 from .database import Checkpoint
 from .input_rows import pair_alike
-from .schema import WORK_OUTPUT
+from .results_view import WORK_OUTPUT
 
 # A query's end, for the items `i` of a batch that have an answer. It reads no other item.
 _ANSWERED_ITEMS = """answered a CROSS JOIN items i INDEXED BY items_by_work

@@ -14,7 +14,7 @@ from ..job.task_settings import WorkspaceKind
 from ..layout import Layout
 from ..policy.setting_secrets import without_secrets
 from .database import Checkpoint
-from .schema import WORK_OUTPUT
+from .results_view import WORK_OUTPUT
 
 GOOD = "('succeeded', 'retried')"
 # In a query of `work`: a person's answer, or else the task's output.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .batches import StoredBatch
 from .database import Checkpoint
-from .schema import as_json
+from .results_view import as_json
 
 _ITEMS = """SELECT key, row, row_number() OVER (PARTITION BY key ORDER BY row) AS nth
     FROM {schema}.items WHERE batch_id = ?"""

@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 from .. import jsontext
 from ..errors import UsageError, WriteError
-from .schema import FORMAT_VERSION, create_missing, read_vectors_as_json
+from .results_view import read_vectors_as_json
+from .schema import FORMAT_VERSION, create_missing
 
 # The first with RETURNING.
 OLDEST_SQLITE = (3, 35)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .batches import StoredBatch
 from .database import Checkpoint
-from .schema import WORK_OUTPUT
+from .results_view import WORK_OUTPUT
 from .search import ROWS_AT_A_TIME
 
 # A person's answer lies over the task's own, which is the one to be scored.

@@ -1,6 +1,6 @@
 """Which of a batch's rows go to its results table."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from .. import jsontext
 from ..events import EventKind
@@ -24,12 +24,6 @@ def rows_left_out(db: Checkpoint, batch: StoredBatch) -> set[int]:
         SELECT key FROM items WHERE work_id NOT IN (SELECT work_id FROM items WHERE batch_id = ?1)
         AND batch_id IN (SELECT id FROM batches WHERE used_at > ?2 AND results_table IS NOT NULL))"""
     return {row for (row,) in db.execute(query, (batch.id, batch.used_at))}
-
-
-def keys_among(db: Checkpoint, batch: StoredBatch, keys: Iterable[str]) -> set[str]:
-    """Those that the batch has."""
-    query = "SELECT key FROM items WHERE batch_id = ? AND key IN (SELECT value FROM json_each(?))"
-    return {key for (key,) in db.execute(query, (batch.id, jsontext.dumps(list(keys))))}
 
 
 def withdrawn_outputs(db: Checkpoint, batch: StoredBatch, rows: list[int]) -> dict[int, str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import jsontext
 from ..job.load import Job
 from .database import Checkpoint
-from .schema import WORK_OUTPUT
+from .results_view import WORK_OUTPUT
 
 # In a schema that batchrun has made itself, what to tell a person whose answer does not fit.
 IN_WORDS = "x-batchrun-in-words"
